@@ -1,0 +1,52 @@
+"""The errors that bnfold raises."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bnfold.report import Report
+
+
+class BnfoldError(Exception):
+    """The base of every error that bnfold raises."""
+
+
+class InputError(BnfoldError, ValueError):
+    """A model, file or argument cannot be used as given."""
+
+
+class MissingExtraError(BnfoldError, ImportError):
+    """A package from one of bnfold's extras is not installed."""
+
+
+class CheckError(BnfoldError):
+    """The check did not find the result equivalent. `report` says what it found."""
+
+    def __init__(self, message: str, report: Report | None = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class NotEquivalentError(CheckError):
+    """The result computes something other than the original."""
+
+
+class UndecidedError(CheckError):
+    """The models could not be run, or no input exercised them."""
+
+
+def require_extra(extra: str, *packages: str) -> None:
+    for package in packages:
+        if find_spec(package) is None:
+            raise MissingExtraError(
+                f"this needs {package}, which comes with the '{extra}' extra: "
+                f"run pip install '.[{extra}]' in a clone of bnfold"
+            )
+
+
+def first_line(error: BaseException) -> str:
+    """Other libraries' messages can run to pages; their first line names the cause."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:400] if lines else type(error).__name__
