@@ -1,0 +1,112 @@
+"""Between torch's BatchNorm layers and ours.
+
+A layer changes its class and stays the same object, with the same tensors. So whatever refers to
+it holds: a second parent, an optimizer, a hook and its handle, or the caller's own variable.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from bnfold.errors import InputError
+from bnfold.nn.layers import NAMES_FROM_TORCH, BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_CLASSES_FROM_TORCH: dict[type, type] = {
+    nn.BatchNorm1d: BatchNorm1d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.BatchNorm3d: BatchNorm3d,
+    nn.SyncBatchNorm: BatchNorm,
+}
+_CLASSES_TO_TORCH = {ours: theirs for theirs, ours in _CLASSES_FROM_TORCH.items()}
+_NAMES_TO_TORCH = {ours: theirs for theirs, ours in NAMES_FROM_TORCH.items()}
+
+
+def convert(
+    model: Model, *, sync: bool = False, process_group: dist.ProcessGroup | None = None
+) -> Model:
+    """Turn torch's BatchNorms into ours, in place, so that training continues identically.
+
+    `sync=True` makes the converted layers share statistics over `process_group`; a SyncBatchNorm
+    keeps doing so either way. Layers with behaviour of their own, or with
+    `track_running_stats=False`, are left alone.
+    """
+    for layer in _modules_of(model):
+        base = _plain_base(layer, _CLASSES_FROM_TORCH, NAMES_FROM_TORCH)
+        if base is None or not layer.track_running_stats:
+            continue
+        momentum = layer.momentum
+        del layer.momentum, layer.track_running_stats
+        _change_class(layer, _CLASSES_FROM_TORCH[base], NAMES_FROM_TORCH)
+        layer.decay = None if momentum is None else 1 - momentum
+        layer.unbiased = True
+        layer.sync = sync or base is nn.SyncBatchNorm
+        if process_group is not None or base is not nn.SyncBatchNorm:
+            layer.process_group = process_group
+        if momentum is not None:
+            layer.num_batches_tracked = None
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Turn our BatchNorms into torch's, in place: a SyncBatchNorm for one with `sync=True`.
+
+    Outputs and gradients stay the same. From here on the variance is tracked unbiased.
+    """
+    for layer in _modules_of(model):
+        base = _plain_base(layer, _CLASSES_TO_TORCH, _NAMES_TO_TORCH)
+        if base is None:
+            continue
+        target = nn.SyncBatchNorm if layer.sync else _CLASSES_TO_TORCH[base]
+        decay = layer.decay
+        del layer.decay, layer.unbiased, layer.sync
+        if target is not nn.SyncBatchNorm:
+            del layer.process_group
+        _change_class(layer, target, _NAMES_TO_TORCH)
+        # Rounded so that a momentum of 0.1 comes back as 0.1, not 0.09999999999999998.
+        layer.momentum = None if decay is None else round(1 - decay, 15)
+        layer.track_running_stats = True
+        if layer.num_batches_tracked is None:
+            layer.num_batches_tracked = layer.running_mean.new_zeros((), dtype=torch.long)
+    return model
+
+
+def _modules_of(model: nn.Module) -> list[Any]:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"expected a torch.nn.Module, but got {type(model).__name__}")
+    return list(model.modules())
+
+
+def _plain_base(layer: nn.Module, bases: Collection[type], names: Collection[str]) -> type | None:
+    """The class among `bases` that `layer` behaves exactly as, if any."""
+    ancestors = type(layer).__mro__
+    base = next((cls for cls in ancestors if cls in bases), None)
+    if base is None or "forward" in vars(layer):
+        return None
+    if any(_adds_behaviour(cls) for cls in ancestors if cls not in base.__mro__):
+        return None
+    # Pruning and weight normalization replace a parameter by a value that a hook computes.
+    if not all(name in layer._parameters or name in layer._buffers for name in names):
+        return None
+    return base
+
+
+def _adds_behaviour(cls: type) -> bool:
+    """A subclass that only chooses constructor arguments adds none."""
+    return any(
+        name != "__init__" and (callable(value) or not name.startswith("__"))
+        for name, value in vars(cls).items()
+    )
+
+
+def _change_class(layer: nn.Module, target: type, new_names: dict[str, str]) -> None:
+    layer.__class__ = target
+    # The order is kept, since an optimizer's checkpoint finds parameters by position.
+    layer._parameters = {new_names.get(old, old): p for old, p in layer._parameters.items()}
+    layer._buffers = {new_names.get(old, old): b for old, b in layer._buffers.items()}
