@@ -6,12 +6,14 @@ it holds: a second parent, an optimizer, a hook and its handle, or the caller's 
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm as TorchBatchNorm
 
 from bnfold.errors import InputError
 from bnfold.nn.layers import NAMES_FROM_TORCH, BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d
@@ -33,8 +35,8 @@ def convert(
 ) -> Model:
     """Turn torch's BatchNorms into ours, in place, so that training continues identically.
 
-    `sync=True` makes the converted layers share statistics over `process_group`; a SyncBatchNorm
-    keeps doing so either way. Layers with behaviour of their own, or with
+    `sync=True` makes all our layers in the model share statistics over `process_group`; a
+    SyncBatchNorm keeps doing so either way. Layers with behaviour of their own, or with
     `track_running_stats=False`, are left alone.
     """
     for layer in _modules_of(model):
@@ -46,11 +48,12 @@ def convert(
         _change_class(layer, _CLASSES_FROM_TORCH[base], NAMES_FROM_TORCH)
         layer.decay = None if momentum is None else 1 - momentum
         layer.unbiased = True
-        layer.sync = sync or base is nn.SyncBatchNorm
-        if process_group is not None or base is not nn.SyncBatchNorm:
-            layer.process_group = process_group
+        layer.sync = base is nn.SyncBatchNorm
+        layer.process_group = getattr(layer, "process_group", None)
         if momentum is not None:
             layer.num_batches_tracked = None
+    if sync:
+        _synchronize(model, process_group)
     return model
 
 
@@ -75,6 +78,21 @@ def revert(model: Model) -> Model:
         if layer.num_batches_tracked is None:
             layer.num_batches_tracked = layer.running_mean.new_zeros((), dtype=torch.long)
     return model
+
+
+def _synchronize(model: nn.Module, group: dist.ProcessGroup | None) -> None:
+    unsynchronized = []
+    for name, layer in model.named_modules():
+        if isinstance(layer, BatchNorm):
+            layer.sync, layer.process_group = True, group
+        elif isinstance(layer, TorchBatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
+            unsynchronized.append(name or "the model")
+    if unsynchronized:
+        warnings.warn(
+            "these BatchNorms cannot be converted, so each rank will use its own statistics "
+            f"in them: {', '.join(unsynchronized)}",
+            stacklevel=3,
+        )
 
 
 def _modules_of(model: nn.Module) -> list[Any]:

@@ -143,6 +143,13 @@ def test_sync_batch_norm_stays_synchronized_both_ways():
     assert torch.equal(model(x), expected)
 
 
+def test_sync_reaches_our_own_layers_and_names_those_it_cannot():
+    model = nn.Sequential(nn.BatchNorm2d(4), BatchNorm2d(4), Activated(4))
+    with pytest.warns(UserWarning, match="its own statistics in them: 2$"):
+        convert(model, sync=True)
+    assert (model[0].sync, model[1].sync) == (True, True)
+
+
 @pytest.mark.parametrize("function", [convert, revert])
 def test_refuses_what_is_no_module(function):
     with pytest.raises(InputError, match="got OrderedDict"):
