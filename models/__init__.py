@@ -1,0 +1,1 @@
+"""Small reference networks for handwritten digits, and the scripts that train them."""
