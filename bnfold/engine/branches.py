@@ -1,0 +1,205 @@
+"""Merge the terms of a sum that are linear in one tensor into one convolution, or one BN."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bnfold.engine.affine import Affine, Map
+from bnfold.engine.carriers import Sum
+from bnfold.engine.change import ONE, ZERO, Array, compact, varying_axes
+from bnfold.engine.graph import Blocked, Graph, Node, Value, connect, remove
+from bnfold.engine.kernels import Branch, merge_kernels, merging_pays
+from bnfold.engine.linear import Linear
+
+# Real blocks nest two or three deep. The bound keeps long chains from costing quadratic time.
+MAX_NESTING = 16
+
+
+@dataclass
+class Form:
+    """`sum(branches)(source) + identity * source + constant`, and the nodes that compute it."""
+
+    source: Value
+    branches: list[Branch] = field(default_factory=list)
+    identity: Array | None = None
+    constant: Array = field(default_factory=lambda: ZERO)
+    nodes: list[Node] = field(default_factory=list)
+
+    def mapped(self, state: Map) -> Form:
+        return Form(
+            self.source,
+            [replace(branch, factor=branch.factor * state.scale) for branch in self.branches],
+            None if self.identity is None else self.identity * state.scale,
+            self.constant * state.scale + state.shift,
+            self.nodes,
+        )
+
+    def __add__(self, other: Form) -> Form:
+        identities = [form.identity for form in (self, other) if form.identity is not None]
+        return Form(
+            self.source,
+            self.branches + other.branches,
+            np.asarray(sum(identities)) if identities else None,
+            self.constant + other.constant,
+            self.nodes + other.nodes,
+        )
+
+
+@dataclass(eq=False)
+class Term:
+    value: Value
+    sign: int
+    form: Form
+
+
+def merge_branches(graph: Graph) -> bool:
+    merged = False
+    for root in list(graph.live(Sum)):
+        if not root.removed and not root.locked and not _is_inner_sum(root.outputs[0]):
+            while not root.removed and _merge_once(root, graph):
+                merged = True
+    return merged
+
+
+def _is_inner_sum(value: Value) -> bool:
+    ends = value.producer, *value.readers
+    return value.is_private and all(isinstance(n, Sum) and not n.locked for n in ends)
+
+
+def _flatten(root: Sum) -> tuple[list[tuple[Value, int]], list[Node]]:
+    """The operands of a tree of Add and Sub nodes with their signs, and its inner nodes."""
+    operands: list[tuple[Value, int]] = []
+    inner: list[Node] = []
+    pending = list(zip(root.inputs, root.signs, strict=True))[::-1]
+    while pending:
+        value, sign = pending.pop()
+        if isinstance(node := value.producer, Sum) and _is_inner_sum(value):
+            inner.append(node)
+            pending += [(x, sign * s) for x, s in zip(node.inputs, node.signs, strict=True)][::-1]
+        else:
+            operands.append((value, sign))
+    return operands, inner
+
+
+def _form(value: Value, depth: int = 0) -> Form:
+    node, itself = value.producer, Form(value, identity=ONE)
+    if not node or node.locked or not value.is_private or depth > MAX_NESTING:
+        return itself
+    if isinstance(node, Linear) and node.geometry:
+        bias = node.state.bias.reshape((-1,) + (1,) * (-node.axis - 1))
+        return Form(node.inputs[0], [Branch(node, ONE)], constant=bias, nodes=[node])
+    if isinstance(node, Affine) and not node.read_only:
+        form = _form(node.inputs[0], depth + 1).mapped(node.state)
+    elif isinstance(node, Sum):
+        parts = [_signed(_form(x, depth + 1), s) for x, s in zip(node.inputs, node.signs, strict=True)]
+        if not _are_addable(parts):
+            return itself
+        form = sum(parts[1:], parts[0])
+    else:
+        return itself
+    return replace(form, nodes=[*form.nodes, node])
+
+
+def _signed(form: Form, sign: int) -> Form:
+    return form if sign > 0 else form.mapped(Map(scale=-ONE))
+
+
+def _are_addable(forms: list[Form]) -> bool:
+    """They read one tensor and have as many channels, so that none is broadcast."""
+    source = forms[0].source
+    convs = [branch.conv for form in forms for branch in form.branches]
+    channels: set[object] = {conv.weight.out_channels for conv in convs}
+    if convs and any(form.identity is not None for form in forms):
+        channels.add(convs[0].weight.in_channels)
+    return len(channels) <= 1 and all(form.source is source for form in forms)
+
+
+def _merge_once(root: Sum, graph: Graph) -> bool:
+    operands, inner = _flatten(root)
+    terms = [Term(value, sign, _signed(_form(value), sign)) for value, sign in operands]
+    by_source: dict[Value, list[Term]] = defaultdict(list)
+    for term in terms:
+        by_source[term.form.source].append(term)
+    for siblings in by_source.values():
+        for group in _groups(siblings):
+            form = sum((term.form for term in group[1:]), group[0].form)
+            if replacement := _replacement(form, root):
+                rest = [term for term in terms if term not in group]
+                _replace(root, inner, form, replacement, rest, graph)
+                return True
+    return False
+
+
+def _groups(siblings: list[Term]) -> list[list[Term]]:
+    """Sets of terms worth merging: all of them, or else all that can join one of them."""
+    if len(siblings) < 2:
+        return []
+    if _is_mergeable(siblings):
+        return [siblings]
+    groups = []
+    for index, first in enumerate(siblings):
+        group = [first]
+        for other in siblings[index + 1 :]:
+            if _is_mergeable([*group, other]):
+                group.append(other)
+        if len(group) > 1:
+            groups.append(group)
+    return groups
+
+
+def _is_mergeable(terms: list[Term]) -> bool:
+    if not _are_addable([term.form for term in terms]):
+        return False
+    form = sum((term.form for term in terms[1:]), terms[0].form)
+    axes = {branch.conv.axis for branch in form.branches}
+    for array in [form.identity, form.constant, *(branch.factor for branch in form.branches)]:
+        axes |= set() if array is None else varying_axes(array)
+    if len(axes) > 1:
+        return False
+    return not form.branches or merging_pays(form.branches, identity=form.identity is not None)
+
+
+def _replacement(form: Form, root: Sum) -> Affine | Linear | None:
+    affines = [node for node in form.nodes if isinstance(node, Affine)]
+    output = Value(root.outputs[0].name, altered=True)
+    node: Affine | Linear
+    if form.branches:
+        output.shape = form.branches[0].conv.outputs[0].shape
+        node = merge_kernels(form.branches, form.identity, form.constant, output)
+    elif affines:
+        assert form.identity is not None
+        output.shape = form.source.shape
+        direct = (n.state.statistics for n in affines if n.inputs[0] is form.source)
+        state = Map(compact(form.identity), compact(form.constant), next(filter(None, direct), None))
+        if len(state.axes) > 1 or state.node_count > sum(n.node_count for n in affines):
+            return None
+        first = affines[0]
+        node = Affine(first.name, first.op, [form.source], [output], state, first.precision, [])
+    else:
+        return None
+    try:
+        node.check()
+    except Blocked:
+        return None
+    node.rewritten = True
+    return node
+
+
+def _replace(
+    root: Sum, inner: list[Node], form: Form, new: Affine | Linear, rest: list[Term], graph: Graph
+) -> None:
+    for node in [*inner, *form.nodes, root]:
+        remove(node)
+        if isinstance(node, Affine) and isinstance(new, Affine):
+            new.origins, node.origins = new.origins + node.origins, []
+    if rest:
+        root.inputs = [new.outputs[0], *(term.value for term in rest)]
+        root.signs = [1, *(term.sign for term in rest)]
+        root.removed, root.rewritten = False, True
+        connect(root)
+    else:
+        new.outputs = root.outputs.copy()
+    graph.insert_before(root, new)

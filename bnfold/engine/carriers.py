@@ -1,0 +1,276 @@
+"""Nodes that pass a change on to their other tensors. Each class is one rule."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bnfold.engine.change import (
+    ROUNDING,
+    Array,
+    Part,
+    close,
+    combine,
+    compact,
+    reshaped,
+    same,
+    spelled_out,
+    varying_axes,
+    with_rank,
+)
+from bnfold.engine.graph import Barrier, Changes, Node, Remedy, Value
+from bnfold.engine.linear import Linear
+
+MIXES_CHANNELS = "which mixes channels"
+COUNTS_PADDING = "which averages over its padding"
+CONFLICT = "whose tensors would need different changes"
+
+
+class Passage(Node):
+    """A carrier with one input and one output."""
+
+    def forward(self, change: Array, part: Part) -> Array:
+        raise NotImplementedError
+
+    def backward(self, change: Array, part: Part) -> list[Array]:
+        raise NotImplementedError
+
+    def remedies(self, changes: Changes) -> list[Remedy]:
+        (x,), (y,), part = self.inputs, self.outputs, changes.part
+        ahead = self.forward(changes[x], part) if x in changes else part.neutral
+        if same(ahead, changes[y]):
+            return []
+        if ((ahead != part.neutral) & ~close(ahead, changes[y])).any():
+            return [[(y, ahead)]]
+        return [[(x, behind)] for behind in self.backward(changes[y], part)]
+
+
+@dataclass(eq=False)
+class Filter(Passage):
+    """Keeps each channel to itself: pooling, Resize, Pad, the ReLU family, Identity."""
+
+    # The axes along which it moves or combines values.
+    axes: frozenset[int] = frozenset()
+    # It compares values, so a negative scale would change which one wins.
+    compares: bool = False
+    # Clauses that say why a shift, or a scale, does not come out as it went in.
+    no_shift: str | None = None
+    no_scale: str | None = None
+
+    def forward(self, change: Array, part: Part) -> Array:
+        if clause := self.no_shift if part is Part.SHIFT else self.no_scale:
+            raise self.blocked(clause)
+        if self.compares and part is Part.SCALE and (change < 0).any():
+            obstacle = self.describe("which a negative scale cannot cross")
+            raise Barrier(obstacle, self.inputs[0], only_negative=True)
+        if varying_axes(change) & self.axes:
+            raise self.blocked(MIXES_CHANNELS)
+        return change
+
+    def backward(self, change: Array, part: Part) -> list[Array]:
+        return [self.forward(change, part)]
+
+
+def rectifier(name: str, op: str, inputs: list[Value], outputs: list[Value]) -> Filter:
+    """ReLU and its leaky kin."""
+    return Filter(name, op, inputs, outputs, compares=True, no_shift="which is not linear")
+
+
+def padding(
+    name: str,
+    op: str,
+    inputs: list[Value],
+    outputs: list[Value],
+    axes: frozenset[int],
+    fill: float | None,
+) -> Filter:
+    """`fill` is None where the padding repeats the input's own values."""
+    clause = None if fill is None else f"which pads with {f'{fill:g}' if fill else 'zeros'}"
+    return Filter(name, op, inputs, outputs, axes, no_shift=clause, no_scale=clause if fill else None)
+
+
+class SizedResize(Filter):
+    """A Resize to given sizes: it leaves an axis alone if both ends are known to be equal."""
+
+    def forward(self, change: Array, part: Part) -> Array:
+        (x,), (y,) = self.inputs, self.outputs
+        if any(x.dim(a) is None or x.dim(a) != y.dim(a) for a in varying_axes(change)):
+            raise self.blocked("which may resize the channel axis")
+        return change
+
+
+@dataclass(eq=False)
+class Reduction(Filter):
+    """A mean or a maximum over `axes`, which the output no longer has."""
+
+    rank: int = field(kw_only=True)
+
+    def forward(self, change: Array, part: Part) -> Array:
+        change = super().forward(change, part)
+        return compact(with_rank(change, self.rank).squeeze(tuple(self.axes)))
+
+    def backward(self, change: Array, part: Part) -> list[Array]:
+        remaining = with_rank(change, self.rank - len(self.axes))
+        return [super().forward(compact(np.expand_dims(remaining, tuple(self.axes))), part)]
+
+
+@dataclass(eq=False)
+class Transpose(Passage):
+    order: tuple[int, ...]
+
+    def forward(self, change: Array, part: Part) -> Array:
+        return compact(with_rank(change, len(self.order)).transpose(self.order))
+
+    def backward(self, change: Array, part: Part) -> list[Array]:
+        return [compact(with_rank(change, len(self.order)).transpose(np.argsort(self.order)))]
+
+
+class Reshape(Passage):
+    """Keeps the values in order: Reshape, Flatten, Squeeze, Unsqueeze."""
+
+    def forward(self, change: Array, part: Part) -> Array:
+        return self._carry(change, self.inputs[0], self.outputs[0])
+
+    def backward(self, change: Array, part: Part) -> list[Array]:
+        return [self._carry(change, self.outputs[0], self.inputs[0])]
+
+    def _carry(self, change: Array, source: Value, target: Value) -> Array:
+        if not change.ndim:
+            return change
+        if source.shape is not None and target.shape is not None:
+            landed = reshaped(change, source.shape, target.shape)
+            if landed is not None:
+                return landed
+        raise self.blocked("whose run-time sizes hide where the channels go")
+
+
+@dataclass(eq=False)
+class Slice(Passage):
+    # For each axis that it cuts: the positions taken, or None if they are only known at run time.
+    cuts: dict[int, range | None] = field(default_factory=dict)
+
+    def forward(self, change: Array, part: Part) -> Array:
+        for axis in varying_axes(change) & self.cuts.keys():
+            change = change.take(self._positions(axis), axis)
+        return compact(change)
+
+    def backward(self, change: Array, part: Part) -> list[Array]:
+        needed = varying_axes(change) & self.cuts.keys()
+        # Change the whole of each other cut axis or, failing that, only what the slice takes.
+        choices = [needed] + [needed | {a} for a, cut in self.cuts.items() if cut and a not in needed]
+        return [self._embed(change, axes, part) for axes in choices]
+
+    def _positions(self, axis: int) -> list[int]:
+        if not (cut := self.cuts[axis]):
+            raise self.blocked("which cuts the channels at a place that is not known")
+        return list(cut)
+
+    def _embed(self, change: Array, axes: set[int], part: Part) -> Array:
+        for axis in axes:
+            positions, size = self._positions(axis), self.inputs[0].dim(axis)
+            assert isinstance(size, int)
+            taken = spelled_out(change, axis, len(positions))
+            shape = list(taken.shape)
+            shape[axis] = size
+            change = np.full(shape, part.neutral)
+            np.moveaxis(change, axis, 0)[positions] = np.moveaxis(taken, axis, 0)
+        return compact(change)
+
+
+@dataclass(eq=False)
+class Join(Node):
+    """Concat, or Split: one tensor is the others laid end to end."""
+
+    axis: int
+    splits: bool = False
+
+    def remedies(self, changes: Changes) -> list[Remedy]:
+        (whole,), pieces = (self.inputs, self.outputs) if self.splits else (self.outputs, self.inputs)
+        along_axis = any(self.axis in varying_axes(changes[value]) for value in self.ports)
+        if not along_axis and all(same(changes[whole], changes[piece]) for piece in pieces):
+            return []
+        uniform = None if along_axis else _same_everywhere(self.ports, changes)
+        remedies = [uniform] if uniform else []
+        sizes = [size for piece in pieces if isinstance(size := piece.dim(self.axis), int)]
+        if len(sizes) < len(pieces) or 0 in sizes:
+            if not remedies:
+                raise self.blocked("whose pieces have sizes that are not known")
+            return remedies
+        joined = self._joined([changes[piece] for piece in pieces], sizes)
+        if same(joined, changes[whole]):
+            return []
+        full = spelled_out(changes[whole], self.axis, sum(sizes))
+        cut = map(compact, np.split(full, np.cumsum(sizes)[:-1], self.axis))
+        piecewise = [(whole, joined), *zip(pieces, cut, strict=True)]
+        # Piecewise suits a join of channels; a change along any other axis must reach every piece.
+        is_scalar = not any(changes[value].ndim for value in self.ports)
+        return [piecewise, *remedies] if is_scalar else [*remedies, piecewise]
+
+    def _joined(self, pieces: list[Array], sizes: list[int]) -> Array:
+        rank = max(-self.axis, *(piece.ndim for piece in pieces))
+        shapes = np.array([with_rank(piece, rank).shape for piece in pieces])
+        shapes[:] = shapes.max(axis=0)
+        shapes[:, self.axis] = sizes
+        full = [np.broadcast_to(p, shape) for p, shape in zip(pieces, shapes, strict=True)]
+        return compact(np.concatenate(full, self.axis))
+
+
+@dataclass(eq=False)
+class Sum(Node):
+    """Add, Sub or Sum of tensors. A scale goes to all of them, a shift to any one."""
+
+    signs: list[int]
+
+    def remedies(self, changes: Changes) -> list[Remedy]:
+        (y,) = self.outputs
+        if changes.part is Part.SCALE:
+            if all(same(changes[x], changes[y]) for x in self.inputs):
+                return []
+            if not (remedy := _same_everywhere(self.ports, changes)):
+                raise self.blocked(CONFLICT)
+            return [remedy]
+        factors = Counter({y: -1})
+        for x, sign in zip(self.inputs, self.signs, strict=True):
+            factors[x] += sign
+        terms = np.array(np.broadcast_arrays(*(n * changes[v] for v, n in factors.items())))
+        excess = terms.sum(axis=0)
+        excess = np.where(np.abs(excess) > ROUNDING * np.abs(terms).sum(axis=0), excess, 0.0)
+        if not excess.any():
+            return []
+        # The nearest layer should take a shift out again, before it travels down a whole stream.
+        takers = sorted(self.inputs, key=_distance_to_a_bias)
+        return [[(v, compact(-excess / factors[v]))] for v in dict.fromkeys([*takers, y]) if factors[v]]
+
+
+class Product(Node):
+    """Mul of two different tensors, as in a gate. A scale goes to any one of the three."""
+
+    def remedies(self, changes: Changes) -> list[Remedy]:
+        (a, b), (y,) = self.inputs, self.outputs
+        if changes.part is Part.SHIFT or a is b:
+            raise self.blocked("which multiplies two tensors")
+        if same(changes[a] * changes[b], changes[y]):
+            return []
+        excess = changes[a] * changes[b] / changes[y]
+        if np.isnan(excess).any():
+            raise self.blocked(CONFLICT)
+        excess = compact(np.where(close(excess, Part.SCALE.neutral), 1.0, excess))
+        return [[(y, excess)], [(a, compact(1 / excess))], [(b, compact(1 / excess))]]
+
+
+def _same_everywhere(values: list[Value], changes: Changes) -> Remedy | None:
+    shared = changes.part.neutral
+    for value in values:
+        if value in changes and changes[value] is not shared:
+            if (both := combine(shared, changes[value], changes.part)) is None:
+                return None
+            shared = both
+    return [(value, shared) for value in values]
+
+
+def _distance_to_a_bias(value: Value) -> int:
+    if isinstance(value.producer, Linear) and value.is_private:
+        return 0
+    return 2 if isinstance(value.producer, Sum) else 1

@@ -1,0 +1,197 @@
+"""Layers with weights: Conv, ConvTranspose, Gemm, MatMul, and a recurrent layer's input.
+
+All of them see their weight as `(groups, out, in, taps)`. It is read only when needed and never
+kept, and folds pile up beside it as an input scale, an output scale and a bias.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bnfold.engine.affine import DIVIDES_BY_ZERO
+from bnfold.engine.change import ONE, ZERO, Array, Part, per_channel, varying_axes
+from bnfold.engine.graph import Changes, Node, Remedy
+from bnfold.engine.precision import Precision
+
+# Weights pass through float64 in pieces of this many numbers, which stay in the CPU's cache.
+PIECE = 2**16
+# A layer whose largest weight is within this factor of the denormals has lost most of its digits.
+UNDERFLOW_MARGIN = 16
+
+
+class Layout(Enum):
+    OUT_IN = "(out, in / groups, *kernel)"
+    IN_OUT = "(in, out / groups, *kernel)"
+
+
+@dataclass(eq=False)
+class Weight:
+    load: Callable[[], NDArray[Any]]
+    shape: tuple[int, ...]
+    layout: Layout = Layout.OUT_IN
+    groups: int = 1
+
+    def view(self, stored: NDArray[Any]) -> NDArray[Any]:
+        grouped = stored.reshape(self.groups, -1, self.shape[1], math.prod(self.shape[2:]))
+        return grouped if self.layout is Layout.OUT_IN else grouped.swapaxes(1, 2)
+
+    @property
+    def out_channels(self) -> int:
+        return self.shape[0] if self.layout is Layout.OUT_IN else self.shape[1] * self.groups
+
+    @property
+    def in_channels(self) -> int:
+        return self.shape[1] * self.groups if self.layout is Layout.OUT_IN else self.shape[0]
+
+    @cached_property
+    def peak(self) -> float:
+        stored = self.load()
+        return max(float(stored.max()), -float(stored.min()))
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Where a convolution's taps fall. Each field has one entry for each spatial axis."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads_before: tuple[int, ...]
+    pads_after: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Folded:
+    """The layer computes `out_scale * W(in_scale * x) + bias`. Each is a vector or a scalar."""
+
+    bias: Array = field(default_factory=lambda: ZERO)
+    in_scale: Array = field(default_factory=lambda: ONE)
+    out_scale: Array = field(default_factory=lambda: ONE)
+
+
+@dataclass(eq=False)
+class Linear(Node):
+    weight: Weight
+    precision: Precision
+    axis: int
+    state: Folded
+    # Where the input's channels lie, if not on the same axis as the output's.
+    input_axis: int | None = None
+    # Clauses that say why it cannot take a shift at its input, any change at its output, or a
+    # bias at all.
+    no_input_shift: str | None = None
+    no_output_change: str | None = None
+    no_bias: str | None = None
+    bias_costs_a_node: bool = False
+    # Set for a plain convolution, which branch merging can use.
+    geometry: Geometry | None = None
+    # For a merged convolution, its first branch.
+    before_merging: Linear | None = None
+
+    def __post_init__(self) -> None:
+        self.inputs[0].learn_dim(self.input_axis or self.axis, self.weight.in_channels)
+        if not self.no_output_change:
+            self.outputs[0].learn_dim(self.axis, self.weight.out_channels)
+
+    @property
+    def added_nodes(self) -> int:
+        return int(self.bias_costs_a_node and self.state.bias.any())
+
+    def remedies(self, changes: Changes) -> list[Remedy]:
+        x = self.inputs[0]
+        if self.no_output_change and any(y in changes for y in self.outputs):
+            raise self.blocked(self.no_output_change)
+        if changes.part is Part.SHIFT:
+            if self.no_input_shift and x in changes:
+                raise self.blocked(self.no_input_shift)
+            if self.no_bias:
+                raise self.blocked(self.no_bias)
+        for change, axis, channels in (
+            (changes[x], self.input_axis or self.axis, self.weight.in_channels),
+            (changes[self.outputs[0]], self.axis, self.weight.out_channels),
+        ):
+            if varying_axes(change) - {axis} or change.size not in (1, channels):
+                raise self.blocked("whose channels lie along another axis")
+        return []
+
+    def absorbed(self, changes: Changes) -> Folded:
+        old = self.state
+        of_input, of_output = (changes[v].reshape(-1) for v in (self.inputs[0], self.outputs[0]))
+        if changes.part is Part.SCALE:
+            return Folded(old.bias * of_output, old.in_scale / of_input, old.out_scale * of_output)
+        bias = old.bias + of_output
+        if of_input.any():
+            weight = self.weight.view(self.weight.load())
+            shift = self._by_group(old.in_scale * of_input, self.weight.in_channels)
+            response = np.einsum("goit,gi->go", weight, shift, dtype=np.float64, casting="unsafe")
+            bias = bias - old.out_scale * response.reshape(-1)
+        return replace(old, bias=bias)
+
+    def check(self) -> None:
+        state, precision = self.state, self.precision
+        if not (np.isfinite(state.in_scale).all() and np.isfinite(state.out_scale).all()):
+            raise self.blocked(DIVIDES_BY_ZERO)
+        if not math.isfinite(self.weight.peak):
+            raise self.blocked("whose weights are not finite")
+        if not precision.holds(state.bias):
+            raise self.blocked(f"whose bias would overflow {precision.dtype}")
+        ins, outs = np.abs(state.in_scale), np.abs(state.out_scale)
+        floor = min(UNDERFLOW_MARGIN * precision.smallest_normal, self.weight.peak)
+        low, high = (self.weight.peak * f(ins) * f(outs) for f in (np.min, np.max))
+        if floor <= low and high <= precision.largest:
+            return
+        peak = self.channel_peaks(state).max()
+        if not peak <= precision.largest:
+            raise self.blocked(f"whose weights would overflow {precision.dtype}")
+        if 0 < peak < floor:
+            raise self.blocked(f"whose weights would underflow {precision.dtype}")
+
+    def channel_peaks(self, state: Folded) -> Array:
+        """The largest weight of each output channel, in absolute value."""
+        peaks = self._by_group(ZERO, self.weight.out_channels).copy()
+        for at, piece in self._scaled_pieces(state):
+            peaks[at[:2]] = np.maximum(peaks[at[:2]], np.abs(piece).max(axis=(2, 3)))
+        return peaks.reshape(-1)
+
+    def folded_weight(self, precision: Precision | None = None) -> NDArray[Any]:
+        """The weight with both scales applied, in its stored layout and rounded once."""
+        precision = precision or self.precision
+        folded = np.empty(self.weight.shape, precision.dtype)
+        view = self.weight.view(folded)
+        for at, piece in self._scaled_pieces(self.state):
+            view[at] = precision.round(piece)
+        return folded
+
+    def folded_bias(self) -> NDArray[Any]:
+        return self.precision.round(per_channel(self.state.bias, self.weight.out_channels))
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool((self.state.in_scale != 1).any() or (self.state.out_scale != 1).any())
+
+    def _by_group(self, vector: Array, channels: int) -> Array:
+        return per_channel(np.asarray(vector), channels).reshape(self.weight.groups, -1)
+
+    def _scaled_pieces(self, state: Folded) -> Iterator[tuple[tuple[slice, ...], Array]]:
+        weight = self.weight.view(self.weight.load())
+        outs = self._by_group(state.out_scale, self.weight.out_channels)[:, :, None, None]
+        ins = self._by_group(state.in_scale, self.weight.in_channels)[:, None, :, None]
+        scales_input = (ins != 1).any()
+        # Cut along the axis that comes first in memory.
+        axis = 1 if self.weight.layout is Layout.OUT_IN else 2
+        step = max(1, PIECE * weight.shape[axis] // weight.size)
+        for start in range(0, weight.shape[axis], step):
+            cut, whole = slice(start, start + step), slice(None)
+            rows, columns = (cut, whole) if axis == 1 else (whole, cut)
+            piece = weight[:, rows, columns].astype(np.float64)
+            piece *= outs[:, rows]
+            if scales_input:
+                piece *= ins[:, :, columns]
+            yield (whole, rows, columns), piece

@@ -1,0 +1,157 @@
+"""Work out everything else that has to change when one tensor does. Nothing is modified here."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from bnfold.engine.carriers import CONFLICT, Filter, Sum
+from bnfold.engine.change import Array, Part, combine, same, varying_axes
+from bnfold.engine.graph import Barrier, Blocked, Changes, Node, Observer, Remedy, Value
+
+# Choices at Add nodes multiply, so the search gives up after this many wrong turns.
+MAX_DEAD_ENDS = 200
+
+
+class TooFar(Exception):
+    """The change reaches more nodes than the caller wanted to visit."""
+
+
+class Barriers(dict[Value, Barrier]):
+    """Tensors that are known not to take a scale.
+
+    A residual stream takes one scale as a whole. Remembering its obstacle saves every later BN
+    the walk there, which keeps the time linear in the depth.
+    """
+
+    def learn(self, barrier: Barrier) -> None:
+        pending = [barrier.value]
+        while pending:
+            value = pending.pop()
+            known = self.get(value)
+            if known and (barrier.only_negative or not known.only_negative):
+                continue
+            self[value] = barrier
+            for node in [value.producer, *value.readers]:
+                if isinstance(node, Sum | Filter):
+                    pending += node.ports
+
+    def check(self, value: Value, scale: Array) -> None:
+        known = self.get(value)
+        if known and (not known.only_negative or (scale < 0).any()):
+            raise Barrier(str(known), value, only_negative=known.only_negative)
+
+
+@dataclass
+class _Choice:
+    node: Node
+    untried: list[Remedy]
+    trail_length: int
+    postponed: list[Node]
+
+
+@dataclass
+class Spread:
+    """A depth-first search for changes that satisfy every node but `origin`."""
+
+    origin: Node
+    part: Part
+    barriers: Barriers
+    max_visits: int | None = None
+    _queue: deque[Node] = field(default_factory=deque)
+    _postponed: list[Node] = field(default_factory=list)
+    _trail: list[tuple[Value, Array | None]] = field(default_factory=list)
+    _choices: list[_Choice] = field(default_factory=list)
+    _visits: int = 0
+
+    def run(self, start: Value, change: Array) -> Changes:
+        """Return all the changes that go with this one, or raise the first obstacle met."""
+        self._changes = Changes(self.part)
+        node, remedy = self.origin, [(start, change)]
+        first: Blocked | None = None
+        for _ in range(MAX_DEAD_ENDS):
+            try:
+                self._apply(node, remedy)
+                self._settle()
+                return self._changes
+            except Blocked as obstacle:
+                if self.part is Part.SCALE and isinstance(obstacle, Barrier):
+                    self.barriers.learn(obstacle)
+                first = first or obstacle
+            if not self._choices:
+                break
+            node, remedy = self._backtrack()
+        assert first
+        raise first
+
+    def _settle(self) -> None:
+        while self._queue or self._postponed:
+            # A choice waits until all forced changes are known, since they may decide it.
+            may_choose = not self._queue
+            node = self._postponed.pop() if may_choose else self._queue.popleft()
+            self._visits += 1
+            if self.max_visits and self._visits > self.max_visits:
+                raise TooFar
+            if node.locked:
+                raise node.barrier(self._changes, node.locked)
+            remedies = node.remedies(self._changes)
+            if len(remedies) > 1:
+                if not may_choose:
+                    self._postponed.append(node)
+                    continue
+                self._choices.append(
+                    _Choice(node, remedies[1:], len(self._trail), self._postponed.copy())
+                )
+            if remedies:
+                self._apply(node, remedies[0])
+
+    def _backtrack(self) -> tuple[Node, Remedy]:
+        choice = self._choices[-1]
+        while len(self._trail) > choice.trail_length:
+            value, earlier = self._trail.pop()
+            if earlier is None:
+                del self._changes[value]
+            else:
+                self._changes[value] = earlier
+        self._queue.clear()
+        self._postponed = choice.postponed.copy()
+        remedy = choice.untried.pop(0)
+        if not choice.untried:
+            self._choices.pop()
+        return choice.node, remedy
+
+    def _apply(self, node: Node, remedy: Remedy) -> None:
+        steps_before = len(self._trail)
+        for value, wanted in remedy:
+            held = self._changes[value]
+            change = combine(held, wanted, self.part)
+            if change is None:
+                raise node.blocked(CONFLICT)
+            if not same(change, held):
+                self._admit(node, value, change)
+                self._trail.append((value, self._changes.get(value)))
+                self._changes[value] = change
+                self._queue.extend(
+                    neighbour
+                    for neighbour in [value.producer, *value.readers]
+                    if neighbour and neighbour is not self.origin
+                    and (neighbour is value.producer or not isinstance(neighbour, Observer))
+                )
+        if len(self._trail) == steps_before:
+            raise node.blocked(CONFLICT)
+
+    def _admit(self, node: Node, value: Value, change: Array) -> None:
+        if value.fixed:
+            raise Barrier(value.fixed, value)
+        if node is not self.origin and value in self.origin.ports:
+            raise node.blocked("which leads back to the layer itself")
+        if self.part is Part.SCALE:
+            self.barriers.check(value, change)
+        if value.shape is not None and (
+            change.ndim > len(value.shape)
+            or any(
+                isinstance(size := value.dim(axis), int) and size != change.shape[axis]
+                for axis in varying_axes(change)
+            )
+        ):
+            raise node.blocked("which broadcasts one value over the channels")

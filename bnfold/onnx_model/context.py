@@ -1,0 +1,120 @@
+"""One ONNX node with all that is known about its operands, as the reading rules see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto, helper
+
+from bnfold import protos
+from bnfold.engine.change import Array
+from bnfold.engine.graph import Graph, Value
+from bnfold.engine.precision import PRECISIONS, Precision
+from bnfold.onnx_model.constants import Constants
+from bnfold.onnx_model.shapes import TensorType
+
+
+class NoRule(Exception):
+    """This node blocks every change. The message, if any, is a clause that says why."""
+
+
+@dataclass
+class Scope:
+    """One graph of the model, and its view."""
+
+    proto: GraphProto
+    constants: Constants
+    types: dict[str, TensorType]
+    opset: int
+    view: Graph = field(default_factory=Graph)
+    values: dict[str, Value] = field(default_factory=dict)
+
+    def value(self, name: str) -> Value:
+        if name not in self.values:
+            self.values[name] = Value(name, self.types.get(name, TensorType()).shape)
+        return self.values[name]
+
+
+@dataclass
+class Op:
+    proto: NodeProto
+    scope: Scope
+
+    @cached_property
+    def name(self) -> str:
+        return self.proto.name or next(filter(None, self.proto.output), self.proto.op_type)
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        return protos.attributes(self.proto)
+
+    @property
+    def x(self) -> Value:
+        return self.input(0)
+
+    @property
+    def y(self) -> Value:
+        return self.scope.value(self.proto.output[0])
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.scope.value(name) for name in self.proto.output if name]
+
+    @property
+    def head(self) -> tuple[str, str, list[Value], list[Value]]:
+        """The first arguments of a node that carries its first input to its only output."""
+        if len(self.outputs) > 1:
+            raise NoRule("which has a second output")
+        return self.name, self.proto.op_type, [self.x], [self.y]
+
+    @property
+    def rank(self) -> int:
+        if self.x.shape is None:
+            raise NoRule("whose input has a rank that is not known")
+        return len(self.x.shape)
+
+    def from_end(self, axis: int) -> int:
+        return axis if axis < 0 else axis - self.rank
+
+    def has(self, index: int) -> bool:
+        return index < len(self.proto.input) and bool(self.proto.input[index])
+
+    def is_constant(self, index: int) -> bool:
+        return self.has(index) and self.proto.input[index] in self.scope.constants
+
+    def input(self, index: int) -> Value:
+        if not self.has(index) or self.is_constant(index):
+            raise NoRule("which has a constant operand")
+        return self.scope.value(self.proto.input[index])
+
+    def constant_name(self, index: int, role: str) -> str:
+        if not self.has(index):
+            raise NoRule(f"whose {role} is missing")
+        name = self.proto.input[index]
+        if name not in self.scope.constants:
+            raise NoRule(f"whose {role} {self.scope.constants.obstacle(name)}")
+        return name
+
+    def floats(self, index: int, role: str) -> Array:
+        return self.scope.constants[self.constant_name(index, role)].astype(np.float64)
+
+    def setting(self, name: str, index: int, default: Any = None) -> Any:
+        """A list that older opsets give as an attribute, and newer ones as an input."""
+        if self.has(index):
+            return self.scope.constants[self.constant_name(index, name)].reshape(-1).tolist()
+        return self.attributes.get(name, default)
+
+    def precision_of(self, index: int) -> Precision:
+        name, constants = self.proto.input[index], self.scope.constants
+        if name in constants:
+            dtype = constants.header(name).dtype
+        elif elem_type := self.scope.types.get(name, TensorType()).elem_type:
+            dtype = helper.tensor_dtype_to_np_dtype(elem_type)
+        else:
+            raise NoRule("whose input has a type that is not known")
+        if dtype.name not in PRECISIONS:
+            raise NoRule(f"which works on {dtype}")
+        return PRECISIONS[dtype.name]

@@ -1,0 +1,119 @@
+"""An ONNX model whose large tensors may still be on disk, or not yet computed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from bnfold import protos
+from bnfold.errors import InputError, first_line
+from bnfold.report import Size
+
+# Protobuf cannot hold 2 GiB. The margin is for the graph itself.
+MAX_INLINE_BYTES = 2**31 - 2**26
+# Smaller tensors stay in the model file, where shape inference can read them.
+MIN_EXTERNAL_BYTES = 1024
+_COPY_BYTES = 2**24
+
+
+@dataclass
+class OnnxModel:
+    proto: ModelProto
+    # What the locations of external tensors are relative to, if there are any.
+    folder: Path | None = None
+    # The files it was read from.
+    source_files: tuple[Path, ...] = ()
+    # Initializers that are computed when written, so that only one is in memory at a time.
+    pending: dict[str, Callable[[], NDArray[Any]]] = field(default_factory=dict)
+
+    @property
+    def needs_data_file(self) -> bool:
+        if self.folder or self.pending:
+            return True
+        return sum(map(protos.byte_count, protos.tensors(self.proto))) > MAX_INLINE_BYTES
+
+    @cached_property
+    def serialized(self) -> bytes:
+        """Kept, because measuring, checking and saving all need it."""
+        return self.proto.SerializeToString()
+
+    def copy(self) -> OnnxModel:
+        proto = ModelProto()
+        proto.CopyFrom(self.proto)
+        return OnnxModel(proto, self.folder, self.source_files, self.pending.copy())
+
+    def array(self, tensor: TensorProto) -> NDArray[Any]:
+        try:
+            if tensor.data_location != TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor)
+            path, offset = self._place(tensor)
+            stored = np.fromfile(path, np.uint8, protos.byte_count(tensor), offset=offset)
+            dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            return stored.view(dtype).reshape(tensor.dims)
+        except (OSError, TypeError, ValueError) as error:
+            raise InputError(f"tensor {tensor.name} is damaged: {first_line(error)}") from error
+
+    def is_elsewhere(self, tensor: TensorProto) -> bool:
+        return tensor.data_location == TensorProto.EXTERNAL or tensor.name in self.pending
+
+    def chunks(self, tensor: TensorProto) -> Iterator[bytes | memoryview]:
+        """The raw data of a tensor."""
+        if tensor.name in self.pending:
+            yield self.pending[tensor.name]().reshape(-1).view(np.uint8).data
+        elif tensor.data_location == TensorProto.EXTERNAL:
+            (path, offset), left = self._place(tensor), protos.byte_count(tensor)
+            with path.open("rb") as stream:
+                stream.seek(offset)
+                while left:
+                    if not (chunk := stream.read(min(left, _COPY_BYTES))):
+                        raise InputError(f"{path} ends before tensor {tensor.name} does")
+                    left -= len(chunk)
+                    yield chunk
+        else:
+            yield tensor.raw_data
+
+    def embed(self, tensor: TensorProto) -> None:
+        tensor.raw_data = b"".join(self.chunks(tensor))
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+        self.pending.pop(tensor.name, None)
+
+    def complete_proto(self) -> ModelProto:
+        """The model with all its data in memory. The caller may change it."""
+        for tensor in protos.tensors(self.proto):
+            if self.is_elsewhere(tensor):
+                self.embed(tensor)
+        self.folder = None
+        vars(self).pop("serialized", None)
+        return self.proto
+
+    def size(self, *, as_read: bool = False) -> Size:
+        ops = [node.op_type for node in protos.nodes(self.proto)]
+        if as_read and self.source_files:
+            total = sum(path.stat().st_size for path in self.source_files)
+        elif self.needs_data_file:
+            total = sum(map(protos.byte_count, protos.tensors(self.proto)))
+        else:
+            total = len(self.serialized)
+        return Size(len(ops), ops.count("Conv") + ops.count("ConvTranspose"), total)
+
+    def _place(self, tensor: TensorProto) -> tuple[Path, int]:
+        assert self.folder
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        return self.folder / entries["location"], int(entries.get("offset") or 0)
+
+
+def point_to(tensor: TensorProto, location: str, offset: int) -> None:
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    entries = {"location": location, "offset": offset, "length": protos.byte_count(tensor)}
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))

@@ -1,0 +1,129 @@
+"""Read the ONNX nodes that a scale or a shift can travel through."""
+
+from __future__ import annotations
+
+import math
+
+from bnfold.engine.carriers import (
+    COUNTS_PADDING,
+    Reduction,
+    Filter,
+    Join,
+    Reshape,
+    SizedResize,
+    Slice,
+    Transpose,
+    padding,
+    rectifier,
+)
+from bnfold.engine.graph import Node, Observer
+from bnfold.onnx_model.context import NoRule, Op
+
+
+def identity(op: Op) -> Node:
+    return Filter(*op.head)
+
+
+def dropout(op: Op) -> Node:
+    if any(op.setting("training mode", 2, [])):
+        raise NoRule("which is in training mode")
+    return Filter(op.name, "Dropout", [op.x], [op.y])
+
+
+def relu(op: Op) -> Node:
+    return rectifier(*op.head)
+
+
+def clip(op: Op) -> Node:
+    bounds = [op.setting(name, index, default) for name, index, default in _CLIP_BOUNDS]
+    low, high = (bound[0] if isinstance(bound, list) else bound for bound in bounds)
+    if low != 0 or high < 3.4e38:
+        raise NoRule
+    return relu(op)
+
+
+_CLIP_BOUNDS = ("min", 1, -math.inf), ("max", 2, math.inf)
+
+
+def pool(op: Op) -> Node:
+    settings = op.attributes
+    count = len(settings["kernel_shape"]) if "kernel_shape" in settings else op.rank - 2
+    node = Filter(*op.head, frozenset(range(-count, 0)), compares="Max" in op.proto.op_type)
+    is_padded = any(settings.get("pads", [])) or b"SAME" in settings.get("auto_pad", b"")
+    if settings.get("count_include_pad") and (is_padded or settings.get("ceil_mode")):
+        node.no_shift = COUNTS_PADDING
+    return node
+
+
+def reduce(op: Op) -> Node:
+    listed = op.setting("axes", 1, [])
+    if not listed and op.attributes.get("noop_with_empty_axes"):
+        return identity(op)
+    axes = frozenset(map(op.from_end, listed or range(op.rank)))
+    compares = op.proto.op_type != "ReduceMean"
+    if op.attributes.get("keepdims", 1):
+        return Filter(*op.head, axes, compares)
+    return Reduction(*op.head, axes, compares, rank=op.rank)
+
+
+def resize(op: Op) -> Node:
+    settings = op.attributes
+    if settings.get("coordinate_transformation_mode", b"").startswith(b"tf_crop"):
+        raise NoRule("which may read a fill value")
+    if op.has(3):
+        if settings.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
+            raise NoRule
+        return SizedResize(*op.head)
+    scales = op.setting("scales", 1 if op.proto.op_type == "Upsample" or op.scope.opset < 11 else 2)
+    axes = map(op.from_end, settings.get("axes", range(-len(scales), 0)))
+    return Filter(*op.head, frozenset(a for a, s in zip(axes, scales, strict=True) if s != 1))
+
+
+def pad(op: Op) -> Node:
+    amounts = op.setting("pads", 1)
+    count = len(amounts) // 2
+    axes = map(op.from_end, op.setting("axes", 3, range(-count, 0)))
+    padded = frozenset(a for i, a in enumerate(axes) if amounts[i] or amounts[i + count])
+    fill = None
+    if op.attributes.get("mode", b"constant") == b"constant" and max(amounts, default=0) > 0:
+        given = op.setting("value", 2, 0.0)
+        fill = sum(given) if isinstance(given, list) else given
+    return padding(*op.head, padded, fill)
+
+
+def transpose(op: Op) -> Node:
+    return Transpose(*op.head, tuple(op.attributes.get("perm") or reversed(range(op.rank))))
+
+
+def reshape(op: Op) -> Node:
+    return Reshape(*op.head)
+
+
+def concat(op: Op) -> Node:
+    pieces = [op.input(index) for index in range(len(op.proto.input))]
+    return Join(op.name, "Concat", pieces, [op.y], op.from_end(op.attributes["axis"]))
+
+
+def split(op: Op) -> Node:
+    if not all(op.proto.output):
+        raise NoRule
+    axis = op.from_end(op.attributes.get("axis", 0))
+    return Join(op.name, "Split", [op.x], op.outputs, axis, splits=True)
+
+
+def slice_(op: Op) -> Node:
+    if op.has(1) and not (op.is_constant(1) and op.is_constant(2)):
+        axes = op.setting("axes", 3, range(op.rank))
+        return Slice(*op.head, dict.fromkeys(map(op.from_end, axes)))
+    starts, ends = op.setting("starts", 1), op.setting("ends", 2)
+    axes = map(op.from_end, op.setting("axes", 3, range(len(starts))))
+    steps = op.setting("steps", 4, [1] * len(starts))
+    cuts: dict[int, range | None] = {}
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = op.x.dim(axis)
+        cuts[axis] = range(size)[start:end:step] if isinstance(size, int) else None
+    return Slice(*op.head, cuts)
+
+
+def observer(op: Op) -> Node:
+    return Observer(*op.head)

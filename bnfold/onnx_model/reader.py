@@ -1,0 +1,133 @@
+"""Build the engine's view of every graph in an ONNX model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from onnx import GraphProto
+
+from bnfold import protos
+from bnfold.engine.affine import Affine
+from bnfold.engine.change import Part, varying_axes
+from bnfold.engine.graph import Node, remove
+from bnfold.engine.linear import Folded, Linear
+from bnfold.engine.outcome import RUN_TIME_STATISTICS
+from bnfold.errors import InputError, first_line
+from bnfold.onnx_model import read_carriers as carriers
+from bnfold.onnx_model import read_layers as layers
+from bnfold.onnx_model import shapes
+from bnfold.onnx_model.constants import Constants
+from bnfold.onnx_model.context import NoRule, Op, Scope
+from bnfold.onnx_model.fusions import Fusions
+from bnfold.onnx_model.model import OnnxModel
+
+_TABLE: dict[str, Callable[[Op], Node]] = {
+    "BatchNormalization": layers.batch_norm,
+    "Add Sub Mul Div Sum": layers.arithmetic,
+    "Conv ConvTranspose": layers.convolution,
+    "Gemm": layers.gemm,
+    "MatMul": layers.matmul,
+    "LSTM GRU RNN": layers.recurrent,
+    "GroupNormalization InstanceNormalization LayerNormalization": layers.run_time_norm,
+    "RMSNormalization MeanVarianceNormalization": layers.run_time_norm,
+    "Identity": carriers.identity,
+    "Dropout": carriers.dropout,
+    "Relu LeakyRelu PRelu": carriers.relu,
+    "Clip": carriers.clip,
+    "AveragePool MaxPool GlobalAveragePool GlobalMaxPool": carriers.pool,
+    "ReduceMean ReduceMax ReduceMin": carriers.reduce,
+    "Resize Upsample": carriers.resize,
+    "Pad": carriers.pad,
+    "Transpose": carriers.transpose,
+    "Reshape Flatten Squeeze Unsqueeze": carriers.reshape,
+    "Concat": carriers.concat,
+    "Split": carriers.split,
+    "Slice": carriers.slice_,
+    "Shape Size": carriers.observer,
+}
+RULES = {op: rule for ops, rule in _TABLE.items() for op in ops.split()}
+
+
+def read(model: OnnxModel, *, trust_declared_shapes: bool = False) -> list[Scope]:
+    """One scope for the main graph, then one for each graph inside it."""
+    constants = Constants(model, model.proto.graph)
+    inferred = shapes.infer(model, constants, trust_declared=trust_declared_shapes)
+    return list(_read_graph(model, model.proto.graph, inferred, constants, {}))
+
+
+def _read_graph(
+    model: OnnxModel,
+    graph: GraphProto,
+    inferred: GraphProto,
+    constants: Constants,
+    outer_types: dict[str, shapes.TensorType],
+) -> Iterator[Scope]:
+    types = outer_types | shapes.types_in(inferred)
+    scope = Scope(graph, constants, types, protos.opset_of(model.proto))
+    yield scope
+    fusions = Fusions(scope)
+    for index, proto in enumerate(graph.node):
+        if proto.output and proto.output[0] in constants:
+            continue
+        op = Op(proto, scope)
+        node = _read_node(op, fusions)
+        node.sources = [index]
+        scope.view.add(node)
+        _block_other_tensors(op, node)
+        for body, outline in zip(protos.bodies(proto), protos.bodies(inferred.node[index]), strict=True):
+            yield from _read_graph(model, body, outline, Constants(model, body, constants), types)
+        for name in protos.reads(proto)[sum(map(bool, proto.input)) :]:
+            scope.value(name).fixed = f"{op.name}, whose body reads {name}"
+    for value in scope.values.values():
+        if not value.producer:
+            value.fixed = f"the graph input {value.name}"
+    for output in graph.output:
+        scope.value(output.name).fixed = f"the graph output {output.name}"
+    _attach_biases(scope)
+
+
+def _read_node(op: Op, fusions: Fusions) -> Node:
+    first_output = next(iter(op.proto.output), "")
+    clause = fusions.protected.get(first_output)
+    if first_output in fusions.layer_norms:
+        return layers.unfoldable(op, "run_time_norm", f"LayerNorm: {RUN_TIME_STATISTICS}")
+    if not clause and (rule := RULES.get(protos.op_of(op.proto))):
+        try:
+            return rule(op)
+        except NoRule as refusal:
+            clause = str(refusal) or None
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{op.name} is a malformed {op.proto.op_type}: {first_line(error)}"
+            ) from error
+    return Node(op.name, op.proto.op_type, [], op.outputs, locked=clause)
+
+
+def _block_other_tensors(op: Op, node: Node) -> None:
+    """Whatever a rule does not carry, such as a slope, a shape or a mask, must not change."""
+    scope = op.scope
+    operands = [scope.value(n) for n in op.proto.input if n and n not in scope.constants]
+    for carried in node.inputs:
+        operands.remove(carried)
+    results = [value for value in op.outputs if value not in node.outputs]
+    if operands or results:
+        scope.view.add(Node(node.name, node.op, operands, results, locked=node.locked))
+
+
+def _attach_biases(scope: Scope) -> None:
+    """The Add after a MatMul is that layer's bias."""
+    for add in scope.view.live(Affine):
+        (product,) = add.inputs
+        layer = product.producer
+        is_candidate = isinstance(layer, Linear) and layer.op == "MatMul" and len(layer.sources) == 1
+        if not is_candidate or add.op != "Add" or product.fixed or product.users != [add]:
+            continue
+        assert isinstance(layer, Linear)
+        if varying_axes(add.state.shift) <= {layer.axis} and not add.state.has(Part.SCALE):
+            remove(add)
+            layer.state = Folded(add.state.shift.reshape(-1))
+            layer.outputs, layer.bias_costs_a_node = add.outputs, False
+            layer.outputs[0].producer = layer
+            layer.sources, add.sources, add.origins = layer.sources + add.sources, [], []

@@ -1,0 +1,99 @@
+"""Ways to walk an ONNX model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def op_of(node: NodeProto) -> str:
+    """The operator's name, with its domain unless it is a standard one."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    return {item.name: helper.get_attribute_value(item) for item in node.attribute}
+
+
+def opset_of(model: ModelProto) -> int:
+    return next((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), 1)
+
+
+def bodies(node: NodeProto) -> list[GraphProto]:
+    found: list[GraphProto] = []
+    for item in node.attribute:
+        if item.type == AttributeProto.GRAPH:
+            found.append(item.g)
+        elif item.type == AttributeProto.GRAPHS:
+            found += item.graphs
+    return found
+
+
+def nested_graphs(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
+    for node in nodes:
+        for body in bodies(node):
+            yield from graphs(body)
+
+
+def graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """The graph and every graph inside it."""
+    yield graph
+    yield from nested_graphs(graph.node)
+
+
+def nodes(model: ModelProto) -> Iterator[NodeProto]:
+    for holder in (model.graph, *model.functions):
+        yield from holder.node
+        for graph in nested_graphs(holder.node):
+            yield from graph.node
+
+
+def tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Every stored tensor, wherever it is kept."""
+    inner = (graph for function in model.functions for graph in nested_graphs(function.node))
+    for graph in (*graphs(model.graph), *inner):
+        yield from graph.initializer
+        for sparse in graph.sparse_initializer:
+            yield from (sparse.values, sparse.indices)
+    defaults = [item for function in model.functions for item in function.attribute_proto]
+    for item in (*(item for node in nodes(model) for item in node.attribute), *defaults):
+        if item.HasField("t"):
+            yield item.t
+        elif item.HasField("sparse_tensor"):
+            yield from (item.sparse_tensor.values, item.sparse_tensor.indices)
+        elif item.type in (AttributeProto.TENSORS, AttributeProto.SPARSE_TENSORS):
+            yield from item.tensors
+            for sparse in item.sparse_tensors:
+                yield from (sparse.values, sparse.indices)
+
+
+def reads(node: NodeProto) -> list[str]:
+    """The names that a node or its bodies read."""
+    names = [name for name in node.input if name]
+    for body in bodies(node):
+        inner = [name for child in body.node for name in reads(child)]
+        local = defined_names(body)
+        names += [name for name in inner + [v.name for v in body.output] if name not in local]
+    return names
+
+
+def given_names(graph: GraphProto) -> set[str]:
+    names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    return names | {sparse.values.name for sparse in graph.sparse_initializer}
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    return given_names(graph) | {name for node in graph.node for name in node.output}
+
+
+def byte_count(tensor: TensorProto) -> int:
+    """The size of a tensor's data, without touching it."""
+    name = TensorProto.DataType.Name(tensor.data_type)
+    bits = next((n for n in (2, 4, 6) if f"INT{n}" in name or f"FLOAT{n}E" in name), None)
+    bits = bits or 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return -(-math.prod(tensor.dims) * bits // 8)

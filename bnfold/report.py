@@ -1,0 +1,167 @@
+"""Plain records of what a fold and a check found."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FORMAT = 1
+
+Kind = Literal["batch_norm", "run_time_norm", "arithmetic"]
+Verdict = Literal["equivalent", "different", "undecided"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    kind: Kind
+    status: Literal["folded", "kept"]
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class WeightRange:
+    """The smallest and the largest of a layer's per-channel weight peaks."""
+
+    name: str
+    before: tuple[float, float]
+    after: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Size:
+    nodes: int
+    convolutions: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor of the two models, on the input where it came closest to its limit."""
+
+    name: str
+    # "logits" is the tensor ahead of an output's Sigmoid, Tanh or Softmax.
+    role: Literal["output", "logits", "inner"]
+    input: str
+    # Some input exercised it.
+    live: bool
+    max_abs_error: float
+    # Relative to the reference's largest value.
+    max_rel_error: float
+    # The channel that came closest to its limit, with its own error and limit.
+    channel: int | None
+    error: float
+    limit: float
+    cosine: float | None = None
+    top1_agreement: float | None = None
+
+    @property
+    def share_of_limit(self) -> float:
+        return self.error / self.limit if self.limit else math.inf if self.error else 0.0
+
+
+@dataclass(frozen=True)
+class Check:
+    """The result of comparing two models. It is true only if they are equivalent."""
+
+    verdict: Verdict
+    provider: str
+    reason: str | None = None
+    first_divergence: str | None = None
+    inputs: tuple[str, ...] = ()
+    tensors: tuple[Comparison, ...] = field(default=(), repr=False)
+    notes: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.verdict == "equivalent"
+
+    def __str__(self) -> str:
+        lines = [f"{self.verdict}: {self.reason}" if self.reason else self.verdict]
+        for tensor in self.tensors:
+            if tensor.role == "output":
+                lines.append(_describe_output(tensor))
+        if self.inputs:
+            inner = sum(tensor.role != "output" for tensor in self.tensors)
+            also = f", with {inner} inner tensor{'s' * (inner > 1)}" if inner else ""
+            lines.append(f"ran on {self.provider}{also}: {'; '.join(self.inputs)}")
+        return "\n  ".join(lines + [f"note: {note}" for note in self.notes])
+
+
+@dataclass(frozen=True)
+class Report:
+    """`layers` lists the normalization layers, and `arithmetic` the other constant arithmetic."""
+
+    layers: tuple[Layer, ...] = ()
+    arithmetic: tuple[Layer, ...] = ()
+    before: Size | None = None
+    after: Size | None = None
+    check: Check | None = None
+    warnings: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        groups = [
+            ("BatchNorm", [layer for layer in self.layers if layer.kind == "batch_norm"]),
+            ("arithmetic", list(self.arithmetic)),
+        ]
+        lines = [
+            f"{title:<11}{_tally(layers)}"
+            for title, layers in groups
+            if self.before and (layers or title == "BatchNorm")
+        ]
+        if self.before and self.after:
+            for title, key in ("nodes", "nodes"), ("convs", "convolutions"), ("bytes", "bytes"):
+                old, new = getattr(self.before, key), getattr(self.after, key)
+                if old != new or key != "convolutions":
+                    lines.append(f"{title:<11}{old:,} -> {new:,}")
+        lines += [f"kept  {layer.name}  {layer.reason}" for layer in groups[0][1] if layer.reason]
+        lines += _describe_run_time_norms(self.layers)
+        lines += [f"warning: {warning}" for warning in self.warnings]
+        if self.check is not None:
+            lines.append(str(self.check))
+        return "\n".join(lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **_jsonable(dataclasses.asdict(self))}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2) + "\n"
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _jsonable(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [_jsonable(item) for item in value]
+    # JSON has no infinity.
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _tally(layers: list[Layer]) -> str:
+    kept = sum(layer.status == "kept" for layer in layers)
+    return f"{len(layers)} found, {len(layers) - kept} folded, {kept} kept"
+
+
+def _describe_run_time_norms(layers: tuple[Layer, ...]) -> list[str]:
+    names_by_reason: dict[str | None, list[str]] = {}
+    for layer in layers:
+        if layer.kind == "run_time_norm":
+            names_by_reason.setdefault(layer.reason, []).append(layer.name)
+    return [
+        f"kept  {names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}  {reason}"
+        for reason, names in names_by_reason.items()
+    ]
+
+
+def _describe_output(tensor: Comparison) -> str:
+    facts = [
+        f"largest error {tensor.max_abs_error:.1e} ({tensor.max_rel_error:.1e} relative)",
+        f"worst channel {tensor.error:.1e} against a limit of {tensor.limit:.1e}",
+    ]
+    if tensor.cosine is not None:
+        facts.append(f"cosine {tensor.cosine:.6f}")
+    if tensor.top1_agreement is not None:
+        facts.append(f"top-1 {tensor.top1_agreement:.0%}")
+    return f"{tensor.name}: {', '.join(facts)}"
