@@ -47,9 +47,9 @@ def graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def nodes(model: ModelProto) -> Iterator[NodeProto]:
-    for holder in (model.graph, *model.functions):
-        yield from holder.node
-        for graph in nested_graphs(holder.node):
+    for body in (model.graph.node, *(function.node for function in model.functions)):
+        yield from body
+        for graph in nested_graphs(body):
             yield from graph.node
 
 

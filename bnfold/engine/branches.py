@@ -94,7 +94,9 @@ def _form(value: Value, depth: int = 0) -> Form:
     if isinstance(node, Affine) and not node.read_only:
         form = _form(node.inputs[0], depth + 1).mapped(node.state)
     elif isinstance(node, Sum):
-        parts = [_signed(_form(x, depth + 1), s) for x, s in zip(node.inputs, node.signs, strict=True)]
+        parts = [
+            _signed(_form(x, depth + 1), s) for x, s in zip(node.inputs, node.signs, strict=True)
+        ]
         if not _are_addable(parts):
             return itself
         form = sum(parts[1:], parts[0])
@@ -173,7 +175,9 @@ def _replacement(form: Form, root: Sum) -> Affine | Linear | None:
         assert form.identity is not None
         output.shape = form.source.shape
         direct = (n.state.statistics for n in affines if n.inputs[0] is form.source)
-        state = Map(compact(form.identity), compact(form.constant), next(filter(None, direct), None))
+        state = Map(
+            compact(form.identity), compact(form.constant), next(filter(None, direct), None)
+        )
         if len(state.axes) > 1 or state.node_count > sum(n.node_count for n in affines):
             return None
         first = affines[0]

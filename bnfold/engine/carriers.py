@@ -88,7 +88,9 @@ def padding(
 ) -> Filter:
     """`fill` is None where the padding repeats the input's own values."""
     clause = None if fill is None else f"which pads with {f'{fill:g}' if fill else 'zeros'}"
-    return Filter(name, op, inputs, outputs, axes, no_shift=clause, no_scale=clause if fill else None)
+    return Filter(
+        name, op, inputs, outputs, axes, no_shift=clause, no_scale=clause if fill else None
+    )
 
 
 class SizedResize(Filter):
@@ -159,7 +161,9 @@ class Slice(Passage):
     def backward(self, change: Array, part: Part) -> list[Array]:
         needed = varying_axes(change) & self.cuts.keys()
         # Change the whole of each other cut axis or, failing that, only what the slice takes.
-        choices = [needed] + [needed | {a} for a, cut in self.cuts.items() if cut and a not in needed]
+        choices = [needed] + [
+            needed | {a} for a, cut in self.cuts.items() if cut and a not in needed
+        ]
         return [self._embed(change, axes, part) for axes in choices]
 
     def _positions(self, axis: int) -> list[int]:
@@ -187,7 +191,9 @@ class Join(Node):
     splits: bool = False
 
     def remedies(self, changes: Changes) -> list[Remedy]:
-        (whole,), pieces = (self.inputs, self.outputs) if self.splits else (self.outputs, self.inputs)
+        (whole,), pieces = (
+            (self.inputs, self.outputs) if self.splits else (self.outputs, self.inputs)
+        )
         along_axis = any(self.axis in varying_axes(changes[value]) for value in self.ports)
         if not along_axis and all(same(changes[whole], changes[piece]) for piece in pieces):
             return []
@@ -241,7 +247,9 @@ class Sum(Node):
             return []
         # The nearest layer should take a shift out again, before it travels down a whole stream.
         takers = sorted(self.inputs, key=_distance_to_a_bias)
-        return [[(v, compact(-excess / factors[v]))] for v in dict.fromkeys([*takers, y]) if factors[v]]
+        return [
+            [(v, compact(-excess / factors[v]))] for v in dict.fromkeys([*takers, y]) if factors[v]
+        ]
 
 
 class Product(Node):

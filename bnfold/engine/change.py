@@ -92,8 +92,9 @@ def reshaped(change: Array, source: Shape, target: Shape) -> Array | None:
     if not change.ndim:
         return change
     axes = [axis for axis, dim in enumerate(target) if dim != 1]
-    lengths = [n for n, dim in zip(with_rank(change, len(source)).shape, source, strict=True)
-               if dim != 1]
+    lengths = [
+        n for n, dim in zip(with_rank(change, len(source)).shape, source, strict=True) if dim != 1
+    ]
     old, new = [dim for dim in source if dim != 1], [target[axis] for axis in axes]
     change = change.reshape(lengths)
     landed = _regroup_from_front(change, old, new)

@@ -64,6 +64,14 @@ class Barrier(Blocked):
         self.only_negative = only_negative
 
 
+class NoRule(Exception):
+    """A reader cannot map a node to a rule. The message, if any, is a clause that says why."""
+
+    def as_sentence(self) -> str:
+        first, _, rest = str(self).partition(" ")
+        return f"{'its' if first == 'whose' else 'it'} {rest}"
+
+
 class Changes(dict[Value, Array]):
     """The tensors that one scale or one shift alters."""
 

@@ -52,11 +52,15 @@ def merge_kernels(
             weight *= per_channel(branch.factor, outs).reshape(-1, *[1] * (weight.ndim - 1))
             width = weight.shape[1]
             starts = rows // (outs // conv.weight.groups) * width % shape[1]
-            window = total[(..., *_window(_offsets(conv), geometry))]
+            window = total[slice(None), slice(None), *_window(_offsets(conv), geometry)]
             window[rows[:, None], starts[:, None] + np.arange(width)] += weight
         if identity is not None:
-            centre = (pad // step for pad, step in zip(geometry.pads_before, geometry.dilations, strict=True))
-            total[(rows, rows % shape[1], *centre)] += per_channel(identity, outs)
+            centre = (
+                pad // step
+                for pad, step in zip(geometry.pads_before, geometry.dilations, strict=True)
+            )
+            centres = total[slice(None), slice(None), *centre]
+            centres[rows, rows % shape[1]] += per_channel(identity, outs)
         return total
 
     return replace(
@@ -101,7 +105,9 @@ def _plan(convs: list[Linear], identity: bool) -> tuple[Geometry, list[int], int
     for axis, stride in enumerate(strides):
         offsets = [_offsets(conv)[axis] for conv in convs]
         # How far the last window may start past the last input. It decides the output size.
-        reaches = [g.pads_after[axis] - taps[-1] for g, taps in zip(geometries, offsets, strict=True)]
+        reaches = [
+            g.pads_after[axis] - taps[-1] for g, taps in zip(geometries, offsets, strict=True)
+        ]
         if identity:
             offsets, reaches = [*offsets, range(1)], [*reaches, 0]
         size = convs[0].inputs[0].dim(axis - len(strides))

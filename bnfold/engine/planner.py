@@ -68,7 +68,9 @@ def fold_graph(graph: Graph, options: Options) -> None:
                 break
     for affine in graph.live(Affine):
         if options.adjacent_only and not affine.reason:
-            affine.reason = "it is not the only reader of a layer's output, and --adjacent-only is set"
+            affine.reason = (
+                "it is not the only reader of a layer's output, and --adjacent-only is set"
+            )
 
 
 def _sweep(graph: Graph, fold: Callable[[Affine, Barriers], bool]) -> bool:

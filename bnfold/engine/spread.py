@@ -134,7 +134,8 @@ class Spread:
                 self._queue.extend(
                     neighbour
                     for neighbour in [value.producer, *value.readers]
-                    if neighbour and neighbour is not self.origin
+                    if neighbour
+                    and neighbour is not self.origin
                     and (neighbour is value.producer or not isinstance(neighbour, Observer))
                 )
         if len(self._trail) == steps_before:

@@ -21,13 +21,15 @@ MAX_COMPUTED_VALUES = 2**26
 _SMALL = 2**12
 
 # Quantization operators are missing on purpose: evaluating them would undo the quantization.
-_EVALUATED = frozenset(
-    """Abs Add Cast CastLike Ceil Clip Concat Constant ConstantOfShape Div Equal Exp Expand Flatten
-    Floor Gather Gemm Greater Identity Less Log MatMul Max Min Mul Neg Not Pad Pow Range Reciprocal
-    ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu
-    Reshape Shape Sigmoid Sign Size Slice Softmax Softplus Split Sqrt Squeeze Sub Sum Tanh Tile
-    Transpose Unsqueeze Where""".split()
-)
+_EVALUATED = {
+    "Abs", "Add", "Cast", "CastLike", "Ceil", "Clip", "Concat", "Constant", "ConstantOfShape",
+    "Div", "Equal", "Exp", "Expand", "Flatten", "Floor", "Gather", "Gemm", "Greater", "Identity",
+    "Less", "Log", "MatMul", "Max", "Min", "Mul", "Neg", "Not", "Pad", "Pow", "Range",
+    "Reciprocal", "ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd",
+    "ReduceSum", "ReduceSumSquare", "Relu", "Reshape", "Shape", "Sigmoid", "Sign", "Size", "Slice",
+    "Softmax", "Softplus", "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Tanh", "Tile", "Transpose",
+    "Unsqueeze", "Where",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,9 @@ class Constants:
             assert source is not None
             if isinstance(source, TensorProto):
                 known[wanted] = self._model.array(source)
-            elif missing := [operand for operand in source.input if operand and operand not in known]:
+            elif missing := [
+                operand for operand in source.input if operand and operand not in known
+            ]:
                 pending += [wanted, *missing]
             else:
                 known.update(self._evaluate(source, {n: known[n] for n in source.input if n}))
@@ -102,10 +106,14 @@ class Constants:
         elif op in _EVALUATED and operands and all(name in self for name in operands):
             # The node is copied, because the writer may rename or drop the original.
             is_alias = op == "Identity" and self.is_stored(operands[0])
-            source = self._sources[operands[0]] if is_alias else NodeProto.FromString(
-                node.SerializeToString()
+            source = (
+                self._sources[operands[0]]
+                if is_alias
+                else NodeProto.FromString(node.SerializeToString())
             )
-        elif op == "DequantizeLinear" and operands and operands[0] in self or op == "QuantizeLinear":
+        elif (
+            op == "DequantizeLinear" and operands and operands[0] in self
+        ) or op == "QuantizeLinear":
             self._obstacles.update(dict.fromkeys(node.output, "is quantized"))
         elif operands and all(name in self or name in self._obstacles for name in operands):
             inherited = next((self._obstacles[n] for n in operands if n not in self), None)

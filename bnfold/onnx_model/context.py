@@ -11,14 +11,10 @@ from onnx import GraphProto, NodeProto, helper
 
 from bnfold import protos
 from bnfold.engine.change import Array
-from bnfold.engine.graph import Graph, Value
+from bnfold.engine.graph import Graph, NoRule, Value
 from bnfold.engine.precision import PRECISIONS, Precision
 from bnfold.onnx_model.constants import Constants
 from bnfold.onnx_model.shapes import TensorType
-
-
-class NoRule(Exception):
-    """This node blocks every change. The message, if any, is a clause that says why."""
 
 
 @dataclass

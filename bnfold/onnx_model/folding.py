@@ -14,11 +14,14 @@ from bnfold.onnx_model.reader import read
 from bnfold.onnx_model.validation import validate
 from bnfold.onnx_model.writer import write
 
-_LAYERS = frozenset("BatchNormalization Conv ConvTranspose Gemm MatMul LSTM GRU RNN".split())
+_LAYERS = {
+    "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN",
+}  # fmt: skip
 # All that a frozen BN is made of.
-_ARITHMETIC = frozenset(
-    "Add Cast Constant Div Identity Mul Pow Reciprocal Reshape Sqrt Sub Unsqueeze".split()
-)
+_ARITHMETIC = {
+    "Add", "Cast", "Constant", "Div", "Identity", "Mul", "Pow", "Reciprocal", "Reshape", "Sqrt",
+    "Sub", "Unsqueeze",
+}  # fmt: skip
 MAX_INLINED_NODES = 2**20
 
 
@@ -77,6 +80,8 @@ def _expand(
     if name not in contents:
         body = functions[name].node
         inner = [node for graph in protos.nested_graphs(body) for node in graph.node]
-        parts = [_expand(protos.op_of(n), functions, contents, (*callers, name)) for n in (*body, *inner)]
+        parts = [
+            _expand(protos.op_of(n), functions, contents, (*callers, name)) for n in (*body, *inner)
+        ]
         contents[name] = {op for ops, _ in parts for op in ops}, sum(count for _, count in parts)
     return contents[name]

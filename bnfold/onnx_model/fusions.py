@@ -40,7 +40,9 @@ class Fusions:
         return readers[0] if len(readers) == 1 and readers[0].op_type in ops else None
 
     def _before(self, node: NodeProto | None, *ops: str) -> NodeProto | None:
-        producers = (self._producers.get(n) for n in node.input if n not in self._constants) if node else ()
+        producers = (
+            (self._producers.get(n) for n in node.input if n not in self._constants) if node else ()
+        )
         return next((other for other in producers if other and other.op_type in ops), None)
 
     def _has_constant(self, node: NodeProto | None, value: float | None = None) -> bool:

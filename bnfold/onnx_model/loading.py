@@ -13,7 +13,9 @@ from bnfold.errors import InputError, naming
 from bnfold.onnx_model.model import MIN_EXTERNAL_BYTES, OnnxModel, point_to
 from bnfold.onnx_model.validation import validate
 
-_CHECKPOINT = "a PyTorch checkpoint or another archive; pass it as --weights with the model's factory"
+_CHECKPOINT = (
+    "a PyTorch checkpoint or another archive; pass it as --weights with the model's factory"
+)
 _IMPOSTORS = (
     (b"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to fetch the model"),
     (b"<", "a web page; download the raw file"),

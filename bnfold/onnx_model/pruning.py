@@ -25,7 +25,9 @@ def prune(model: ModelProto, used_before: set[str]) -> None:
         uses.update(value.name for value in graph.output)
         for index in reversed(range(len(graph.node))):
             outputs = list(graph.node[index].output)
-            if not any(uses[n] for n in outputs) and not used_before.isdisjoint(filter(None, outputs)):
+            if not any(uses[n] for n in outputs) and not used_before.isdisjoint(
+                filter(None, outputs)
+            ):
                 uses.subtract(protos.reads(graph.node[index]))
                 del graph.node[index]
         inputs = {value.name for value in graph.input} if model.ir_version >= 4 else set()

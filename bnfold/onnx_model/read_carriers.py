@@ -6,9 +6,9 @@ import math
 
 from bnfold.engine.carriers import (
     COUNTS_PADDING,
-    Reduction,
     Filter,
     Join,
+    Reduction,
     Reshape,
     SizedResize,
     Slice,
@@ -16,8 +16,8 @@ from bnfold.engine.carriers import (
     padding,
     rectifier,
 )
-from bnfold.engine.graph import Node, Observer
-from bnfold.onnx_model.context import NoRule, Op
+from bnfold.engine.graph import Node, NoRule, Observer
+from bnfold.onnx_model.context import Op
 
 
 def identity(op: Op) -> Node:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from bnfold.engine.affine import Affine, Origin, arithmetic_map, batch_norm_map
 from bnfold.engine.carriers import Product, Sum
 from bnfold.engine.change import ZERO, Array, varying_axes
-from bnfold.engine.graph import Node
+from bnfold.engine.graph import Node, NoRule
 from bnfold.engine.kernels import padding_clause
 from bnfold.engine.linear import Folded, Geometry, Layout, Linear, Weight
 from bnfold.engine.outcome import RUN_TIME_STATISTICS, TRAINING_MODE, Unfoldable
 from bnfold.errors import InputError
-from bnfold.onnx_model.context import NoRule, Op
+from bnfold.onnx_model.context import Op
 from bnfold.report import Kind
 
 
@@ -39,8 +39,7 @@ def batch_norm(op: Op) -> Node:
         op.y.shape = op.x.shape
         return Affine(*op.head, state, op.precision_of(0), [Origin(op.name, "batch_norm")])
     except NoRule as clause:
-        reason = str(clause).replace("whose", "its", 1).replace("which", "it", 1)
-        return unfoldable(op, "batch_norm", reason)
+        return unfoldable(op, "batch_norm", clause.as_sentence())
 
 
 def arithmetic(op: Op) -> Node:
@@ -65,7 +64,10 @@ def arithmetic(op: Op) -> Node:
 
 def convolution(op: Op) -> Node:
     is_transposed = op.proto.op_type == "ConvTranspose"
-    layout, groups = Layout.IN_OUT if is_transposed else Layout.OUT_IN, op.attributes.get("group", 1)
+    layout, groups = (
+        Layout.IN_OUT if is_transposed else Layout.OUT_IN,
+        op.attributes.get("group", 1),
+    )
     weight = replace(_weight(op, 1, layout), groups=groups)
     if len(weight.shape) < 3 or groups < 1 or weight.shape[0] % groups:
         raise InputError(f"{op.name}: a weight of shape {weight.shape} cannot have {groups} groups")

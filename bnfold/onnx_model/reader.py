@@ -9,7 +9,7 @@ from onnx import GraphProto
 from bnfold import protos
 from bnfold.engine.affine import Affine
 from bnfold.engine.change import Part, varying_axes
-from bnfold.engine.graph import Node, remove
+from bnfold.engine.graph import Node, NoRule, remove
 from bnfold.engine.linear import Folded, Linear
 from bnfold.engine.outcome import RUN_TIME_STATISTICS
 from bnfold.errors import InputError, first_line
@@ -17,7 +17,7 @@ from bnfold.onnx_model import read_carriers as carriers
 from bnfold.onnx_model import read_layers as layers
 from bnfold.onnx_model import shapes
 from bnfold.onnx_model.constants import Constants
-from bnfold.onnx_model.context import NoRule, Op, Scope
+from bnfold.onnx_model.context import Op, Scope
 from bnfold.onnx_model.fusions import Fusions
 from bnfold.onnx_model.model import OnnxModel
 
@@ -74,7 +74,9 @@ def _read_graph(
         node.sources = [index]
         scope.view.add(node)
         _block_other_tensors(op, node)
-        for body, outline in zip(protos.bodies(proto), protos.bodies(inferred.node[index]), strict=True):
+        for body, outline in zip(
+            protos.bodies(proto), protos.bodies(inferred.node[index]), strict=True
+        ):
             yield from _read_graph(model, body, outline, Constants(model, body, constants), types)
         for name in protos.reads(proto)[sum(map(bool, proto.input)) :]:
             scope.value(name).fixed = f"{op.name}, whose body reads {name}"
@@ -121,7 +123,9 @@ def _attach_biases(scope: Scope) -> None:
     for add in scope.view.live(Affine):
         (product,) = add.inputs
         layer = product.producer
-        is_candidate = isinstance(layer, Linear) and layer.op == "MatMul" and len(layer.sources) == 1
+        is_candidate = (
+            isinstance(layer, Linear) and layer.op == "MatMul" and len(layer.sources) == 1
+        )
         if not is_candidate or add.op != "Add" or product.fixed or product.users != [add]:
             continue
         assert isinstance(layer, Linear)

@@ -22,9 +22,10 @@ from bnfold.onnx_model.model import OnnxModel
 
 _MAX_KEPT_VALUES = 64
 # Inference needs the values of these operators' later inputs, and cannot compute most of them.
-_SHAPED_BY_OPERANDS = frozenset(
-    "Expand Pad ReduceMean Reshape Resize Slice Split Squeeze Tile Unsqueeze Upsample".split()
-)
+_SHAPED_BY_OPERANDS = {
+    "Expand", "Pad", "ReduceMean", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile",
+    "Unsqueeze", "Upsample",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,10 @@ def types_in(graph: GraphProto) -> dict[str, TensorType]:
     types = {}
     for info in (*graph.output, *graph.value_info, *graph.input):
         tensor = info.type.tensor_type
-        dims = (d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in tensor.shape.dim)
+        dims = (
+            d.dim_value if d.HasField("dim_value") else d.dim_param or None
+            for d in tensor.shape.dim
+        )
         types[info.name] = TensorType(
             tensor.elem_type, tuple(dims) if tensor.HasField("shape") else None
         )
@@ -71,7 +75,7 @@ class _Outliner:
         outline.initializer.extend(_light(t) for t in graph.initializer if t.name in constants)
         outline.output.extend(ValueInfoProto(name=value.name) for value in graph.output)
         declared = {info.name: info for info in (*graph.value_info, *graph.output)}
-        hints = {}
+        hints: dict[str, ValueInfoProto] = {}
         for node in graph.node:
             self._copy(node, outline, constants)
             if self._trust_declared or node.domain not in protos.STANDARD_DOMAINS:
@@ -127,6 +131,9 @@ def _layer_hints(node: NodeProto, constants: Constants) -> Iterator[ValueInfoPro
         return
     elem_type = helper.np_dtype_to_tensor_dtype(weight.dtype)
     groups = protos.attributes(node).get("group", 1)
-    for name, channels in (node.input[0], weight.shape[1] * groups), (node.output[0], weight.shape[0]):
+    for name, channels in (
+        (node.input[0], weight.shape[1] * groups),
+        (node.output[0], weight.shape[0]),
+    ):
         dims = [None, channels] + [None] * (len(weight.shape) - 2)
         yield helper.make_tensor_value_info(name, elem_type, dims)

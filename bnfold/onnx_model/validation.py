@@ -47,7 +47,9 @@ def _check_graph(graph: GraphProto, outer: set[str]) -> None:
     for index, node in enumerate(graph.node):
         names = protos.reads(node)
         if missing := [name for name in names if name not in known]:
-            raise InputError(f"{node.name or node.op_type} reads {missing[0]}, which nothing writes")
+            raise InputError(
+                f"{node.name or node.op_type} reads {missing[0]}, which nothing writes"
+            )
         needs[index] = [writers[name] for name in names if name in writers]
         for body in protos.bodies(node):
             _check_graph(body, known)

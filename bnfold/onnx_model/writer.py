@@ -50,7 +50,11 @@ class _Additions:
         return name
 
     def lazy(
-        self, stem: str, shape: tuple[int, ...], precision: Precision, compute: Callable[[], NDArray[Any]]
+        self,
+        stem: str,
+        shape: tuple[int, ...],
+        precision: Precision,
+        compute: Callable[[], NDArray[Any]],
     ) -> str:
         name, graph = self.name(stem), self._model.proto.graph
         elem_type = helper.np_dtype_to_tensor_dtype(precision.dtype)
@@ -117,9 +121,11 @@ class _GraphWriter:
             return False
         proto = self._protos[node.sources[0]]
         at = 0 if node.op == "MatMul" and node.axis == -2 else 1
-        if node.is_scaled or node.op == "Gemm" and _has_alpha(proto):
+        if node.is_scaled or (node.op == "Gemm" and _has_alpha(proto)):
             shape = self._scope.constants.header(proto.input[at]).shape
-            proto.input[at] = self._add.lazy(proto.input[at], shape, node.precision, node.folded_weight)
+            proto.input[at] = self._add.lazy(
+                proto.input[at], shape, node.precision, node.folded_weight
+            )
         if node.op == "MatMul":
             self._set_matmul_bias(node, proto)
         elif node.no_output_change:
@@ -198,7 +204,13 @@ class _GraphWriter:
             roles = "gamma", "beta", "mean", "variance"
             parameters = list(map(stored, roles, state.batch_norm_parameters()))
             settings = {"epsilon": state.statistics.epsilon}
-            return [("BatchNormalization", parameters, settings | ({"is_test": 1} if self._scope.opset < 7 else {}))]
+            return [
+                (
+                    "BatchNormalization",
+                    parameters,
+                    settings | ({"is_test": 1} if self._scope.opset < 7 else {}),
+                )
+            ]
         parts = (Part.SCALE, "Mul", state.scale), (Part.SHIFT, "Add", state.shift)
         return [(op, [stored(part.value, a)], {}) for part, op, a in parts if state.has(part)] or [
             ("Identity", [], {})
@@ -207,7 +219,9 @@ class _GraphWriter:
     def _convolution(self, layer: Linear, x: str, y: str) -> NodeProto:
         geometry, weight = layer.geometry, layer.weight
         assert geometry
-        kernel = self._add.lazy(f"{layer.name}.weight", weight.shape, layer.precision, layer.folded_weight)
+        kernel = self._add.lazy(
+            f"{layer.name}.weight", weight.shape, layer.precision, layer.folded_weight
+        )
         return helper.make_node(
             "Conv",
             [x, kernel, self._bias(layer)],

@@ -1,0 +1,200 @@
+"""Give a PyTorch model an example, and present it to the check. Imported only when there is one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from bnfold.api.checking import Settings, as_arrays
+from bnfold.errors import InputError
+from bnfold.torch_model.arrays import from_numpy, to_numpy
+from bnfold.torch_model.calling import Calling, Flat, output_names
+from bnfold.torch_model.capture import explain
+from bnfold.torch_model.finding import Found
+from bnfold.torch_model.folded_module import FoldedModule
+from bnfold.torch_model.folding import Taps
+from bnfold.torch_model.preparing import eval_copy, typical_tensor
+from bnfold.torch_model.tf32 import full_precision
+from bnfold.verification.samples import first_arrays
+from bnfold.verification.subject import CannotRun, InputSpec, Run, Subject, Tensors, coarsest
+
+
+def prepare(found: Found, example: Any, settings: Settings) -> tuple[Flat, list[Tensor]]:
+    """A private copy in eval mode, and the tensors of an example call."""
+    module = eval_copy(found.module)
+    example = _implied_example(found, settings) if example is None else example
+    typical = typical_tensor(module)
+
+    def as_tensor(array: Any) -> Tensor:
+        tensor = from_numpy(array).to(typical.device)
+        return tensor.to(typical.dtype) if tensor.is_floating_point() else tensor
+
+    example = dict(example) if isinstance(example, Mapping) else example
+    calling, tensors = Calling.of(module, pytree.tree_map_only(np.ndarray, as_tensor, example))
+    return Flat(module, calling), tensors
+
+
+def has_example(found: Found, settings: Settings) -> bool:
+    return bool(found.shape or settings.shapes) or not (found.example is settings.inputs is None)
+
+
+def _implied_example(found: Found, settings: Settings) -> Any:
+    if not has_example(found, settings):
+        raise InputError(
+            "a PyTorch model needs an example: pass example_inputs, or --shape or --inputs"
+        )
+    if (given := settings.inputs) is not None:
+        given = given[0] if isinstance(given, list) and given else given
+        is_file = isinstance(given, str | os.PathLike)
+        return first_arrays(given, settings.pictures(found.shape)) if is_file else given
+    if found.example is not None and not settings.shapes:
+        return found.example
+    rng = np.random.default_rng(0)
+    shapes = settings.shapes or [(None, found.shape or ())]
+    if all(name for name, _ in shapes):
+        return {name: rng.standard_normal(shape) for name, shape in reversed(shapes)}
+    # More shapes than the model has inputs are further sizes to check.
+    count = Calling.required_count(found.module) or len(shapes)
+    return tuple(rng.standard_normal(shape) for _, shape in shapes[:count])
+
+
+def device_for(provider: str) -> torch.device | None:
+    """Where to check when both models are PyTorch's. None leaves them where they are."""
+    name = provider.lower().removesuffix("executionprovider")
+    if name not in ("cpu", "cuda") or (name == "cuda" and not torch.cuda.is_available()):
+        raise InputError(
+            f"the provider {provider} cannot run PyTorch models here: they run on cpu, or on cuda "
+            "if torch finds a GPU (ONNX models need onnxruntime-gpu for that)"
+        )
+    return torch.device("cuda") if name == "cuda" else None
+
+
+class TorchSubject(Subject):
+    """`shapes` marks dynamic sizes with names. Without it, any size is tried."""
+
+    def __init__(
+        self,
+        flat: Flat,
+        example: list[Tensor],
+        shapes: Sequence[tuple[int | str, ...]] | None = None,
+        taps: Taps | None = None,
+    ) -> None:
+        self._flat, self._tensors, self._taps = flat, example, taps
+        self._output_names: list[str] | None = None
+        self._by_position = False
+        # An ONNX export of it, which stands in for its inner tensors.
+        self.stand_in: Subject | None = None
+        arrays = [to_numpy(tensor) for tensor in example]
+        batch = arrays[0].shape[:1]
+        shapes = shapes or [
+            tuple(
+                "batch" if (axis, n) == (0, *batch) else f"{i}[{axis}]"
+                for axis, n in enumerate(x.shape)
+            )
+            for i, x in enumerate(arrays)
+        ]
+        names, typical = flat.calling.nest.names, typical_tensor(flat.model)
+        super().__init__(
+            [
+                InputSpec(*spec)
+                for spec in zip(names, (x.dtype for x in arrays), shapes, strict=True)
+            ],
+            coarsest({str(t.dtype).removeprefix("torch.") for t in (typical, *example)}),
+            f"PyTorch ({typical.device})",
+            example=dict(zip(names, arrays, strict=True)),
+        )
+
+    @classmethod
+    def on(
+        cls, device: torch.device | None, flat: Flat, example: list[Tensor], *rest: Any
+    ) -> TorchSubject:
+        """The model where it is, or a copy of it on `device`."""
+        if device:
+            flat = Flat(eval_copy(flat.model).to(device), flat.calling)
+            example = [tensor.to(device) for tensor in example]
+        return cls(flat, example, *rest)
+
+    def take_names_from(self, other: Subject, *, by_position: bool = False) -> None:
+        """Tensors are paired by name where both sides have the same ones, and else by position."""
+        assert self.example is not None
+        if len(other.inputs) == len(self.inputs):
+            theirs, by_name = other.inputs, {spec.name: spec for spec in other.inputs}
+            if not by_position and by_name.keys() == self.example.keys():
+                theirs = [by_name[name] for name in self.example]
+            self.inputs = [
+                replace(own, name=spec.name, shape=spec.shape)
+                for own, spec in zip(self.inputs, theirs, strict=True)
+            ]
+            self.example = dict(
+                zip((s.name for s in self.inputs), self.example.values(), strict=True)
+            )
+        self._output_names, self._by_position = other.outputs, by_position
+
+    def renamed(self, shapes: Sequence[tuple[str | None, tuple[int, ...]]]) -> list[str]:
+        """Shapes that were given by `forward`'s names, under the names that the inputs have now."""
+        names = dict(zip(self._flat.calling.nest.names, (s.name for s in self.inputs), strict=True))
+        return [f"{names.get(name or '', name or '')}={list(shape)}" for name, shape in shapes]
+
+    def feed_from(self, inputs: Any) -> Any:
+        """Samples with nested or plain arguments, as flat tuples."""
+        if isinstance(inputs, list):
+            return [self.feed_from(item) for item in inputs]
+        if isinstance(inputs, str | os.PathLike | None):
+            return inputs
+        arrays = [x for x in pytree.tree_leaves(as_arrays(inputs)) if isinstance(x, np.ndarray)]
+        is_flat = isinstance(inputs, Mapping) and inputs.keys() == {s.name for s in self.inputs}
+        return inputs if is_flat else tuple(arrays)
+
+    def accepts(self, feed: Tensors) -> bool:
+        try:
+            if isinstance(self._flat.model, FoldedModule):
+                self._flat.model.require_captured(self._as_tensors(feed))
+        except InputError:
+            return False
+        return True
+
+    def open(self, inner: Sequence[str] = ()) -> Run:
+        stand_in = self.stand_in.open(inner) if self.stand_in and inner else None
+
+        def run(feed: Tensors) -> Tensors:
+            try:
+                with torch.no_grad(), full_precision():
+                    nest, outputs = self._flat.run(self._as_tensors(feed))
+                    tapped = self._taps(self._as_tensors(feed)) if self._taps and inner else {}
+            except Exception as error:
+                raise CannotRun(explain(error)) from error
+            names, wanted = output_names(nest), self._output_names or []
+            if len(wanted) == len(names) and (self._by_position or set(wanted) != set(names)):
+                names = wanted
+            tensors = tapped | dict(zip(names, outputs, strict=True))
+            results = {name: to_numpy(tensor) for name, tensor in tensors.items()}
+            return (stand_in(feed) if stand_in else {}) | results
+
+        return run
+
+    def open_for_timing(self, threads: int) -> Run:
+        torch.set_num_threads(threads or torch.get_num_threads())
+
+        def run(feed: Tensors) -> Tensors:
+            try:
+                with torch.no_grad():
+                    # Fetching the results waits for a GPU to finish.
+                    return {
+                        str(i): to_numpy(y)
+                        for i, y in enumerate(self._flat(*self._as_tensors(feed)))
+                    }
+            except Exception as error:
+                raise CannotRun(explain(error)) from error
+
+        return run
+
+    def _as_tensors(self, feed: Tensors) -> list[Tensor]:
+        pairs = zip(self.inputs, self._tensors, strict=True)
+        return [from_numpy(feed[spec.name]).to(example.device) for spec, example in pairs]

@@ -1,0 +1,63 @@
+"""Turn whatever names a model into the model."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnx import ModelProto
+
+from bnfold.errors import InputError
+from bnfold.onnx_model import loading
+from bnfold.onnx_model.model import OnnxModel
+
+if TYPE_CHECKING:
+    from bnfold.torch_model.finding import Found
+
+log = logging.getLogger(__name__)
+
+_TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".torchscript", ".ts")
+
+
+@dataclass(frozen=True)
+class Named:
+    """A MODEL of the command line. Only this runs code or downloads; a plain path never does."""
+
+    text: str
+    weights: Path | None = None
+    trust: bool = False
+
+    @property
+    def is_pytorch(self) -> bool:
+        path = Path(self.text)
+        if path.suffix.lower() in _TORCH_SUFFIXES and path.is_file():
+            return True
+        return ":" in self.text[2:] and path.suffix.lower() != ".onnx" and not path.exists()
+
+
+def open_model(model: Any) -> OnnxModel | Found:
+    """An ONNX model that is ours to change, or a PyTorch module that is not."""
+    if isinstance(model, ModelProto):
+        return loading.adopt(model)
+    if isinstance(model, Named) and model.is_pytorch:
+        from bnfold.torch_model.finding import find
+
+        return find(model.text, model.weights, trust=model.trust)
+    if isinstance(model, Named | str | os.PathLike):
+        path = Path(model.text if isinstance(model, Named) else model)
+        if path.suffix.lower() == ".py":
+            raise InputError(f"{path}: name the function that builds the model, as in {path}:build")
+        log.info("Loading %s", path)
+        return loading.load(path)
+    # Whoever has a module has imported torch, and an ONNX user never should.
+    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+        from bnfold.torch_model.finding import Found
+
+        return Found(model)
+    raise InputError(
+        f"a model is a torch.nn.Module, an onnx.ModelProto or a path, not a {type(model).__name__}"
+    )

@@ -1,0 +1,221 @@
+"""The five commands."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bnfold.cli import options
+from bnfold.cli.output import Output, fail, printable
+from bnfold.errors import BnfoldError, CheckError, InputError, NotEquivalentError
+
+if TYPE_CHECKING:
+    from bnfold.api.checking import Settings
+    from bnfold.api.sources import Named
+    from bnfold.engine.planner import Options
+
+DIFFERENT, BAD_INPUT, UNDECIDED, INTERRUPTED = 1, 2, 3, 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except NotEquivalentError as error:
+            fail(f"{error}\nNo model was written.", DIFFERENT)
+        except CheckError as error:
+            fail(str(error), UNDECIDED)
+        except BnfoldError as error:
+            fail(str(error), BAD_INPUT)
+        except MemoryError:
+            fail("out of memory", BAD_INPUT)
+        except KeyboardInterrupt:
+            # click would exit with 1, which here means "not equivalent".
+            fail("interrupted", INTERRUPTED)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="bnfold")
+def main() -> None:
+    """Fold BatchNorm out of PyTorch and ONNX models, and check that they still compute the same.
+
+    \b
+    MODEL  model.onnx | model.pt2 | timm:NAME | torchvision:NAME | hf:REPO_OR_FOLDER
+           | package.module:factory | file.py:factory, with --weights CHECKPOINT
+    exit   0 done or equivalent, 1 not equivalent, 2 bad usage or input, 3 undecided
+    """
+
+
+@main.command()
+@click.argument("model")
+@options.writing
+@options.planning
+@options.freezing
+@options.loading
+@options.feeding
+@options.limits
+@options.reporting
+def fold(model: str, output: Path | None, no_verify: bool, **given: Any) -> None:
+    """Fold a model, check it and write it: ONNX to ONNX, PyTorch to .pt2 or .onnx."""
+    from bnfold.api.exporting import Exporting, export_model
+    from bnfold.api.folding import fold_model
+
+    (source,) = _sources([model], given)
+    output = output or _default_output(source, ".pt2" if source.is_pytorch else ".onnx")
+    suffix = output.suffix.lower()
+    if suffix not in (".pt2", ".onnx") if source.is_pytorch else suffix == ".pt2":
+        raise InputError(
+            f"cannot write {output}: ONNX stays ONNX, and PyTorch goes to .pt2 or .onnx"
+        )
+    with Output.of(given, [source], output) as out:
+        plan, settings, verify = _options(given), _settings(given), not no_verify
+        if source.is_pytorch and suffix == ".onnx":
+            out.deliver(export_model(source, None, Exporting(), plan, settings, verify=verify))
+        else:
+            freeze = given["freeze_initializers"]
+            out.deliver(
+                fold_model(source, None, plan, settings, verify=verify, freeze_initializers=freeze)
+            )
+
+
+@main.command()
+@click.argument("model")
+@options.writing
+@options.exporting
+@options.planning
+@options.loading
+@options.feeding
+@options.limits
+@options.reporting
+def export(model: str, output: Path | None, no_verify: bool, no_fold: bool, **given: Any) -> None:
+    """Export a PyTorch model to folded ONNX, and check it against PyTorch."""
+    from bnfold.api.exporting import Exporting, export_model
+
+    (source,) = _sources([model], given)
+    how = Exporting(
+        not no_fold, *(given[k] for k in ("opset", "dynamic", "input_names", "output_names"))
+    )
+    with Output.of(given, [source], output or _default_output(source, ".onnx")) as out:
+        out.deliver(
+            export_model(source, None, how, _options(given), _settings(given), verify=not no_verify)
+        )
+
+
+@main.command()
+@click.argument("reference")
+@click.argument("candidate")
+@options.loading
+@options.feeding
+@options.limits
+@options.reporting
+def verify(reference: str, candidate: str, **given: Any) -> None:
+    """Check that two models, from any tool, compute the same."""
+    from bnfold.api.comparing import verify_models
+    from bnfold.report import Report
+
+    sources = _sources([reference, candidate], given)
+    with Output.of(given, sources) as out:
+        check = verify_models(sources[0], sources[1], _settings(given))
+        out.show(Report(check=check))
+    if not check:
+        status = DIFFERENT if check.verdict == "different" else UNDECIDED
+        if given["quiet"]:
+            fail(f"{check.verdict}: {check.reason}", status)
+        raise SystemExit(status)
+
+
+@main.command()
+@click.argument("model")
+@options.planning
+@options.freezing
+@options.loading
+@options.feeding
+@options.reporting
+def inspect(model: str, **given: Any) -> None:
+    """Say what would fold, what would stay and why. No model is written."""
+    from bnfold.api.folding import fold_model
+
+    (source,) = _sources([model], given)
+    with Output.of(given, [source]) as out:
+        plan, freeze = _options(given), given["freeze_initializers"]
+        result = fold_model(
+            source, None, plan, _settings(given), verify=False, freeze_initializers=freeze
+        )
+        out.deliver(result, every_layer=True)
+
+
+@main.command()
+@click.argument("models", nargs=-1, required=True)
+@click.option(
+    "--threads", type=click.IntRange(min=0), default=1, show_default=True, help="0 uses every core."
+)
+@click.option(
+    "--runs",
+    type=click.IntRange(min=1),
+    default=50,
+    show_default=True,
+    help="Timed runs of each model.",
+)
+@options.loading
+@options.feeding
+@options.printing
+def bench(models: tuple[str, ...], threads: int, runs: int, **given: Any) -> None:
+    """Time models in turns, as they would be deployed."""
+    from bnfold.api.comparing import time_models
+    from bnfold.report import FORMAT
+
+    sources = _sources(list(models), given)
+    with Output.of(given, sources):
+        timings = time_models(sources, _settings(given), threads, runs)
+    rows = [
+        {"name": name, "provider": timing.provider, **dataclasses.asdict(timing.latency)}
+        for name, timing in zip(models, timings, strict=True)
+    ]
+    if given["as_json"]:
+        method = {"format": FORMAT, "shape": timings[0].shape, "threads": threads, "runs": runs}
+        click.echo(json.dumps(method | {"models": rows}, indent=2))
+    elif not given["quiet"]:
+        click.echo(f"input {timings[0].shape}, threads {threads or 'all'}, {runs} runs in turns")
+        click.echo("median ms  spread ms  speedup  model")
+        line = "{median_ms:9.3f}  {spread_ms:9.3f}  {speedup:6.2f}x  {name}  ({provider})"
+        click.echo(printable("\n".join(line.format(**row) for row in rows)))
+
+
+def _sources(names: list[str], given: dict[str, Any]) -> list[Named]:
+    from bnfold.api.sources import Named
+
+    sources = [Named(name, trust=given["trust"]) for name in names]
+    # A file brings its own weights, unless it is the only PyTorch model.
+    takers = [source for source in sources if source.is_pytorch]
+    takers = [source for source in takers if not Path(source.text).is_file()] or takers
+    if given["weights"] and not takers:
+        raise InputError("--weights is for PyTorch models: an ONNX file holds its own")
+    return [dataclasses.replace(s, weights=given["weights"]) if s in takers else s for s in sources]
+
+
+def _default_output(source: Named, suffix: str) -> Path:
+    path = Path(source.text)
+    if source.is_pytorch and not path.is_file():
+        return Path(f"{re.split(r'[:/]', source.text.rstrip('/'))[-1]}.folded{suffix}")
+    return path.parent / f"{path.stem}.folded{suffix}"
+
+
+def _options(given: dict[str, Any]) -> Options:
+    from bnfold.engine.planner import Options
+
+    return Options(given["keep"], given["adjacent_only"], not given["no_merge"])
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    from bnfold.api.checking import Settings
+
+    names = (field.name for field in dataclasses.fields(Settings))
+    return Settings(**{name: given[name] for name in names if name in given})

@@ -1,0 +1,97 @@
+"""The options that commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def _group(*options: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _numbers(context: click.Context, option: click.Parameter, text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.strip("[]() ").replace(",", " ").split()))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is no list of numbers, such as 0.5,0.5,0.5") from None
+
+
+def _dynamic(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Any:
+    if not texts or texts in (("batch",), ("all",), ("none",)):
+        return texts[0] if texts else "batch"
+    try:
+        pairs = (text.rpartition("=") for text in texts)
+        axes = {name: [int(axis) for axis in listed.split(",")] for name, _, listed in pairs}
+    except ValueError:
+        raise click.BadParameter("write batch, all, none, or axes such as x=0,2,3") from None
+    return axes[""] if axes.keys() == {""} else axes
+
+
+loading = _group(
+    click.option("--weights", type=PATH, help="A checkpoint for a PyTorch model."),
+    click.option("--trust", is_flag=True, help="Open files that run code: .pt2, pickled modules."),
+)
+feeding = _group(
+    click.option("--shape", multiple=True, metavar="[NAME=]1x3x224x224", help="An input's shape."),
+    click.option("--inputs", type=PATH, help="Real inputs: .npy, .npz, test data or pictures."),
+    click.option(
+        "--mean",
+        default="0",
+        callback=_numbers,
+        metavar="R,G,B",
+        help="Subtract from pictures in [0, 1].",
+    ),
+    click.option(
+        "--std", default="1", callback=_numbers, metavar="R,G,B", help="Then divide them by this."
+    ),
+    click.option("--provider", default="cpu", show_default=True, help="The onnxruntime provider."),
+)
+limits = _group(
+    click.option("--rtol", type=float, help="Use this limit, relative to each channel's size."),
+    click.option("--atol", type=float, help="Use this absolute limit."),
+)
+planning = _group(
+    click.option("--keep", multiple=True, metavar="PATTERN", help="Leave these layers alone."),
+    click.option("--adjacent-only", is_flag=True, help="Only fold into the layer just before."),
+    click.option("--no-merge", is_flag=True, help="Do not merge parallel branches."),
+)
+freezing = click.option(
+    "--freeze-initializers", is_flag=True, help="Fold initializers that an input can override."
+)
+writing = _group(
+    click.option("-o", "--output", type=PATH, help="The default is NAME.folded.onnx or .pt2."),
+    click.option("--no-verify", is_flag=True, help="Skip the check."),
+)
+exporting = _group(
+    click.option("--opset", type=int, help="The default is torch's."),
+    click.option(
+        "--dynamic",
+        multiple=True,
+        callback=_dynamic,
+        metavar="batch|all|none|[NAME=]0,2,3",
+        help="The dynamic axes.  [default: batch]",
+    ),
+    click.option("--input-name", "input_names", multiple=True, help="Repeat it for each input."),
+    click.option("--output-name", "output_names", multiple=True, help="Repeat it for each output."),
+    click.option("--no-fold", is_flag=True, help="Leave every BN in place."),
+)
+printing = _group(
+    click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text."),
+    click.option("-q", "--quiet", is_flag=True, help="Print nothing but errors."),
+)
+reporting = _group(
+    click.option("--report", type=PATH, metavar="FILE.json|.html", help="Write a full report."),
+    printing,
+)

@@ -1,0 +1,35 @@
+"""Tensors to NumPy and back. NumPy has no bfloat16 of its own, so that goes as raw bits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def to_numpy(tensor: Tensor) -> NDArray[Any]:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+    return tensor.numpy(force=True)
+
+
+def from_numpy(array: NDArray[Any]) -> Tensor:
+    """A copy: the model may write to it."""
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.array(array))
+
+
+def like(array: NDArray[Any], original: Tensor) -> Tensor:
+    """New values with the device of a tensor, and its memory format if the ranks agree."""
+    tensor = from_numpy(array).to(original.device)
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    if tensor.shape == original.shape:
+        return torch.empty_like(original, dtype=tensor.dtype).copy_(tensor)
+    if tensor.dim() == original.dim() in formats and original.stride(1) == 1 < original.stride(-1):
+        return tensor.to(memory_format=formats[tensor.dim()])
+    return tensor

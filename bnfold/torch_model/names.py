@@ -1,0 +1,87 @@
+"""Say things in the user's own module paths."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import fx, nn
+
+from bnfold.report import Layer
+from bnfold.torch_model.calling import Flat
+
+
+def user_path(path: str) -> str:
+    return "" if path == Flat.PREFIX else path.removeprefix(f"{Flat.PREFIX}.")
+
+
+def module_calls(node: fx.Node) -> dict[str, str]:
+    """The calls that a node was traced in, from the outermost, with each module's path."""
+    stack = node.meta.get("nn_module_stack") or {}
+    return {call: user_path(path) for call, (path, _) in stack.items()}
+
+
+def module_path(node: fx.Node) -> str:
+    return next(reversed(module_calls(node).values()), "")
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """A module of any class that holds a mean and a variance, or calls itself a BN."""
+    held = " ".join([*module._buffers, *module._parameters, *vars(module)]).lower()
+    is_named = any("batchnorm" in kind.__name__.lower() for kind in type(module).__mro__)
+    return is_named or ("mean" in held and "var" in held and not module._modules)
+
+
+class Names:
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.batch_norms = {p for p, module in self.modules.items() if p and is_batch_norm(module)}
+
+    def of(self, path: str, operation: str) -> str:
+        """A layer goes by its path, and an operation in a container by that plus its name."""
+        module = self.modules.get(path)
+        is_layer = module is not None and set(module._modules) <= {"parametrizations"}
+        if path in self.batch_norms or (path and is_layer):
+            return path
+        return f"{path}.{operation}" if path else operation
+
+    def of_node(self, node: fx.Node) -> str:
+        path = module_path(node)
+        stored = [
+            str(n.target).rpartition(".")[0] for n in node.all_input_nodes if n.op == "get_attr"
+        ]
+        # A graph that was traced before has lost its calls, but its parameters keep their paths.
+        if stored and stored[0] and isinstance(self.modules.get(path), fx.GraphModule):
+            return stored[0]
+        return self.of(path, node.name)
+
+    def by_module(self, layers: Iterable[Layer]) -> list[Layer]:
+        """One entry for each BN module, however many calls and operations it was traced as."""
+        merged: dict[object, Layer] = {}
+        for index, layer in enumerate(layers):
+            if layer.name not in self.batch_norms:
+                merged[index] = layer
+            elif layer.name not in merged or merged[layer.name].status == "folded":
+                merged[layer.name] = replace(layer, kind="batch_norm")
+        return list(merged.values())
+
+    def untrained_warnings(self) -> list[str]:
+        paths = [
+            p for p in self.modules if p in self.batch_norms and _is_untrained(self.modules[p])
+        ]
+        if not paths:
+            return []
+        others = f" and {len(paths) - 1} more" if paths[1:] else ""
+        return [
+            f"the statistics of {paths[0]}{others} were never trained (mean 0, variance 1); "
+            "load the trained weights first"
+        ]
+
+
+def _is_untrained(module: nn.Module) -> bool:
+    starts = [
+        bool((buffer == ("var" in name)).all())
+        for name, buffer in module.named_buffers(recurse=False)
+        if "mean" in name or "var" in name
+    ]
+    return bool(starts) and all(starts)

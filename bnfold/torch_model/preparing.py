@@ -1,0 +1,61 @@
+"""Private copies of a user's module, so that the module itself is never touched."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bnfold.errors import InputError, first_line
+
+TORCHSCRIPT_ADVICE = (
+    "TorchScript cannot be captured. Pass the Python model (FILE.py:FACTORY with --weights), "
+    "or write ONNX with torch.onnx.export(..., dynamo=False) and fold that"
+)
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def eval_copy(module: nn.Module) -> nn.Module:
+    """A deep copy in eval mode, without the wrappers for parallelism and compilation."""
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InputError(TORCHSCRIPT_ADVICE)
+    module = _unwrapped(module)
+    memo: dict[int, Any] = {}
+    for inner in module.modules():
+        # weight_norm and pruning cache computed weights, which deepcopy refuses.
+        for value in (*vars(inner).values(), *inner.buffers(recurse=False)):
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+        if group := getattr(inner, "process_group", None):
+            memo[id(group)] = group
+    try:
+        for inner in reversed(list(module.modules())):
+            if (wrapped := _unwrapped(inner)) is not inner:
+                memo[id(inner)] = copy.deepcopy(wrapped, memo)
+        duplicate = copy.deepcopy(module, memo)
+    except Exception as error:
+        raise InputError(f"the module cannot be copied: {first_line(error)}") from error
+    for inner in duplicate.modules():
+        # Module.compile() leaves a function that is bound to the original.
+        inner._compiled_call_impl = None
+    try:
+        duplicate.eval()
+    except NotImplementedError:
+        # A module from torch.export has its mode built in, and refuses to be told one.
+        for inner in duplicate.modules():
+            inner.training = False
+    return duplicate
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:
+        module = module.get_submodule("module" if isinstance(module, _WRAPPERS) else "_orig_mod")
+    return module
+
+
+def typical_tensor(module: nn.Module) -> Tensor:
+    """A tensor with the float type and the device that the module computes in."""
+    tensors = [t for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()]
+    return max(tensors, key=Tensor.numel, default=torch.empty(0))

@@ -1,0 +1,152 @@
+"""An ONNX model, run by onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
+
+from bnfold import protos
+from bnfold.errors import first_line
+from bnfold.verification.float32 import float32_copy, float_types
+from bnfold.verification.providers import open_session
+from bnfold.verification.subject import (
+    CannotRun,
+    InputSpec,
+    Logits,
+    Run,
+    Subject,
+    Tensor,
+    Tensors,
+    coarsest,
+)
+
+_SATURATING = ("Sigmoid", "Tanh", "Softmax")
+_KEEP_ORDER = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast")
+
+
+class OnnxSubject(Subject):
+    def __init__(self, proto: ModelProto, content: bytes, folder: Path | None, provider: str):
+        graph = proto.graph
+        stored = {tensor.name for tensor in graph.initializer}
+        self._proto, self._content, self._folder = proto, content, folder
+        self._float_types = float_types(proto)
+        self._is_copy = False
+        super().__init__(
+            [_spec(value) for value in graph.input if value.name not in stored],
+            coarsest(self._float_types),
+            provider,
+            outputs=[value.name for value in graph.output],
+            logits=dict(_logits(proto)),
+        )
+        varying = {spec.name for spec in self.inputs}
+        for node in graph.node:
+            if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(protos.reads(node)):
+                varying.update(node.output)
+        self.constant_outputs = {value.name for value in graph.output} - varying
+
+    def open(self, inner: Sequence[str] = ()) -> Run:
+        return self._open(inner, optimized=False)
+
+    def open_deployed(self, threads: int = 0) -> Run:
+        return self._open((), optimized=True, threads=threads)
+
+    def parents(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {spec.name: [] for spec in self.inputs}
+        for node in self._proto.graph.node:
+            if operands := [name for name in protos.reads(node) if name in found]:
+                found |= {name: operands for name in node.output if name}
+        return found
+
+    def _open(self, inner: Sequence[str], *, optimized: bool, threads: int = 0) -> Run:
+        extra = [
+            ValueInfoProto(name=n) for n in dict.fromkeys(inner) if n not in (self.outputs or ())
+        ]
+        # Protobuf merges messages that are laid end to end, which spares a copy of the model.
+        more = ModelProto(graph=GraphProto(output=extra)).SerializeToString() if extra else b""
+        if "bfloat16" in self._float_types:
+            self._use_float32_copy()
+        while True:
+            try:
+                session, on_cpu = open_session(
+                    self._content + more,
+                    self._folder,
+                    self.provider,
+                    optimized=optimized,
+                    threads=threads,
+                )
+                break
+            except CannotRun:
+                if not self._use_float32_copy():
+                    raise
+        if on_cpu:
+            self.notes.append(f"{self.provider} left {on_cpu} nodes to the CPU")
+        return lambda feed: self._run(session, feed)
+
+    def _use_float32_copy(self) -> bool:
+        others = sorted(self._float_types - {"float32"})
+        if self._is_copy or not others:
+            return False
+        self._content = float32_copy(self._proto, self._folder)
+        self._folder, self._is_copy = None, True
+        self.precision = coarsest({self.precision, "float32"})
+        self.notes.append(f"onnxruntime cannot run this {others[0]} model, so float32 copies ran")
+        return True
+
+    def _run(self, session: Any, feed: Tensors) -> Tensors:
+        if self._is_copy:
+            feed = {
+                name: x.astype(np.float32) if x.dtype.name in self._float_types else x
+                for name, x in feed.items()
+            }
+        try:
+            values = session.run(None, feed)
+        except Exception as error:
+            raise CannotRun(first_line(error)) from error
+        results: Tensors = {}
+        for output, value in zip(session.get_outputs(), values, strict=True):
+            results |= _flattened(output.name, value)
+        for output in self._proto.graph.output if self._is_copy else ():
+            if output.name in results and output.type.tensor_type.elem_type:
+                results[output.name] = results[output.name].astype(_dtype(output))
+        return results
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """Sequences and maps, as the tensors in them."""
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _flattened(f"{name}[{index}]", item)
+    elif isinstance(value, dict):
+        yield name, np.array(list(value.values()))
+    elif value is not None:
+        yield name, np.asarray(value)
+
+
+def _dtype(value: ValueInfoProto) -> np.dtype[Any]:
+    return helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+
+
+def _spec(value: ValueInfoProto) -> InputSpec:
+    tensor = value.type.tensor_type
+    if tensor.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
+        return InputSpec(value.name, np.dtype(object), None)
+    dims = (
+        dim.dim_value if dim.dim_value > 0 else dim.dim_param.strip("?") or f"{value.name}[{axis}]"
+        for axis, dim in enumerate(tensor.shape.dim)
+    )
+    return InputSpec(value.name, _dtype(value), tuple(dims) if tensor.HasField("shape") else None)
+
+
+def _logits(model: ModelProto) -> Iterator[tuple[str, Logits]]:
+    producers = {name: node for node in model.graph.node for name in node.output}
+    for output in model.graph.output:
+        node = producers.get(output.name)
+        while node and protos.op_of(node) in _KEEP_ORDER:
+            node = producers.get(node.input[0])
+        if node and protos.op_of(node) in _SATURATING and node.input[0] in producers:
+            axis = protos.attributes(node).get("axis", 1 if protos.opset_of(model) < 13 else -1)
+            yield output.name, Logits(node.input[0], node.op_type, axis)

@@ -1,0 +1,184 @@
+"""The user's own inputs: arrays, ONNX test data, or pictures."""
+
+from __future__ import annotations
+
+import os
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from PIL import Image, ImageOps
+
+from bnfold.errors import InputError, first_line, naming
+from bnfold.verification.subject import InputSpec, Tensor, Tensors, format_shape, is_float
+
+_PICTURE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    label: str
+    feed: Tensors
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Pictures become `(value / 255 - mean) / std`, in the given shape or else the model's."""
+
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+    shape: tuple[int, ...] | None = None
+
+
+def read_samples(given: Any, specs: list[InputSpec], pictures: Pictures) -> list[Sample]:
+    """`given` is a path, an array, a tuple or a mapping of arrays, or a list of any of them."""
+    if isinstance(given, list):
+        samples = [sample for item in given for sample in read_samples(item, specs, pictures)]
+        if not samples:
+            raise InputError("the list of inputs is empty")
+        return samples
+    if not isinstance(given, str | os.PathLike):
+        return [Sample("given input", _matched(given, specs))]
+    path = Path(given)
+    if not path.is_dir():
+        return [_read_file(path, specs, pictures)]
+    with naming(path):
+        entries = sorted((p for p in path.iterdir() if not p.name.startswith(".")), key=_by_number)
+        if tensors := [p for p in entries if re.fullmatch(r"input_\d+\.pb", p.name)]:
+            return [Sample(path.name, _matched(_test_data(tensors, specs), specs))]
+        usable = [p for p in entries if p.name.startswith("test_data_set_") and p.is_dir()]
+        suffixes = {".npy", ".npz"} | _picture_suffixes()
+        usable = usable or [p for p in entries if p.suffix.lower() in suffixes and p.is_file()]
+        if not usable:
+            raise InputError("this folder has no pictures, arrays or test_data_set_N folders")
+    return read_samples(usable, specs, pictures)
+
+
+def first_arrays(given: Any, pictures: Pictures) -> Tensors | tuple[Tensor, ...]:
+    """The first sample as it is stored, for a model that does not declare its inputs."""
+    feed = read_samples(given, [], pictures)[0].feed
+    return tuple(feed.values()) if _is_positional(feed) else feed
+
+
+def _is_positional(arrays: Mapping[str, Any]) -> bool:
+    # np.savez names positional arrays so.
+    return list(arrays) == [f"arr_{index}" for index in range(len(arrays))]
+
+
+def _read_file(path: Path, specs: list[InputSpec], pictures: Pictures) -> Sample:
+    with naming(path):
+        try:
+            if path.suffix.lower() in _picture_suffixes():
+                arrays: Any = _picture(path, specs, pictures)
+            elif path.suffix.lower() == ".pb":
+                arrays = _test_data([path], specs)
+            else:
+                with path.open("rb") as stream:
+                    loaded = np.load(stream, allow_pickle=False)
+                    arrays = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        except InputError:
+            raise
+        except (ValueError, EOFError, zipfile.BadZipFile, Image.DecompressionBombError) as error:
+            cause = first_line(error).partition(". ")[0]
+            raise InputError(
+                f"this is no array file or picture that can be read: {cause}"
+            ) from error
+        return Sample(path.name, _matched(arrays, specs))
+
+
+def _picture_suffixes() -> set[str]:
+    return {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+
+
+def _by_number(path: Path) -> tuple[str, int]:
+    number = re.search(r"\d+$", path.stem)
+    return (path.stem[: number.start()], int(number[0])) if number else (path.name, 0)
+
+
+def _test_data(files: list[Path], specs: list[InputSpec]) -> Tensors | tuple[Tensor, ...]:
+    try:
+        tensors = [onnx.load_tensor(file, format="protobuf") for file in files]
+        if any(tensor.external_data for tensor in tensors):
+            raise ValueError("its data is in another file")
+        arrays = tuple(onnx.numpy_helper.to_array(tensor) for tensor in tensors)
+    except (DecodeError, TypeError, ValueError) as error:
+        raise InputError(f"a .pb file holds no tensor: {first_line(error)}") from error
+    named = {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
+    return named if named.keys() == {spec.name for spec in specs} else arrays
+
+
+def _picture(path: Path, specs: list[InputSpec], pictures: Pictures) -> Tensor:
+    if len(specs) > 1:
+        raise InputError(f"pictures suit a model with one input, and this one has {len(specs)}")
+    (spec,) = specs or [InputSpec("picture", np.dtype(np.float32), None)]
+    shape = pictures.shape or spec.shape or ("n", 3, "h", "w")
+    if len(shape) != 4:
+        raise InputError(f"input {spec.name} takes {spec.describe()}, which is no picture")
+    is_last = shape[1] not in _PICTURE_MODES and shape[3] in _PICTURE_MODES
+    channels, height, width = (shape[3], *shape[1:3]) if is_last else shape[1:]
+    count = channels if isinstance(channels, int) else 3
+    if count not in _PICTURE_MODES:
+        raise InputError(f"input {spec.name} takes {spec.describe()}, which is no picture")
+    if {len(pictures.mean), len(pictures.std)} - {1, count} or 0 in pictures.std:
+        raise InputError(f"--mean and --std take one number or {count}, and --std no zero")
+    with Image.open(path) as opened:
+        picture = ImageOps.exif_transpose(opened)
+    if picture.mode.startswith("I;16"):
+        # Pillow would clip these at 255 rather than scale them.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    size = [
+        n if isinstance(n, int) else own
+        for n, own in zip((width, height), picture.size, strict=True)
+    ]
+    picture = picture.convert(_PICTURE_MODES[count]).resize((size[0], size[1]))
+    values = np.atleast_3d(np.asarray(picture))
+    if is_float(spec.dtype):
+        values = (values / 255 - np.array(pictures.mean)) / np.array(pictures.std)
+    values = values if is_last else values.transpose(2, 0, 1)
+    return np.repeat(values[None], shape[0] if isinstance(shape[0], int) else 1, axis=0)
+
+
+def _matched(arrays: Any, specs: list[InputSpec]) -> Tensors:
+    names = [spec.name for spec in specs]
+    if not specs:
+        items = arrays if isinstance(arrays, tuple) else (arrays,)
+        return (
+            dict(arrays)
+            if isinstance(arrays, Mapping)
+            else {f"arr_{i}": x for i, x in enumerate(items)}
+        )
+    if isinstance(arrays, Mapping) and not all(name in arrays for name in names):
+        if not _is_positional(arrays):
+            raise InputError(f"the model takes {', '.join(names)}, not {', '.join(arrays)}")
+        arrays = tuple(arrays.values())
+    if not isinstance(arrays, Mapping):
+        arrays = arrays if isinstance(arrays, tuple) else (arrays,)
+        if len(arrays) != len(names):
+            raise InputError(
+                f"the model takes {len(names)} inputs ({', '.join(names)}), not {len(arrays)}"
+            )
+        arrays = dict(zip(names, arrays, strict=True))
+    return {spec.name: _converted(arrays[spec.name], spec) for spec in specs}
+
+
+def _converted(given: Any, spec: InputSpec) -> Tensor:
+    array = np.asarray(given)
+    if not spec.admits(array.shape):
+        raise InputError(
+            f"input {spec.name} takes {spec.describe()}, not {format_shape(array.shape)}"
+        )
+    if spec.dtype == object:
+        return array.astype(object)
+    if not (is_float(array.dtype) or array.dtype.kind in "iub"):
+        raise InputError(f"input {spec.name} takes {spec.dtype}, not {array.dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(spec.dtype, order="C")
+    if not is_float(spec.dtype) and (converted != array).any():
+        raise InputError(f"input {spec.name} takes {spec.dtype}, which cannot hold these values")
+    return converted

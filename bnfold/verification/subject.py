@@ -1,0 +1,100 @@
+"""What the check needs from a model, whatever its format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Tensor = NDArray[Any]
+Tensors = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
+Run = Callable[[Tensors], Tensors]
+
+# From the coarsest to the finest.
+FLOAT_TYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+class CannotRun(Exception):
+    """The runtime refused a model, or one input to it."""
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    name: str
+    dtype: np.dtype[Any]
+    # A string names a dynamic size, and inputs that share the name share the size.
+    shape: tuple[int | str, ...] | None
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        return self.shape is None or (
+            len(shape) == len(self.shape)
+            and all(isinstance(d, str) or d == n for d, n in zip(self.shape, shape, strict=True))
+        )
+
+    def describe(self) -> str:
+        dims = (d if isinstance(d, int) else "?" for d in self.shape or ())
+        return "any shape" if self.shape is None else format_shape(list(dims))
+
+
+@dataclass(frozen=True)
+class Logits:
+    """The tensor ahead of an output's saturating activation."""
+
+    name: str
+    op: str
+    axis: int
+
+
+@dataclass
+class Subject:
+    inputs: list[InputSpec]
+    # The coarsest float type that it computes in.
+    precision: str
+    provider: str
+    # None where only a run can tell.
+    outputs: list[str] | None = None
+    logits: dict[str, Logits] = field(default_factory=dict)
+    constant_outputs: set[str] = field(default_factory=set)
+    example: Tensors | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def open(self, inner: Sequence[str] = ()) -> Run:
+        """Run it as written, and return these inner tensors beside its outputs."""
+        raise NotImplementedError
+
+    def open_deployed(self, threads: int = 0) -> Run | None:
+        """Run it with the runtime's optimizer, if there is one."""
+        return None
+
+    def open_for_timing(self, threads: int) -> Run:
+        """Run it with as little around it as possible."""
+        return self.open()
+
+    def parents(self) -> dict[str, list[str]]:
+        """What each inner tensor is computed from, in running order, if its name is known."""
+        return {}
+
+    def accepts(self, feed: Tensors) -> bool:
+        """False for a shape that it is known and allowed to refuse."""
+        return True
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.name in FLOAT_TYPES
+
+
+def epsilon(precision: str) -> float:
+    return float(ml_dtypes.finfo(np.dtype(precision)).eps)
+
+
+def coarsest(names: set[str]) -> str:
+    return next((name for name in FLOAT_TYPES if name in names), "float32")
+
+
+def format_shape(shape: Sequence[int | str]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

@@ -1,0 +1,217 @@
+"""Random graphs of every operator that has a rule. Sizes are few, so that axes get mixed up."""
+
+import math
+
+import numpy as np
+
+from tests.nets import Net
+
+
+class RandomGraph:
+    def __init__(self, seed):
+        self.net = Net(seed, opset=18)
+        self.rng = self.net.rng
+        shape = (2, self.pick(2, 4), self.pick(2, 4), 4)
+        declared = ("n", *shape[1:]) if self.pick(True, False) else shape
+        self.shapes = {self.net.input(*declared): shape}
+
+    def pick(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def operand(self, fits):
+        """Mostly the newest tensor, for depth, and else any, for fan-out."""
+        names = [name for name, shape in self.shapes.items() if fits(shape)]
+        if not names:
+            raise LookupError
+        name = names[-1] if self.rng.random() < 0.65 else self.pick(*names)
+        return name, self.shapes[name]
+
+    def grow(self, step):
+        try:
+            results = getattr(self, step)()
+        except LookupError:
+            return
+        self.shapes.update(results)
+
+    def model(self):
+        read = {name for node in self.net.nodes for name in node.input}
+        written = [name for node in self.net.nodes for name in node.output if name in self.shapes]
+        outputs = [name for name in written if name not in read or self.rng.random() < 0.04]
+        infos = [self.net.info(name, [None] * len(self.shapes[name])) for name in outputs]
+        return self.net.model(*infos)
+
+    def any(self):
+        return self.operand(lambda shape: True)
+
+    def image(self):
+        return self.operand(lambda shape: len(shape) == 4)
+
+    def factors(self, count):
+        values = self.net.signed(count)
+        kind = self.pick("signed", "positive", "positive", "zero")
+        return np.abs(values) if kind == "positive" else values * (np.arange(count) > 0 if kind == "zero" else 1)
+
+    def bn(self):
+        x, shape = self.any()
+        return {self.net.bn(x, shape[1], self.factors(shape[1])): shape}
+
+    def arithmetic(self):
+        x, shape = self.any()
+        op, axis = self.pick("Mul", "Add", "Sub", "Div"), self.pick(None, 1, 1, len(shape) - 1)
+        values = (self.factors if op == "Mul" else self.net.signed)(shape[axis] if axis else 1)
+        constant = values.reshape([-1] + [1] * (len(shape) - axis - 1) if axis else [])
+        operands = (x, constant) if op == "Div" else self.pick((x, constant), (constant, x))
+        return {getattr(self.net, op)(*operands): shape}
+
+    def conv(self, x=None, outs=None, stride=None):
+        x, (n, c, h, w) = (x, self.shapes[x]) if x else self.image()
+        outs, stride = outs or self.pick(2, 4), stride or self.pick(1, 1, 2)
+        kernel = self.pick((1, 1), (1, 1), (3, 3), (1, 3), (3, 1))
+        group = self.pick(1, math.gcd(c, outs), math.gcd(c, outs, 2))
+        settings = {"strides": [stride] * 2, "dilations": [self.pick(1, 1, 2)] * 2}
+        if self.rng.random() < 0.15:
+            kernel = self.pick(kernel, (2, 2))
+            settings |= {"auto_pad": self.pick("SAME_UPPER", "SAME_LOWER"), "dilations": [1, 1]}
+        y = self.net.conv(x, c, outs, kernel, bias=self.pick(True, False), group=group, **settings)
+        return {y: (n, outs, -(-h // stride), -(-w // stride))}
+
+    def conv_transpose(self):
+        x, (n, c, h, w) = self.image()
+        group = self.pick(1, math.gcd(c, 2))
+        weight = self.net.weight(c, 4 // group, 2, 2)
+        return {self.net.ConvTranspose(x, weight, group=group): (n, 4, h + 1, w + 1)}
+
+    def branches(self):
+        x, shape = self.image()
+        total = x if self.pick(True, False) else self.net.bn(x, shape[1])
+        for _ in range(self.pick(1, 2, 3)):
+            (term,) = self.conv(x, shape[1], 1)
+            term = self.net.bn(term, shape[1]) if self.pick(True, False) else term
+            operands = self.pick((total, term), (term, total))
+            total = self.pick(self.net.Add, self.net.Add, self.net.Sub)(*operands)
+        return {total: shape}
+
+    def dense(self):
+        x, shape = self.any()
+        weight = self.net.weight(4, shape[-1])
+        if len(shape) == 2 and self.pick(True, False):
+            y = self.net.Gemm(x, weight, self.net.signed(4), transB=1, alpha=0.7, beta=-1.5)
+        elif len(shape) > 2 and self.rng.random() < 0.3:
+            return {self.net.MatMul(self.net.weight(4, shape[-2]), x): (*shape[:-2], 4, shape[-1])}
+        else:
+            y = self.net.MatMul(x, weight.T)
+        return {y: (*shape[:-1], 4)}
+
+    def recurrent(self):
+        x, (n, steps, width) = self.operand(lambda shape: len(shape) == 3)
+        op, gates = self.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4))
+        weights = [0.4 * self.net.weight(1, 2 * gates, size) for size in (width, 2)]
+        weights += self.pick([], [self.net.signed(1, 4 * gates)])
+        y = getattr(self.net, op)(self.net.Transpose(x, perm=[1, 0, 2]), *weights, hidden_size=2)
+        return {self.net.Transpose(y, perm=[2, 1, 0, 3]): (n, 1, steps, 2)}
+
+    def unary(self):
+        x, shape = self.any()
+        op = self.pick("Relu", "LeakyRelu", "PRelu", "Clip", "Identity", "Dropout", "Tanh")
+        more = {"PRelu": [np.array([0.3])], "Clip": [np.array(0.0)]}.get(op, [])
+        return {getattr(self.net, op)(x, *more): shape}
+
+    def combine(self):
+        a, shape = self.any()
+
+        def broadcasts(other):
+            return len(other) == len(shape) and all(m in (n, 1) for m, n in zip(other, shape, strict=True))
+
+        op = self.pick("Add", "Add", "Sub", "Sum", "Mul")
+        names = [name for name, other in self.shapes.items() if broadcasts(other)]
+        others = [self.pick(*names) for _ in range(2 if op == "Sum" else 1)]
+        return {getattr(self.net, op)(a, *others): shape}
+
+    def concat(self):
+        a, shape = self.operand(lambda shape: math.prod(shape) < 400)
+        axis = self.pick(1, 1, len(shape) - 1)
+
+        def without(dims):
+            return len(dims), dims[:axis], dims[axis + 1 :]
+
+        b = self.pick(*(n for n, other in self.shapes.items() if without(other) == without(shape)))
+        size = shape[axis] + self.shapes[b][axis]
+        return {self.net.Concat(a, b, axis=axis): (*shape[:axis], size, *shape[axis + 1 :])}
+
+    def cut(self):
+        x, shape = self.any()
+        axis = self.pick(1, 1, len(shape) - 1)
+        size = shape[axis]
+        if size < 2:
+            raise LookupError
+        if self.pick(True, False):
+            sizes = [size // 2, size - size // 2]
+            parts = self.net.Split(x, sizes, axis=axis, outputs=2)
+        else:
+            start, end, step = self.pick((1, size, 1), (0, size, 2), (-1, -size - 1, -1))
+            sizes = [len(range(size)[start:end:step])]
+            parts = [self.net.Slice(x, [start], [end], [axis], [step])]
+        return {y: (*shape[:axis], n, *shape[axis + 1 :]) for y, n in zip(parts, sizes, strict=True)}
+
+    def pool(self):
+        x, shape = self.image()
+        op = self.pick("AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool")
+        if op.startswith("Global"):
+            return {getattr(self.net, op)(x): (*shape[:2], 1, 1)}
+        counts = {"count_include_pad": self.pick(0, 1)} if op == "AveragePool" else {}
+        return {getattr(self.net, op)(x, kernel_shape=[3, 3], pads=[1] * 4, **counts): shape}
+
+    def reduce(self):
+        x, shape = self.operand(lambda shape: len(shape) > 2)
+        axis, keep = self.pick(*range(1, len(shape))), self.pick(0, 1)
+        op = self.pick(self.net.ReduceMean, self.net.ReduceMax, self.net.ReduceMin)
+        return {op(x, [axis], keepdims=keep): (*shape[:axis], *[1] * keep, *shape[axis + 1 :])}
+
+    def resize(self):
+        x, shape = self.operand(lambda shape: len(shape) == 4 and math.prod(shape) < 300)
+        mode, scales = self.pick(("linear", (1, 1, 2, 2)), ("nearest", (1, 2, 1, 1)))
+        y = self.net.Resize(x, "", np.array(scales, float), mode=mode)
+        return {y: tuple(n * s for n, s in zip(shape, scales, strict=True))}
+
+    def pad(self):
+        x, shape = self.any()
+        axis = self.pick(1, len(shape) - 1, len(shape) - 1)
+        amounts = [int(i == axis) for i in range(len(shape))]
+        mode, fill = self.pick(("edge", []), ("constant", []), ("constant", [np.array(1.5)]))
+        y = self.net.Pad(x, amounts * 2, *fill, mode=mode)
+        return {y: tuple(n + 2 * more for n, more in zip(shape, amounts, strict=True))}
+
+    def transpose(self):
+        x, shape = self.any()
+        order = [0, *(1 + self.rng.permutation(len(shape) - 1)).tolist()]
+        return {self.net.Transpose(x, perm=order): tuple(shape[axis] for axis in order)}
+
+    def reshape(self):
+        x, (n, *rest) = self.any()
+        kind, total = self.pick("Flatten", "Unsqueeze", "Squeeze", "Reshape", "Reshape"), math.prod(rest)
+        if kind == "Flatten":
+            return {self.net.Flatten(x): (n, total)}
+        if kind == "Unsqueeze" and len(rest) < 3:
+            return {self.net.Unsqueeze(x, [-1]): (n, *rest, 1)}
+        if kind == "Squeeze" and rest[-1] == 1 and len(rest) > 1:
+            return {self.net.Squeeze(x, [-1]): (n, *rest[:-1])}
+        dims = []
+        for _ in range(self.pick(1, 2)):
+            dims.append(self.pick(*(d for d in range(1, 9) if total // math.prod(dims) % d == 0)))
+        dims.append(total // math.prod(dims))
+        return {self.net.Reshape(x, [self.pick(0, -1), *dims]): (n, *dims)}
+
+
+# Layers and BNs are listed more than once, so that most graphs have something to fold.
+STEPS = (
+    *["bn"] * 5, *["conv"] * 4, *["arithmetic", "combine", "dense"] * 2, "conv_transpose",
+    "branches", "recurrent", "unary", "concat", "cut", "pool", "reduce", "resize", "pad",
+    "transpose", "reshape",
+)  # fmt: skip
+
+
+def random_model(seed, steps):
+    graph = RandomGraph(seed)
+    for step in ("conv", *steps):
+        graph.grow(step)
+    return graph.model()
