@@ -74,9 +74,13 @@ class Net:
     def conv(self, x, ins=4, outs=4, kernel=(3, 3), *, pad=True, bias=True, group=1, **attributes):
         if pad and "auto_pad" not in attributes:
             steps = attributes.get("dilations", [1] * len(kernel))
-            attributes.setdefault("pads", [k // 2 * d for k, d in zip(kernel, steps, strict=True)] * 2)
+            attributes.setdefault(
+                "pads", [k // 2 * d for k, d in zip(kernel, steps, strict=True)] * 2
+            )
         biases = [self.signed(outs)] if bias else []
-        return self.Conv(x, self.weight(outs, ins // group, *kernel), *biases, group=group, **attributes)
+        return self.Conv(
+            x, self.weight(outs, ins // group, *kernel), *biases, group=group, **attributes
+        )
 
     def pointwise(self, x, ins=4, outs=4):
         return self.conv(x, ins, outs, (1, 1))
@@ -89,12 +93,19 @@ class Net:
 
     def model(self, *outputs, functions=()):
         listed = self.initializers if self.ir_version < 4 else []
-        inputs = self.inputs + [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in listed]
+        inputs = self.inputs + [
+            helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in listed
+        ]
         results = [onnx.ValueInfoProto(name=o) if isinstance(o, str) else o for o in outputs]
         domains = {node.domain for node in self.nodes} - {""}
-        opsets = [helper.make_opsetid("", self.opset), *(helper.make_opsetid(d, 1) for d in domains)]
+        opsets = [
+            helper.make_opsetid("", self.opset),
+            *(helper.make_opsetid(d, 1) for d in domains),
+        ]
         graph = helper.make_graph(self.nodes, "net", inputs, results, self.initializers)
-        model = helper.make_model(graph, ir_version=self.ir_version, opset_imports=opsets, functions=functions)
+        model = helper.make_model(
+            graph, ir_version=self.ir_version, opset_imports=opsets, functions=functions
+        )
         return onnx.shape_inference.infer_shapes(model)
 
 
@@ -126,9 +137,9 @@ def run(model, feed):
 def noise(model, size):
     rng, stored = np.random.default_rng(size), {t.name for t in model.graph.initializer}
     return {
-        value.name: rng.normal(size=[d.dim_value or size for d in value.type.tensor_type.shape.dim]).astype(
-            helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-        )
+        value.name: rng.normal(
+            size=[d.dim_value or size for d in value.type.tensor_type.shape.dim]
+        ).astype(helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
         for value in model.graph.input
         if value.name not in stored
     }

@@ -97,17 +97,17 @@ def as_arrays(inputs: Any) -> Any:
 
 @contextmanager
 def onnx_subject(model: OnnxModel, provider: str) -> Iterator[Subject]:
-    """A model that protobuf cannot hold, or with weights yet to compute, goes through files."""
+    """A model that needs a data file, and has none yet, gets a temporary one."""
     from bnfold.verification.onnx_subject import OnnxSubject
 
-    if not model.pending and (model.folder or not model.needs_data_file):
-        yield OnnxSubject(model.proto, model.serialized, model.folder, provider)
+    if not model.needs_data_file or (model.folder and not model.pending):
+        yield OnnxSubject(model.proto, model.serialized(), model.folder, provider)
         return
     with tempfile.TemporaryDirectory(prefix="bnfold-") as folder:
         path = Path(folder) / "model.onnx"
         saving.save(model, path)
         staged = loading.load(path)
-        yield OnnxSubject(staged.proto, staged.serialized, staged.folder, provider)
+        yield OnnxSubject(staged.proto, staged.serialized(), staged.folder, provider)
 
 
 def require_equivalent(report: Report) -> None:

@@ -117,24 +117,23 @@ def fold_model(
 def _fold_onnx(
     model: OnnxModel, options: Options, settings: Settings, verify: bool, freeze: bool
 ) -> FoldResult:
-    provider = settings.onnx_provider() if verify else ""
-    original, before = model.copy() if verify else None, model.size(as_read=True)
-    log.info("Folding")
-    with naming(model.source_files[0]) if model.source_files else nullcontext():
-        if freeze:
-            folding.freeze_initializers(model.proto)
-        outcome = folding.fold_in_place(model, options)
-    report = make_report(outcome, options, outcome.layers, (before, model.size()))
-    if original:
-        from bnfold.verification.check import Folds
+    provider, before = settings.onnx_provider() if verify else "", model.size(as_read=True)
+    with onnx_subject(model, provider) if verify else nullcontext() as original:
+        log.info("Folding")
+        with naming(model.source_files[0]) if model.source_files else nullcontext():
+            if freeze:
+                folding.freeze_initializers(model.proto)
+            outcome = folding.fold_in_place(model, options)
+        report = make_report(outcome, options, outcome.layers, (before, model.size()))
+        if original:
+            from bnfold.verification.check import Folds
 
-        # A tensor from an inlined function has no name in the original.
-        known = {name for node in original.proto.graph.node for name in node.output}
-        checkpoints = outcome.checkpoints
-        is_covered = known.issuperset(checkpoints) and not outcome.changed_subgraphs
-        folds = Folds([name for name in checkpoints if name in known], is_covered)
-        with onnx_subject(original, provider) as a, onnx_subject(model, provider) as b:
-            report = replace(report, check=settings.run(a, b, folds))
+            # A tensor from an inlined function has no name in the original.
+            checkpoints = outcome.checkpoints
+            known = [name for name in checkpoints if name in original.parents]
+            folds = Folds(known, known == checkpoints and not outcome.changed_subgraphs)
+            with onnx_subject(model, provider) as folded:
+                report = replace(report, check=settings.run(original, folded, folds))
     return FoldResult(report, outcome, model.complete_proto, lambda path: saving.save(model, path))
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from enum import Enum
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -97,10 +98,10 @@ def reshaped(change: Array, source: Shape, target: Shape) -> Array | None:
     ]
     old, new = [dim for dim in source if dim != 1], [target[axis] for axis in axes]
     change = change.reshape(lengths)
-    landed = _regroup_from_front(change, old, new)
+    landed = _regroup(change, old, new, "C")
     if landed is None:
         # Reversing all axes turns the sizes known at the back into sizes known at the front.
-        mirrored = _regroup_from_front(change.T, old[::-1], new[::-1])
+        mirrored = _regroup(change.T, old[::-1], new[::-1], "F")
         if mirrored is None:
             return None
         landed = mirrored.T
@@ -110,7 +111,10 @@ def reshaped(change: Array, source: Shape, target: Shape) -> Array | None:
     return compact(landed.reshape(shape))
 
 
-def _regroup_from_front(change: Array, old: list[Dim], new: list[Dim]) -> Array | None:
+def _regroup(
+    change: Array, old: list[Dim], new: list[Dim], order: Literal["C", "F"]
+) -> Array | None:
+    """Line both shapes up from their first axes: the slowest in order C, the fastest in F."""
     varying = [axis for axis, length in enumerate(change.shape) if length != 1]
     start = 0
     while start < min(varying[0], len(new)) and old[start] is not None and old[start] == new[start]:
@@ -127,6 +131,7 @@ def _regroup_from_front(change: Array, old: list[Dim], new: list[Dim]) -> Array 
         copies, remainder = divmod(math.prod(covering), count)
         if not remainder:
             full = np.broadcast_to(change.reshape(change.shape[start : varying[-1] + 1]), block)
-            flat = np.repeat(full.reshape(-1), copies)
-            return flat.reshape([1] * start + covering + [1] * (len(new) - start - len(covering)))
+            flat = (np.repeat if order == "C" else np.tile)(full.ravel(order), copies)
+            shape = [1] * start + covering + [1] * (len(new) - start - len(covering))
+            return flat.reshape(shape, order=order)
     return None

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from bnfold.engine.carriers import CONFLICT, Filter, Sum
+from bnfold.engine.carriers import CONFLICT, Filter, Join, Sum
 from bnfold.engine.change import Array, Part, combine, same, varying_axes
-from bnfold.engine.graph import Barrier, Blocked, Changes, Node, Observer, Remedy, Value
+from bnfold.engine.graph import Barrier, Blocked, Changes, Node, Remedy, Value
 
 # Choices at Add nodes multiply, so the search gives up after this many wrong turns.
 MAX_DEAD_ENDS = 200
+# Where a size is not known, this only shows later, as arrays that do not broadcast.
+_BROADCASTS = "which broadcasts one value over the channels"
 
 
 class TooFar(Exception):
@@ -58,7 +60,7 @@ class Spread:
     part: Part
     barriers: Barriers
     max_visits: int | None = None
-    _queue: deque[Node] = field(default_factory=deque)
+    _queue: OrderedDict[Node, None] = field(default_factory=OrderedDict)
     _postponed: list[Node] = field(default_factory=list)
     _trail: list[tuple[Value, Array | None]] = field(default_factory=list)
     _choices: list[_Choice] = field(default_factory=list)
@@ -88,13 +90,16 @@ class Spread:
         while self._queue or self._postponed:
             # A choice waits until all forced changes are known, since they may decide it.
             may_choose = not self._queue
-            node = self._postponed.pop() if may_choose else self._queue.popleft()
+            node = self._postponed.pop() if may_choose else self._queue.popitem(last=False)[0]
             self._visits += 1
             if self.max_visits and self._visits > self.max_visits:
                 raise TooFar
             if node.locked:
                 raise node.barrier(self._changes, node.locked)
-            remedies = node.remedies(self._changes)
+            try:
+                remedies = node.remedies(self._changes)
+            except ValueError:
+                raise node.blocked(_BROADCASTS) from None
             if len(remedies) > 1:
                 if not may_choose:
                     self._postponed.append(node)
@@ -131,15 +136,17 @@ class Spread:
                 self._admit(node, value, change)
                 self._trail.append((value, self._changes.get(value)))
                 self._changes[value] = change
-                self._queue.extend(
-                    neighbour
-                    for neighbour in [value.producer, *value.readers]
-                    if neighbour
-                    and neighbour is not self.origin
-                    and (neighbour is value.producer or not isinstance(neighbour, Observer))
-                )
+                self._wake(value)
         if len(self._trail) == steps_before:
             raise node.blocked(CONFLICT)
+
+    def _wake(self, value: Value) -> None:
+        for node in [value.producer, *value.users]:
+            if node and node is not self.origin:
+                self._queue[node] = None
+                # Junctions wait, so that an obstacle is met before the change has fanned out.
+                if len(node.ports) <= 2 and not isinstance(node, Join):
+                    self._queue.move_to_end(node, last=False)
 
     def _admit(self, node: Node, value: Value, change: Array) -> None:
         if value.fixed:
@@ -155,4 +162,4 @@ class Spread:
                 for axis in varying_axes(change)
             )
         ):
-            raise node.blocked("which broadcasts one value over the channels")
+            raise node.blocked(_BROADCASTS)

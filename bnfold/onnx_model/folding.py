@@ -26,7 +26,7 @@ MAX_INLINED_NODES = 2**20
 
 
 def fold_in_place(model: OnnxModel, options: Options, *, trust_shapes: bool = False) -> Outcome:
-    original = model.proto
+    original, model.content = model.proto, None
     model.proto = _inlined(original)
     scopes = read(model, trust_declared_shapes=trust_shapes)
     for scope in scopes:
@@ -36,7 +36,6 @@ def fold_in_place(model: OnnxModel, options: Options, *, trust_shapes: bool = Fa
         write(model, scopes)
     else:
         model.proto = original
-    vars(model).pop("serialized", None)
     return outcome
 
 

@@ -27,10 +27,11 @@ _IMPOSTORS = (
 def load(path: Path) -> OnnxModel:
     """Read the graph, and leave external data on disk."""
     with naming(path):
-        proto = _parse(path.read_bytes())
-        validate(proto)
-        model = OnnxModel(proto, source_files=(path,))
+        content = path.read_bytes()
+        model = OnnxModel(_parse(content), source_files=(path,))
+        validate(model.proto)
         _locate_external_data(model, path)
+        model.content = None if model.folder else content
         return model
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import io
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from bnfold import protos
 from bnfold.errors import InputError, first_line
+from bnfold.onnx_model.streaming import spliced
 from bnfold.report import Size
 
 # Protobuf cannot hold 2 GiB. The margin is for the graph itself.
@@ -32,17 +33,23 @@ class OnnxModel:
     source_files: tuple[Path, ...] = ()
     # Initializers that are computed when written, so that only one is in memory at a time.
     pending: dict[str, Callable[[], NDArray[Any]]] = field(default_factory=dict)
+    # The serialized model, where it is at hand anyway.
+    content: bytes | None = None
 
     @property
     def needs_data_file(self) -> bool:
-        if self.folder or self.pending:
-            return True
-        return sum(map(protos.byte_count, protos.tensors(self.proto))) > MAX_INLINE_BYTES
+        return bool(self.folder) or self._tensor_bytes() > MAX_INLINE_BYTES
 
-    @cached_property
+    def pieces(self) -> Iterable[bytes | memoryview]:
+        """The bytes of the model file."""
+        return [self.content] if self.content else spliced(self.proto, self.pending, self.chunks)
+
     def serialized(self) -> bytes:
-        """Kept, because measuring, checking and saving all need it."""
-        return self.proto.SerializeToString()
+        if not self.content:
+            stream = io.BytesIO()
+            stream.writelines(self.pieces())
+            self.content = stream.getvalue()
+        return self.content
 
     def copy(self) -> OnnxModel:
         proto = ModelProto()
@@ -90,8 +97,7 @@ class OnnxModel:
         for tensor in protos.tensors(self.proto):
             if self.is_elsewhere(tensor):
                 self.embed(tensor)
-        self.folder = None
-        vars(self).pop("serialized", None)
+        self.folder = self.content = None
         return self.proto
 
     def size(self, *, as_read: bool = False) -> Size:
@@ -99,10 +105,15 @@ class OnnxModel:
         if as_read and self.source_files:
             total = sum(path.stat().st_size for path in self.source_files)
         elif self.needs_data_file:
-            total = sum(map(protos.byte_count, protos.tensors(self.proto)))
+            total = self._tensor_bytes()
         else:
-            total = len(self.serialized)
+            unwritten = (t for t in self.proto.graph.initializer if t.name in self.pending)
+            total = sum(map(protos.byte_count, unwritten))
+            total += sum(map(len, spliced(self.proto, self.pending, lambda tensor: ())))
         return Size(len(ops), ops.count("Conv") + ops.count("ConvTranspose"), total)
+
+    def _tensor_bytes(self) -> int:
+        return sum(map(protos.byte_count, protos.tensors(self.proto)))
 
     def _place(self, tensor: TensorProto) -> tuple[Path, int]:
         assert self.folder

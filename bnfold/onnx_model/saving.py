@@ -21,7 +21,7 @@ _DIGITS = 12
 def save(model: OnnxModel, path: Path) -> None:
     if not model.needs_data_file:
         with replacing(path) as stream:
-            stream.write(model.serialized)
+            stream.writelines(model.pieces())
         return
     require_writable(path)
     outline = model.copy()
@@ -29,7 +29,7 @@ def save(model: OnnxModel, path: Path) -> None:
     data_file, is_new = _write_data(outline, path)
     try:
         with replacing(path) as stream:
-            stream.write(outline.serialized)
+            stream.write(outline.proto.SerializeToString())
     except BaseException:
         if data_file and is_new and not _mentions(path, data_file.name):
             data_file.unlink()

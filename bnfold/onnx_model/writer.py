@@ -36,7 +36,6 @@ class _Additions:
 
     def __init__(self, model: OnnxModel) -> None:
         self._model = model
-        self._is_lazy = model.needs_data_file
         self._taken: set[str] = set()
         for graph in protos.graphs(model.proto.graph):
             self._taken |= protos.defined_names(graph) | {node.name for node in graph.node}
@@ -59,7 +58,7 @@ class _Additions:
         name, graph = self.name(stem), self._model.proto.graph
         elem_type = helper.np_dtype_to_tensor_dtype(precision.dtype)
         tensor = graph.initializer.add(name=name, data_type=elem_type, dims=shape)
-        if self._is_lazy and len(shape) > 1:
+        if len(shape) > 1:
             self._model.pending[name] = compute
         else:
             tensor.raw_data = compute().tobytes()

@@ -149,7 +149,7 @@ class Evidence:
         noise = np.where(is_measured, noise, np.maximum(noise, _typical(noise)))
         # An offset that all values share does not make room for errors.
         spread = max(float(np.ptp(self._value)) if self._value.size else 0, self._response.max())
-        sizes = np.minimum(sizes, spread) if spread else sizes
+        sizes = np.clip(spread, sizes / 10, sizes) if spread and self._role != "inner" else sizes
         # Runtimes compute Sigmoid and Tanh to a rounding error of 1, however small the result.
         rounding = 4 * epsilon(settings.precision) * np.maximum(peaks, self._is_squashed())
         return (

@@ -29,9 +29,8 @@ def float_types(model: ModelProto) -> set[str]:
     return {_NAMES[elem_type] for elem_type in used if elem_type in _NAMES}
 
 
-def float32_copy(model: ModelProto, folder: Path | None) -> bytes:
-    copy = ModelProto()
-    copy.CopyFrom(model)
+def float32_copy(content: bytes, folder: Path | None) -> bytes:
+    copy = ModelProto.FromString(content)
     for tensor in protos.tensors(copy):
         if tensor.data_location == TensorProto.EXTERNAL:
             external_data_helper.load_external_data_for_tensor(tensor, str(folder))

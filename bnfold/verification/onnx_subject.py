@@ -32,7 +32,11 @@ class OnnxSubject(Subject):
     def __init__(self, proto: ModelProto, content: bytes, folder: Path | None, provider: str):
         graph = proto.graph
         stored = {tensor.name for tensor in graph.initializer}
-        self._proto, self._content, self._folder = proto, content, folder
+        # Nothing is kept of the proto, which the caller may go on to fold.
+        self._content, self._folder = content, folder
+        self._output_types = {
+            v.name: _dtype(v) for v in graph.output if v.type.tensor_type.elem_type
+        }
         self._float_types = float_types(proto)
         self._is_copy = False
         super().__init__(
@@ -42,24 +46,18 @@ class OnnxSubject(Subject):
             outputs=[value.name for value in graph.output],
             logits=dict(_logits(proto)),
         )
-        varying = {spec.name for spec in self.inputs}
+        self.parents = {spec.name: [] for spec in self.inputs}
         for node in graph.node:
-            if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(protos.reads(node)):
-                varying.update(node.output)
-        self.constant_outputs = {value.name for value in graph.output} - varying
+            operands = [name for name in protos.reads(node) if name in self.parents]
+            if operands and node.op_type not in ("Shape", "Size"):
+                self.parents |= {name: operands for name in node.output if name}
+        self.constant_outputs = {value.name for value in graph.output} - self.parents.keys()
 
     def open(self, inner: Sequence[str] = ()) -> Run:
         return self._open(inner, optimized=False)
 
     def open_deployed(self, threads: int = 0) -> Run:
         return self._open((), optimized=True, threads=threads)
-
-    def parents(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {spec.name: [] for spec in self.inputs}
-        for node in self._proto.graph.node:
-            if operands := [name for name in protos.reads(node) if name in found]:
-                found |= {name: operands for name in node.output if name}
-        return found
 
     def _open(self, inner: Sequence[str], *, optimized: bool, threads: int = 0) -> Run:
         extra = [
@@ -90,7 +88,7 @@ class OnnxSubject(Subject):
         others = sorted(self._float_types - {"float32"})
         if self._is_copy or not others:
             return False
-        self._content = float32_copy(self._proto, self._folder)
+        self._content = float32_copy(self._content, self._folder)
         self._folder, self._is_copy = None, True
         self.precision = coarsest({self.precision, "float32"})
         self.notes.append(f"onnxruntime cannot run this {others[0]} model, so float32 copies ran")
@@ -109,9 +107,8 @@ class OnnxSubject(Subject):
         results: Tensors = {}
         for output, value in zip(session.get_outputs(), values, strict=True):
             results |= _flattened(output.name, value)
-        for output in self._proto.graph.output if self._is_copy else ():
-            if output.name in results and output.type.tensor_type.elem_type:
-                results[output.name] = results[output.name].astype(_dtype(output))
+        if self._is_copy:
+            results |= {name: results[name].astype(t) for name, t in self._output_types.items()}
         return results
 
 

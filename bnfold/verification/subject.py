@@ -60,6 +60,8 @@ class Subject:
     outputs: list[str] | None = None
     logits: dict[str, Logits] = field(default_factory=dict)
     constant_outputs: set[str] = field(default_factory=set)
+    # What each tensor that depends on the inputs is computed from, in running order.
+    parents: dict[str, list[str]] = field(default_factory=dict)
     example: Tensors | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -74,10 +76,6 @@ class Subject:
     def open_for_timing(self, threads: int) -> Run:
         """Run it with as little around it as possible."""
         return self.open()
-
-    def parents(self) -> dict[str, list[str]]:
-        """What each inner tensor is computed from, in running order, if its name is known."""
-        return {}
 
     def accepts(self, feed: Tensors) -> bool:
         """False for a shape that it is known and allowed to refuse."""

@@ -180,7 +180,7 @@ class Trials:
         Another tool may give an old name to a new value, so the first that differs is not enough:
         it has to be the start of an unbroken trail to the output.
         """
-        parents, theirs = self._reference.parents(), self._candidate.parents()
+        parents, theirs = self._reference.parents, self._candidate.parents
         shared = [name for name, operands in parents.items() if operands and name in theirs]
         try:
             roles: dict[str, Role] = dict.fromkeys(shared, "inner")

@@ -49,7 +49,11 @@ class RandomGraph:
     def factors(self, count):
         values = self.net.signed(count)
         kind = self.pick("signed", "positive", "positive", "zero")
-        return np.abs(values) if kind == "positive" else values * (np.arange(count) > 0 if kind == "zero" else 1)
+        return (
+            np.abs(values)
+            if kind == "positive"
+            else values * (np.arange(count) > 0 if kind == "zero" else 1)
+        )
 
     def bn(self):
         x, shape = self.any()
@@ -120,7 +124,9 @@ class RandomGraph:
         a, shape = self.any()
 
         def broadcasts(other):
-            return len(other) == len(shape) and all(m in (n, 1) for m, n in zip(other, shape, strict=True))
+            return len(other) == len(shape) and all(
+                m in (n, 1) for m, n in zip(other, shape, strict=True)
+            )
 
         op = self.pick("Add", "Add", "Sub", "Sum", "Mul")
         names = [name for name, other in self.shapes.items() if broadcasts(other)]
@@ -151,7 +157,9 @@ class RandomGraph:
             start, end, step = self.pick((1, size, 1), (0, size, 2), (-1, -size - 1, -1))
             sizes = [len(range(size)[start:end:step])]
             parts = [self.net.Slice(x, [start], [end], [axis], [step])]
-        return {y: (*shape[:axis], n, *shape[axis + 1 :]) for y, n in zip(parts, sizes, strict=True)}
+        return {
+            y: (*shape[:axis], n, *shape[axis + 1 :]) for y, n in zip(parts, sizes, strict=True)
+        }
 
     def pool(self):
         x, shape = self.image()
@@ -188,7 +196,10 @@ class RandomGraph:
 
     def reshape(self):
         x, (n, *rest) = self.any()
-        kind, total = self.pick("Flatten", "Unsqueeze", "Squeeze", "Reshape", "Reshape"), math.prod(rest)
+        kind, total = (
+            self.pick("Flatten", "Unsqueeze", "Squeeze", "Reshape", "Reshape"),
+            math.prod(rest),
+        )
         if kind == "Flatten":
             return {self.net.Flatten(x): (n, total)}
         if kind == "Unsqueeze" and len(rest) < 3:
