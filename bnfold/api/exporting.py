@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bnfold import protos
 from bnfold.api.checking import Settings, Shape, onnx_subject, require_equivalent
 from bnfold.api.folding import FoldResult
 from bnfold.api.reporting import make_options, make_report
@@ -18,6 +19,7 @@ from bnfold.engine.outcome import Outcome, Unfoldable
 from bnfold.engine.planner import Options
 from bnfold.errors import InputError, require_extra
 from bnfold.onnx_model import folding, saving
+from bnfold.onnx_model.downgrading import downgrade
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.report import Layer, Report
 
@@ -110,7 +112,9 @@ def export_model(
     outcome = folding.fold_in_place(
         model, options if how.fold else Options(("*",)), trust_shapes=True
     )
-    model = OnnxModel(exporting.finish(model.complete_proto(), how.opset))
+    model = OnnxModel(exporting.finish(model.complete_proto()))
+    if how.opset and how.opset < protos.opset_of(model.proto):
+        model = OnnxModel(downgrade(model.proto, how.opset))
 
     names = Names(flat.model)
     layers = names.by_module(_layers(outcome, capture, is_folded=how.fold))

@@ -153,10 +153,13 @@ class TorchSubject(Subject):
         return inputs if is_flat else tuple(arrays)
 
     def accepts(self, feed: Tensors) -> bool:
+        model, tensors = self._flat.model, self._as_tensors(feed)
         try:
-            if isinstance(self._flat.model, FoldedModule):
-                self._flat.model.require_captured(self._as_tensors(feed))
-        except InputError:
+            if isinstance(model, FoldedModule):
+                model.require_captured(tensors)
+            elif guards := model._modules.get("_guards_fn"):
+                guards(*pytree.tree_leaves(self._flat.calling.spread(tensors)))
+        except (InputError, AssertionError):
             return False
         return True
 

@@ -29,7 +29,7 @@ class OnnxModel:
     proto: ModelProto
     # What the locations of external tensors are relative to, if there are any.
     folder: Path | None = None
-    # The files it was read from.
+    # The file it was read from, and then its data files.
     source_files: tuple[Path, ...] = ()
     # Initializers that are computed when written, so that only one is in memory at a time.
     pending: dict[str, Callable[[], NDArray[Any]]] = field(default_factory=dict)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from bnfold.engine.affine import Affine, Origin, arithmetic_map, batch_norm_map
 from bnfold.engine.carriers import Product, Sum
 from bnfold.engine.change import ZERO, Array, varying_axes
@@ -14,6 +16,9 @@ from bnfold.engine.outcome import RUN_TIME_STATISTICS, TRAINING_MODE, Unfoldable
 from bnfold.errors import InputError
 from bnfold.onnx_model.context import Op
 from bnfold.report import Kind
+
+# The default, which like every attribute is a float32.
+_EPSILON = float(np.float32(1e-5))
 
 
 def unfoldable(op: Op, kind: Kind, reason: str) -> Unfoldable:
@@ -35,7 +40,7 @@ def batch_norm(op: Op) -> Node:
         op.x.shape = op.y.shape if op.x.shape is None else op.x.shape
         if op.rank < 2 or (not settings.get("spatial", 1) and op.rank > 2):
             raise NoRule("whose parameters are not one for each channel")
-        state = batch_norm_map(op.name, op.x, parameters, settings.get("epsilon", 1e-5))
+        state = batch_norm_map(op.name, op.x, parameters, settings.get("epsilon", _EPSILON))
         op.y.shape = op.x.shape
         return Affine(*op.head, state, op.precision_of(0), [Origin(op.name, "batch_norm")])
     except NoRule as clause:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bnfold import protos
 from bnfold.atomic import replacing, require_writable, scratch_beside
+from bnfold.errors import InputError
 from bnfold.onnx_model.model import MIN_EXTERNAL_BYTES, OnnxModel, point_to
 
 # Runtimes can map a tensor into memory if it starts on such a boundary.
@@ -19,6 +20,8 @@ _DIGITS = 12
 
 
 def save(model: OnnxModel, path: Path) -> None:
+    if path.resolve() in model.source_files[1:]:
+        raise InputError(f"cannot write {path}: it holds the weights of {model.source_files[0]}")
     if not model.needs_data_file:
         with replacing(path) as stream:
             stream.writelines(model.pieces())

@@ -17,6 +17,7 @@ from onnxscript.rewriter import onnx_fusions
 from bnfold import protos
 from bnfold.errors import InputError, first_line
 from bnfold.torch_model.capture import Capture, quietly
+from bnfold.torch_model.context import arguments
 from bnfold.torch_model.names import Names, user_path
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ def to_onnx(
     newest = onnx.defs.onnx_opset_version()
     if opset is not None and not 7 <= opset <= newest:
         raise InputError(f"opset {opset} cannot be written: choose one from 7 to {newest}")
+    _spell_instance_norms_as_batch_norms(capture.program)
     try:
         with quietly():
             program = torch.onnx.export(
@@ -51,28 +53,24 @@ def to_onnx(
             cause = cause.__cause__
         raise InputError(f"torch cannot export the model to ONNX: {first_line(cause)}") from error
     assert program
+    if opset and program.model.opset_imports[""] < opset:
+        raise InputError(f"opset {opset} cannot be written: torch's exporter does not reach it")
     _tidy(program.model)
     names = Names(capture.flat.model)
     for node in ir.traversal.RecursiveGraphIterator(program.model.graph):
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
         if len(scopes) > 1:
             node.name = names.of(user_path(scopes[-2]), scopes[-1])
-    return ir.to_proto(program.model)
+    model = ir.to_proto(program.model)
+    _name_dimensions(model)
+    return model
 
 
-def finish(model: ModelProto, opset: int | None) -> ModelProto:
-    """Tidy what the fold left, reach the opset, and remove what tells of the user's machine."""
+def finish(model: ModelProto) -> ModelProto:
+    """Tidy what the fold left, and remove what tells of the user's machine."""
     tidied = ir.from_proto(model)
     _tidy(tidied)
-    if opset and opset < _OLDEST_NATIVE_OPSET:
-        with quietly():
-            onnxscript.version_converter.convert_version(tidied, opset, fallback=True)
     model = ir.to_proto(tidied)
-    if opset and protos.opset_of(model) != opset:
-        raise InputError(
-            f"opset {opset} cannot be written: this model has operators that do not convert "
-            f"from opset {protos.opset_of(model)}"
-        )
     for graph in protos.graphs(model.graph):
         described = (
             *graph.node,
@@ -84,10 +82,16 @@ def finish(model: ModelProto, opset: int | None) -> ModelProto:
         for item in (graph, *described):
             item.ClearField("metadata_props")
             item.ClearField("doc_string")
-    _name_dimensions(model)
-    if opset and opset < _OLDEST_NATIVE_OPSET:
-        _require_valid_nodes(model, opset)
     return model
+
+
+def _spell_instance_norms_as_batch_norms(program: torch.export.ExportedProgram) -> None:
+    """With running statistics they are the same, but torch would tile them over the batch."""
+    aten = torch.ops.aten
+    for node in program.graph.find_nodes(op="call_function", target=aten.instance_norm.default):
+        if not arguments(node)["use_input_stats"]:
+            node.target = aten.batch_norm.default
+    program.graph_module.recompile()
 
 
 def drop_node_names(model: ModelProto) -> None:
@@ -115,26 +119,6 @@ def _tidy(model: ir.Model) -> None:
     model.opset_imports.setdefault("", _OLDEST_NATIVE_OPSET)
 
 
-def _require_valid_nodes(model: ModelProto, opset: int) -> None:
-    """The converter can leave attributes that the older opset does not have."""
-    for node in protos.nodes(model):
-        if node.domain not in protos.STANDARD_DOMAINS:
-            continue
-        known = onnx.defs.get_schema(node.op_type, opset).attributes
-        for index, item in reversed(list(enumerate(node.attribute))):
-            if item.name in known:
-                continue
-            newer = onnx.defs.get_schema(node.op_type, _OLDEST_NATIVE_OPSET).attributes
-            value = onnx.helper.get_attribute_value
-            if not newer[item.name].default_value.type or value(
-                newer[item.name].default_value
-            ) != value(item):
-                raise InputError(
-                    f"opset {opset} cannot be written: its {node.op_type} has no {item.name}"
-                )
-            del node.attribute[index]
-
-
 def _name_dimensions(model: ModelProto) -> None:
     """`batch`, rather than the tracer's `s77`."""
     names: dict[str, str] = {}
@@ -147,5 +131,7 @@ def _name_dimensions(model: ModelProto) -> None:
     for graph in protos.graphs(model.graph):
         for value in (*graph.input, *graph.output, *graph.value_info):
             for dim in value.type.tensor_type.shape.dim:
-                if dim.dim_param:
+                if dim.dim_param.isdecimal():
+                    dim.dim_value = int(dim.dim_param)
+                elif dim.dim_param:
                     dim.dim_param = re.sub(r"\w+", lambda m: names.get(m[0], m[0]), dim.dim_param)

@@ -23,14 +23,14 @@ class FoldedModule(nn.Module):
         guards: Callable[..., None],
     ) -> None:
         super().__init__()
-        self.graph = graph
+        self.folded = graph
         self._calling, self._returns, self._ranks, self._guards = calling, returns, ranks, guards
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self._calling.gather(args, kwargs)
         self.require_captured(tensors)
-        return self._returns.filled(self.graph(*tensors))
+        return self._returns.filled(self.folded(*tensors))
 
     def require_captured(self, tensors: list[Tensor]) -> None:
         try:

@@ -18,7 +18,7 @@ from bnfold.engine.planner import Options, fold_graph
 from bnfold.errors import InputError
 from bnfold.report import Size
 from bnfold.torch_model.aliasing import op_name
-from bnfold.torch_model.calling import Flat
+from bnfold.torch_model.calling import Flat, output_names
 from bnfold.torch_model.capture import Capture, explain, quietly
 from bnfold.torch_model.context import Scope
 from bnfold.torch_model.folded_module import FoldedModule
@@ -66,7 +66,8 @@ def _into_graph(capture: Capture, scope: Scope, outcome: Outcome, before: Size) 
     for node, value in scope.values.items():
         if value.name in names:
             label = scope.names.of_node(node)
-            labels[value] = f"{label} ({node.name})" if label in labels.values() else label
+            is_taken = label in labels.values() or label in output_names(capture.returns)
+            labels[value] = f"{label} ({node.name})" if is_taken else label
     nodes = write(scope)
     graph = scope.program.to_module()
     ranks = [tensor.dim() for tensor in capture.example]
@@ -81,7 +82,7 @@ def _into_class(capture: Capture, write_back: WriteBack, outcome: Outcome, befor
     model = eval_copy(capture.flat.model)
     write_back.write(model)
     found = [write_back.observable(name) for name in outcome.checkpoints]
-    paths = list(dict.fromkeys(filter(None, found)))
+    paths = [p for p in dict.fromkeys(found) if p and p not in output_names(capture.returns)]
     removed = sum(
         len(node.sources) - node.rewritten * (not node.removed)
         for node in outcome.nodes

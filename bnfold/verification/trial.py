@@ -85,7 +85,7 @@ class Trials:
     ) -> None:
         self._reference, self._candidate, self._notes = reference, candidate, notes
         self._is_own_work = checkpoints is not None
-        self._inner = [name for name in checkpoints or () if name not in (reference.outputs or ())]
+        self._inner = [name for name in checkpoints or () if name not in (candidate.outputs or ())]
         self._squashed = [
             name
             for name, logits in reference.logits.items()

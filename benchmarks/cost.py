@@ -1,0 +1,114 @@
+"""The tools' own time and memory, and how bnfold's grow with depth and size."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import onnx
+
+import bnfold
+from benchmarks.corpus import BY_NAME
+from benchmarks.tools import COMMANDS, print_table, run_tool
+from bnfold.onnx_model.model import point_to
+from tests.nets import Net
+
+_TURNS = 5
+
+
+def side_by_side(folder: Path) -> None:
+    source = BY_NAME["resnet50"].path
+    turns = [
+        {tool: run_tool(tool, source, folder / "out.onnx") for tool in COMMANDS}
+        for _ in range(_TURNS)
+    ]
+    assert all(cost.succeeded for turn in turns for cost in turn.values())
+    seconds = {tool: median(turn[tool].seconds for turn in turns) for tool in COMMANDS}
+    memory = {tool: median(turn[tool].mebibytes for turn in turns) for tool in COMMANDS}
+    base = "onnx.load + onnx.save"
+    print_table(
+        ["ResNet-50", "seconds", "ratio", "MiB", "ratio"],
+        (
+            [
+                t,
+                f"{seconds[t]:.2f}",
+                f"{seconds[t] / seconds[base]:.2f}",
+                f"{memory[t]:.0f}",
+                f"{memory[t] / memory[base]:.2f}",
+            ]
+            for t in COMMANDS
+        ),
+    )
+
+
+def residual_stream(blocks: int, *, signed: bool) -> onnx.ModelProto:
+    net = Net()
+    x = net.conv(net.image(16), 16, 16)
+    for _ in range(blocks):
+        gamma = net.signed(16) if signed else abs(net.signed(16))
+        x = net.Add(
+            x,
+            net.Conv(net.Relu(net.bn(x, 16, gamma)), 0.01 * net.weight(16, 16, 3, 3), pads=[1] * 4),
+        )
+    return net.model(net.pointwise(x, 16, 16))
+
+
+def depth(folder: Path) -> None:
+    def row(signed: bool) -> list[str]:
+        paths = [folder / "shallow.onnx", folder / "deep.onnx"]
+        for path, blocks in zip(paths, (300, 3000), strict=True):
+            onnx.save(residual_stream(blocks, signed=signed), path)
+        whole = [
+            [run_tool("bnfold --no-verify", p, folder / "out.onnx").seconds for p in paths]
+            for _ in range(3)
+        ]
+        inside = [[_seconds_to_fold(path) for path in paths] for _ in range(3)]
+        cells = [
+            f"{a:.2f} s, {b:.2f} s: {b / a:.1f}x"
+            for a, b in (np.median(whole, 0), np.median(inside, 0))
+        ]
+        return ["of both signs" if signed else "positive", *cells]
+
+    print_table(
+        ["300 and 3,000 blocks, gammas", "whole process", "`bnfold.fold` alone"],
+        map(row, (True, False)),
+    )
+
+
+def _seconds_to_fold(path: Path) -> float:
+    start = time.perf_counter()
+    bnfold.fold(path, verify=False)
+    return time.perf_counter() - start
+
+
+def large(folder: Path, layers: int = 40, width: int = 4096) -> None:
+    net = Net()
+    x = net.input("n", width)
+    with (folder / "large.data").open("wb") as data:
+        for index in range(layers):
+            weight = onnx.TensorProto(name=f"w{index}", data_type=1, dims=[width, width])
+            point_to(weight, "large.data", data.tell())
+            (net.rng.standard_normal((width, width), np.float32) / width**0.5).tofile(data)
+            net.initializers.append(weight)
+            x = net.Tanh(net.bn(net.Gemm(x, weight.name, transB=1), width))
+    onnx.save(net.model(x), folder / "large.onnx")
+
+    def row(tool: str) -> list[str]:
+        cost = run_tool(tool, folder / "large.onnx", folder / "out.onnx")
+        assert cost.succeeded
+        return [tool, f"{cost.seconds:.0f}", f"{cost.mebibytes:.0f}"]
+
+    size = (folder / "large.data").stat().st_size / 2**30
+    print_table(
+        [f"{size:.1f} GiB in {layers} layers", "seconds", "MiB"],
+        map(row, ("bnfold --no-verify", "bnfold")),
+    )
+
+
+def main() -> None:
+    for measure in side_by_side, depth, large:
+        with tempfile.TemporaryDirectory() as folder:
+            measure(Path(folder))

@@ -1,0 +1,88 @@
+"""Does the check find planted faults in trained models, and does it spare correct folds?"""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+import bnfold
+from benchmarks.corpus import BY_NAME, TRAINED, ZOO, Model
+from benchmarks.tools import print_table, run_tool
+from tests.nets import run
+
+FAULTS = ("dropped shift", "wrong epsilon", "one wrong channel")
+
+
+def faulty_copies(model: onnx.ModelProto, fault: str) -> Iterator[onnx.ModelProto]:
+    """One copy for each BN."""
+    for index, node in enumerate(model.graph.node):
+        if node.op_type != "BatchNormalization":
+            continue
+        copy = onnx.ModelProto.FromString(model.SerializeToString())
+        tensors = {
+            n.output[0]: n.attribute[0].t for n in copy.graph.node if n.op_type == "Constant"
+        }
+        tensors |= {tensor.name: tensor for tensor in copy.graph.initializer}
+        if fault == "wrong epsilon":
+            next(a for a in copy.graph.node[index].attribute if a.name == "epsilon").f = 1e-3
+        else:
+            tensor = tensors[node.input[2 if fault == "dropped shift" else 1]]
+            values = numpy_helper.to_array(tensor).copy()
+            values[slice(None) if fault == "dropped shift" else values.argmax()] = 0
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+        yield copy
+
+
+def planted(model: Model, fault: str) -> list[object]:
+    original, x = onnx.load(model.path), model.live_input()
+    feed = {original.graph.input[0].name: x}
+    (want,) = run(original, feed)
+    counts: Counter[str] = Counter()
+    for copy in faulty_copies(original, fault):
+        counts["copies"] += 1
+        if np.abs(run(copy, feed)[0] - want).max() > 1e-3 * np.ptp(want):
+            counts["matter"] += 1
+            counts["generated"] += bnfold.verify(original, copy).verdict == "different"
+            counts["given"] += bnfold.verify(original, copy, x).verdict == "different"
+        else:
+            counts["small"] += bnfold.verify(original, copy).verdict == "different"
+    return [
+        model.name,
+        fault,
+        *(counts[key] for key in ("copies", "matter", "generated", "given", "small")),
+    ]
+
+
+def false_alarms(tool: str) -> list[object]:
+    generated, given = Counter[str](), Counter[str]()
+    with tempfile.TemporaryDirectory() as folder:
+        for model in ZOO + TRAINED:
+            assert run_tool(tool, model.path, folded := Path(folder) / "out.onnx").succeeded
+            generated[bnfold.verify(model.path, folded).verdict] += 1
+            given[bnfold.verify(model.path, folded, model.live_input()).verdict] += 1
+    return [tool, *(", ".join(f"{n} {v}" for v, n in c.items()) for c in (generated, given))]
+
+
+def main() -> None:
+    print_table(
+        [
+            "Model",
+            "Fault",
+            "Copies",
+            "Over 1e-3",
+            "Found, generated",
+            "Found, `--inputs`",
+            "Smaller, found",
+        ],
+        (planted(BY_NAME[name], fault) for name in ("ocr3_det", "ocr_cls") for fault in FAULTS),
+    )
+    print_table(
+        ["Correct folds by", "Generated inputs", "A live input"],
+        map(false_alarms, ("onnxruntime", "bnfold --no-verify")),
+    )

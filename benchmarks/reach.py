@@ -1,0 +1,123 @@
+"""What each tool leaves, whether its result is right, and how fast that runs in onnxruntime."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+import bnfold
+from benchmarks.corpus import TRAINED, ZOO, Model
+from benchmarks.tools import print_table, run_tool
+from bnfold.verification.timing import time_in_turns
+
+TOOLS = ["bnfold --no-verify", "onnxslim", "onnxsim", "onnxscript", "onnxruntime"]
+COLUMNS = ["original", "bnfold", *TOOLS[1:]]
+PLOT = Path("docs/img/reach.svg")
+_SECONDS_PER_MODEL = 12
+
+
+@dataclass
+class Result:
+    norms: int
+    convolutions: int
+    verdict: str
+    milliseconds: float = np.nan
+    # Against onnxslim's output.
+    speed: float = np.nan
+
+
+def measure(model: Model, folder: Path) -> dict[str, Result]:
+    paths = {"original": model.path}
+    for tool, column in zip(TOOLS, COLUMNS[1:], strict=True):
+        if run_tool(tool, model.path, target := folder / f"{column}.onnx").succeeded:
+            paths[column] = target
+    results, calls = {}, {}
+    x = model.live_input()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    for column, path in sorted(paths.items(), key=lambda item: item[0] != "onnxslim"):
+        ops = [node.op_type for node in onnx.load(path).graph.node]
+        verdict = (
+            "equivalent" if column == "original" else bnfold.verify(model.path, path, x).verdict
+        )
+        convolutions = ops.count("Conv") + ops.count("ConvTranspose")
+        results[column] = Result(ops.count("BatchNormalization"), convolutions, verdict)
+        if verdict == "equivalent":
+            session = ort.InferenceSession(path, options)
+            calls[column] = partial(session.run, None, {session.get_inputs()[0].name: x})
+    turn = sum(latency.median_ms for latency in time_in_turns(list(calls.values()), 1))
+    latencies = time_in_turns(list(calls.values()), max(30, int(1e3 * _SECONDS_PER_MODEL / turn)))
+    for column, latency in zip(calls, latencies, strict=True):
+        results[column].milliseconds = latency.median_ms
+        results[column].speed = latency.speedup if "onnxslim" in calls else np.nan
+    return results
+
+
+def _left(result: Result | None) -> str:
+    if not result:
+        return "failed"
+    remark = "" if result.verdict == "equivalent" else f" ({result.verdict})"
+    return f"{result.norms} / {result.convolutions}{remark}"
+
+
+def _speed(result: Result | None) -> str:
+    return f"{result.speed:.2f}" if result and np.isfinite(result.speed) else "-"
+
+
+def plot(results: dict[str, dict[str, Result]]) -> None:
+    from matplotlib import pyplot
+
+    def fewest(row: dict[str, Result]) -> int:
+        return min(row[column].norms for column in COLUMNS[2:] if column in row)
+
+    rows = {name: row for name, row in results.items() if fewest(row)}
+    figure, axes = pyplot.subplots(figsize=(7, 0.45 * len(rows) + 1), layout="constrained")
+    places = np.arange(len(rows))
+    for shift, label, color, counts in (
+        (
+            -0.2,
+            "best of onnxslim, onnxsim, onnxscript, onnxruntime",
+            "#a5aab3",
+            map(fewest, rows.values()),
+        ),
+        (0.2, "bnfold", "#1f6fd0", (row["bnfold"].norms for row in rows.values())),
+    ):
+        axes.bar_label(
+            axes.barh(places + shift, list(counts), 0.4, label=label, color=color), padding=3
+        )
+    axes.set(yticks=places, yticklabels=list(rows), xlabel="BatchNorm layers left")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    with pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bnfold"}):
+        figure.savefig(PLOT, metadata={"Date": None})
+
+
+def main() -> None:
+    results: dict[str, dict[str, Result]] = {}
+
+    def left_by(model: Model) -> list[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            row = results[model.name] = measure(model, Path(folder))
+        return [model.name, *(_left(row.get(column)) for column in COLUMNS)]
+
+    print_table(["BNs / convolutions", *COLUMNS], map(left_by, ZOO + TRAINED))
+    others = [column for column in COLUMNS if column != "onnxslim"]
+    print_table(
+        ["Speed against onnxslim's", *others, "bnfold, ms"],
+        (
+            [
+                name,
+                *(_speed(row.get(column)) for column in others),
+                f"{row['bnfold'].milliseconds:.1f}",
+            ]
+            for name, row in results.items()
+        ),
+    )
+    plot(results)

@@ -1,0 +1,285 @@
+"""What folds, what stays, and why. Each case is also checked for being exact and idempotent."""
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+import bnfold
+from tests.nets import Net, build, fold, ops, reasons
+
+POSITIVE = [0.6, 1.7, 0.9, 1.3]
+PRUNED = [0, 1.7, -0.9, 1.3]
+
+
+def channels(values):
+    return np.reshape(values, (-1, 1, 1))
+
+
+def stream(n):
+    return n.conv(n.image())
+
+
+def shuffle(n, x):
+    y = n.Transpose(n.Reshape(x, [0, 2, 2, 8, 8]), perm=[0, 2, 1, 3, 4])
+    return n.Reshape(y, [-1, 4, 8, 8])
+
+
+def tokens_through_a_flat_batch(n):
+    y = n.MatMul(n.input("n", "t", 3), n.weight(3, 4))
+    return n.Reshape(n.bn(n.Reshape(y, [-1, 4])), n.Shape(y))
+
+
+def recurrent(op, gates, with_bias):
+    def make(n):
+        steps = n.Transpose(n.bn(n.input("n", 4, 5)), perm=[2, 0, 1])
+        weights = [n.weight(2, 3 * gates, 4), n.weight(2, 3 * gates, 3)]
+        weights += [n.signed(2, 6 * gates)] * with_bias
+        return getattr(n, op)(steps, *weights, hidden_size=3, direction="bidirectional")
+
+    return make
+
+
+def face_blocks(n):
+    x = stream(n)
+    for _ in range(3):
+        x = n.Add(n.conv(n.PRelu(n.conv(n.bn(x)), np.array([0.2]))), x)
+    return n.Gemm(n.Flatten(n.bn(x)), n.weight(256, 3))
+
+
+def preactivated(n, gammas):
+    x = stream(n)
+    for gamma in gammas[:-1]:
+        x = n.Add(x, n.conv(n.Relu(n.bn(x, gamma=gamma))))
+    return n.pointwise(n.Relu(n.bn(x, gamma=gammas[-1])))
+
+
+def pad(n, x, mode="constant", fill=()):
+    return n.Pad(x, [0, 0, 1, 1] * 2, *fill, mode=mode)
+
+
+FOLDS = {
+    "conv 1-D": lambda n: n.bn(n.conv(n.input("n", 3, 8), 3, 4, (3,))),
+    "conv 3-D": lambda n: n.bn(n.conv(n.input("n", 3, 4, 4, 4), 3, 4, (3, 1, 3), bias=False)),
+    "conv, grouped and dilated": lambda n: n.bn(n.conv(n.image(), group=2, dilations=[2, 2])),
+    "transposed, square": lambda n: n.bn(n.ConvTranspose(n.image(), n.weight(4, 4, 3, 3))),
+    "transposed, grouped": lambda n: n.bn(
+        n.ConvTranspose(n.image(6), n.weight(6, 2, 3, 3), group=2)
+    ),
+    "gemm": lambda n: n.bn(
+        n.Gemm(n.input("n", 4), n.weight(4, 4), n.signed(1), alpha=0.5, beta=-2.0)
+    ),
+    "gemm with beta 0": lambda n: n.bn(n.Gemm(n.input("n", 4), n.weight(4, 4), transB=1, beta=0.0)),
+    "gemm, transposed input": lambda n: n.Gemm(
+        n.Transpose(n.bn(n.input("n", 4))), n.weight(4, 4), transA=1
+    ),
+    "matmul": lambda n: n.bn(n.MatMul(n.input("n", 3), n.weight(3, 4))),
+    "matmul with bias": lambda n: n.bn(
+        n.Add(n.signed(4), n.MatMul(n.input("n", 3), n.weight(3, 4)))
+    ),
+    "matmul from the left": lambda n: n.bn(n.MatMul(n.weight(4, 3), n.input("n", 3, 4))),
+    "pruned channel": lambda n: n.bn(stream(n), gamma=PRUNED, var=[1, 0, 6e-45, 2]),
+    "pruned channel, forward": lambda n: n.pointwise(n.bn(n.image(), gamma=PRUNED)),
+    "all gammas zero": lambda n: [n.Add(n.bn(n.conv(x := n.image()), gamma=0), n.Sin(x))],
+    "epsilon": lambda n: n.bn(stream(n), epsilon=0.5),
+    "written out": lambda n: n.Add(
+        n.Div(n.Sub(stream(n), channels(n.signed(4))), n.Sqrt(channels(POSITIVE))),
+        channels(n.signed(4)),
+    ),
+    "constant first": lambda n: n.Sub(channels(n.signed(4)), n.Mul(np.array(3.0), stream(n))),
+    "input normalization": lambda n: n.conv(
+        n.Div(n.Sub(n.image(), channels(POSITIVE)), np.array(0.2)), pad=False
+    ),
+    "add": lambda n: n.bn(n.Add(stream(n), stream(n))),
+    "sub": lambda n: n.bn(n.Sub(n.conv(n.image(), bias=False), stream(n))),
+    "sum of one tensor twice": lambda n: n.bn(n.Sum(y := stream(n), stream(n), y)),
+    "concat": lambda n: n.bn(n.Concat(n.conv(x := n.image(), 4, 1), n.conv(x, 4, 3), axis=1)),
+    "concat along the width": lambda n: n.bn(n.Concat(stream(n), stream(n), axis=3)),
+    "split": lambda n: [n.bn(part, 2) for part in n.Split(stream(n), axis=1, outputs=2)],
+    "slice": lambda n: n.bn(n.Slice(stream(n), [3], [0], [1], [-2]), 2),
+    "max pool": lambda n: n.bn(n.MaxPool(stream(n), kernel_shape=[2, 2]), gamma=POSITIVE),
+    "average pool": lambda n: n.bn(n.AveragePool(stream(n), kernel_shape=[3, 3], pads=[1] * 4)),
+    "mean": lambda n: n.bn(n.ReduceMean(stream(n), axes=[2, 3], keepdims=0)),
+    "resize by scales": lambda n: n.bn(
+        n.Resize(stream(n), "", np.array([1, 1, 2.0, 2]), mode="cubic")
+    ),
+    "resize to run-time sizes": lambda n: n.bn(
+        n.Resize(stream(n), "", "", n.Shape(n.input("n", 4, 9, 9)))
+    ),
+    "reflection": lambda n: n.conv(pad(n, n.bn(n.image()), "reflect"), pad=False),
+    "channels last": lambda n: n.Mul(n.Transpose(stream(n), perm=[0, 2, 3, 1]), n.signed(4)),
+    "channel shuffle": lambda n: n.bn(shuffle(n, stream(n))),
+    "dynamic reshape": tokens_through_a_flat_batch,
+    "dynamic pixels": lambda n: n.bn(n.Reshape(n.conv(n.input("n", 4, "h", "w")), [0, 4, -1])),
+    "regrouped from the back": lambda n: n.MatMul(
+        n.Reshape(n.bn(n.input("n", 4, 3)), [-1, 12]), n.weight(12, 2)
+    ),
+    "squeeze": lambda n: n.bn(n.Squeeze(n.Dropout(n.Unsqueeze(n.Identity(stream(n)), [2])), [2])),
+    "gate": lambda n: n.conv(n.Mul(n.Div(n.image(), np.array(6.0)), n.Sigmoid(n.image()))),
+    "other reader compensates": lambda n: [n.bn(y := stream(n)), n.pointwise(y)],
+    "two readers ahead": lambda n: [
+        n.pointwise(y := n.bn(n.image())),
+        n.conv(y, pad=False, group=2),
+    ],
+    "scale ahead, shift back": face_blocks,
+    "across relu": lambda n: preactivated(n, [POSITIVE] * 4),
+    "lstm": recurrent("LSTM", 4, True),
+    "gru": recurrent("GRU", 3, False),
+    "rnn": recurrent("RNN", 1, True),
+}
+
+
+@pytest.mark.parametrize("make", FOLDS.values(), ids=FOLDS)
+def test_folds_completely(make):
+    result = fold(build(make))
+    found = result.report.layers + result.report.arithmetic
+    assert {layer.status for layer in found} == {"folded"}
+    assert "BatchNormalization" not in ops(result.model)
+
+
+def swamped_stream(n):
+    x = stream(n)
+    return n.pointwise(n.Add(x, n.conv(n.Tanh(n.conv(n.bn(x, gamma=[1e-6, 1, -1, 2]))))))
+
+
+def quantized_weight(n):
+    weight = n.DequantizeLinear(n.rng.integers(-99, 99, (4, 4, 1, 1), np.int8), np.array(0.01))
+    return n.bn(n.Conv(n.image(), weight))
+
+
+KEPT = {
+    "zero padding": (
+        lambda n: n.conv(n.bn(n.image()), name="next"),
+        "the shift is blocked ahead by next, which pads with zeros, and behind by the graph input x",
+    ),
+    "auto_pad": (lambda n: n.conv(n.bn(n.image()), auto_pad="SAME_LOWER"), "pads with zeros"),
+    "pad node": (lambda n: n.pointwise(pad(n, n.bn(n.image()))), "pads with zeros"),
+    "pad with a fill": (lambda n: n.bn(pad(n, stream(n), fill=[np.array(2.0)])), "pads with 2"),
+    "transposed ahead": (
+        lambda n: n.ConvTranspose(n.bn(n.image()), n.weight(4, 4, 3, 3)),
+        "unevenly",
+    ),
+    "another reader": (
+        lambda n: [n.bn(y := stream(n)), n.Sigmoid(y, name="gate")],
+        "behind by gate (Sigmoid)",
+    ),
+    "conv is an output": (lambda n: [n.bn(y := stream(n)), y], "behind by the graph output conv"),
+    "negative gamma": (
+        lambda n: n.pointwise(n.MaxPool(n.bn(n.image()), kernel_shape=[2, 2])),
+        "a negative scale cannot cross",
+    ),
+    "counted padding": (
+        lambda n: n.bn(
+            n.AveragePool(stream(n), kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1)
+        ),
+        "averages over its padding",
+    ),
+    "another axis": (lambda n: n.bn(n.MatMul(n.input("n", 4, 4), n.weight(4, 4))), "another axis"),
+    "broadcast": (lambda n: n.bn(n.Add(stream(n), n.conv(n.image(), 4, 1))), "broadcasts"),
+    "channel mean": (
+        lambda n: n.pointwise(n.ReduceMean(n.bn(n.image()), axes=[1]), 1),
+        "mixes channels",
+    ),
+    "zero to undo": (
+        lambda n: [n.bn(y := stream(n), gamma=PRUNED), n.pointwise(y)],
+        "blocked ahead by the graph output",
+    ),
+    "tiny gamma": (swamped_stream, "would swamp"),
+    "run-time weight": (
+        lambda n: n.bn(n.Conv(n.image(), n.input(4, 4, 1, 1))),
+        "weight is computed at run time",
+    ),
+    "run-time gamma": (
+        lambda n: n.BatchNormalization(stream(n), n.input(4), *n.statistics(4)[1:]),
+        "its gamma is computed at run time",
+    ),
+    "quantized weight": (quantized_weight, "whose weight is quantized"),
+    "training mode": (lambda n: n.bn(stream(n), training_mode=1, outputs=3)[0], "training mode"),
+    "instance norm": (
+        lambda n: n.InstanceNormalization(stream(n), n.signed(4), n.signed(4)),
+        "at run time",
+    ),
+    "layer norm": (lambda n: n.LayerNormalization(stream(n), n.signed(8)), "at run time"),
+}
+
+
+@pytest.mark.parametrize(("make", "reason"), KEPT.values(), ids=KEPT)
+def test_stays_untouched_with_its_reason(make, reason):
+    model = build(make)
+    result = fold(model)
+    assert [reason in found for found in reasons(result)] == [True], reasons(result)
+    assert result.model == model
+
+
+def test_a_stream_takes_the_scale_of_one_signed_batch_norm():
+    assert len(reasons(fold(build(lambda n: preactivated(n, 1.5 - 3 * np.eye(4)))))) == 3
+
+
+def test_a_deep_stream_meets_no_recursion_limit():
+    net = Net()
+    x = stream(net)
+    for _ in range(1100):
+        x = net.Add(x, net.Conv(net.Relu(net.bn(x, gamma=POSITIVE)), 1e-3 * net.weight(4, 4, 1, 1)))
+    result = bnfold.fold(net.model(net.pointwise(x)), verify=False)
+    assert (len(result.report.layers), reasons(result)) == (1100, [])
+
+
+@pytest.mark.parametrize("shape", [(8,), (1, 1, 4, 1, 1), (4, 8, 8)], ids=str)
+def test_arithmetic_off_the_channel_axis_stays(shape):
+    model = build(lambda n: n.Add(stream(n), n.signed(*shape)))
+    assert fold(model).model == model
+
+
+def test_a_chain_that_cannot_go_leaves_the_fewest_nodes():
+    def chain(n, x):
+        for op in n.Sub, n.Div, n.Mul, n.Add:
+            x = op(x, channels(n.signed(4)))
+        return x
+
+    assert ops(fold(build(lambda n: chain(n, n.image()))).model) == {"Mul": 1, "Add": 1}
+    assert ops(fold(build(lambda n: n.conv(chain(n, n.image())))).model) == {"Add": 1, "Conv": 1}
+    result = fold(build(lambda n: chain(n, n.bn(n.image()))))
+    assert ops(result.model) == {"BatchNormalization": 1}
+    assert [layer.status for layer in result.report.arithmetic] == ["folded"] * 4
+
+
+def test_a_fold_may_not_add_nodes():
+    def make(n):
+        y = n.Transpose(n.bn(n.input("n", 4, 5)), perm=[0, 2, 1])
+        return [n.MatMul(y, n.weight(4, 3)) for _ in range(2)]
+
+    assert "nodes that it would add" in reasons(fold(build(make)))[0]
+
+
+@pytest.mark.parametrize(
+    ("size", "gamma", "var", "reason"),
+    [(300, 20, 1e-4, "overflow float16"), (1e-3, 1, 6e4, "underflow float16")],
+)
+def test_float16_keeps_what_it_cannot_hold(size, gamma, var, reason):
+    def make(n):
+        return n.bn(n.Conv(n.image(), size * n.signed(4, 4, 1, 1)), gamma=gamma, var=var)
+
+    assert reason in reasons(bnfold.fold(build(make, dtype=np.float16), verify=False))[0]
+
+
+def test_no_denormal_weight_is_written():
+    folded = fold(build(lambda n: n.bn(stream(n), gamma=[1e-39, 3e-38, -1, 1]))).model
+    weights = np.abs(
+        numpy_helper.to_array(max(folded.graph.initializer, key=lambda t: len(t.dims)))
+    )
+    assert not weights[0].any()
+    assert weights[weights > 0].min() >= np.finfo(np.float32).tiny
+
+
+def test_keep_and_adjacent_only():
+    def make(n):
+        y = n.Tanh(n.bn(n.conv(n.image(), name="stem/conv"), name="stem/bn"))
+        return n.pointwise(n.bn(y, name="head/bn"))
+
+    def left(**options):
+        return {x.name: x.reason for x in fold(build(make), **options).report.layers if x.reason}
+
+    assert left() == {}
+    assert left(keep="*/bn") == {"stem/bn": "--keep names it", "head/bn": "--keep names it"}
+    assert "behind by stem/conv, which --keep names" in left(keep=["stem/conv"])["stem/bn"]
+    assert ["--adjacent-only" in reason for reason in left(adjacent_only=True).values()] == [True]
+    assert fold(build(make), keep="typo").report.warnings == ("--keep typo matches no layer",)

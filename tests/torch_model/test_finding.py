@@ -1,0 +1,131 @@
+import argparse
+import json
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+import transformers
+from safetensors.torch import save_file
+
+from bnfold.torch_model.finding import find
+from tests.modules import network, trained
+from tests.nets import run
+
+FACTORY, SHAPE = "tests.modules:network", "--shape=1x3x8x8"
+STATE = trained(network()).state_dict()
+
+
+def prefixed(prefix):
+    return {prefix + key: tensor for key, tensor in STATE.items()}
+
+
+CHECKPOINTS = {
+    "bare": STATE,
+    "nested": {"state_dict": STATE, "epoch": 3},
+    "with arguments": {"model": STATE, "optimizer": {"lr": 0.1}, "args": argparse.Namespace(lr=1)},
+    "lightning": {"state_dict": prefixed("net."), "pytorch-lightning_version": "2.0"},
+    "parallel": prefixed("module."),
+    "compiled and parallel": {"weights": prefixed("module._orig_mod.")},
+}
+
+
+@pytest.mark.parametrize("content", CHECKPOINTS.values(), ids=CHECKPOINTS)
+def test_checkpoints_as_people_save_them(content, tmp_path):
+    torch.save(content, tmp_path / "w.ckpt")
+    torch.testing.assert_close(
+        find(FACTORY, tmp_path / "w.ckpt", trust=False).module.state_dict(), STATE
+    )
+
+
+def test_a_file_factory_with_safetensors_exports_those_weights(cli):
+    Path("my net.py").write_text("from tests.modules import network\nprint('hello')")
+    save_file(STATE, "w.safetensors")
+    result = cli("export", "my net.py:network", "--weights", "w.safetensors", SHAPE, "--json")
+    assert json.loads(result.stdout)["check"]["verdict"] == "equivalent"
+    x = torch.randn(2, 3, 8, 8)
+    (got,) = run("network.folded.onnx", {"input": x.numpy()})
+    torch.testing.assert_close(torch.tensor(got), trained(network())(x))
+    cli("verify", FACTORY, "network.folded.onnx", "--weights", "w.safetensors")
+    cli("verify", FACTORY, "network.folded.onnx", status=1)
+
+
+def test_missing_and_unexpected_keys_are_named(cli):
+    torch.save({key.replace("4.bias", "4.beta"): tensor for key, tensor in STATE.items()}, "w.pt")
+    message = cli("inspect", FACTORY, "--weights", "w.pt", SHAPE, status=2).stderr
+    assert "missing keys 4.bias; unexpected keys 4.beta" in message
+
+
+@pytest.mark.parametrize("content", [network(), {"state_dict": STATE, "lr": Fraction(1, 3)}])
+def test_pickled_weights_need_trust(cli, content):
+    torch.save(content, "w.pt")
+    assert "--trust" in cli("inspect", FACTORY, "--weights", "w.pt", SHAPE, status=2).stderr
+    cli("inspect", FACTORY, "--weights", "w.pt", SHAPE, "--trust")
+
+
+def test_pt2_and_pickled_modules_work_for_every_command_with_trust(cli):
+    model, x = trained(network()), torch.randn(2, 3, 8, 8)
+    torch.save(model, "whole.pt")
+    torch.export.save(
+        torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},)), "m.pt2"
+    )
+    np.save("x.npy", x.numpy())
+    for name in "whole.pt", "m.pt2":
+        assert "--trust" in cli("fold", name, status=2).stderr
+    layers = json.loads(cli("fold", "m.pt2", "--trust", "--json").stdout)["layers"]
+    assert [(layer["name"], layer["status"]) for layer in layers] == [
+        ("1", "folded"),
+        ("4", "folded"),
+    ]
+    cli("verify", "whole.pt", "m.folded.pt2", "--trust")
+    cli("fold", "whole.pt", "--trust", "--inputs", "x.npy", "-o", "a.onnx")
+    cli("export", "m.pt2", "--trust", "-o", "b.onnx")
+    cli("verify", "a.onnx", "m.folded.pt2", "--trust")
+    assert "PyTorch" in cli("bench", "m.pt2", "b.onnx", "--trust", "--runs", 2).stdout
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_what_is_no_model_gets_the_way_forward(cli):
+    torch.jit.script(network()).save("script.pt")
+    torch.save(STATE, "state.pth")
+    Path("bad.py").write_text("def make():\n    return 1 / 0\n")
+    for arguments, message in [
+        (["script.pt", "--trust"], "TorchScript cannot be captured. Pass the Python model"),
+        (["state.pth"], "--weights state.pth"),
+        (["bad.py:make"], "bad.py:2: return 1 / 0"),
+        (["bad.py:other"], "defines no 'other'"),
+        (["bad.py"], "name the function"),
+        (["absent.py:make"], "absent.py: No such file"),
+        (["no.such.package:make"], "No module named"),
+        (["timm:no_such_model"], "no_such_model"),
+        ([FACTORY], "--shape"),
+        ([FACTORY, "--weights", "bad.py"], "neither safetensors nor a torch checkpoint"),
+    ]:
+        assert message in cli("inspect", *arguments, status=2).stderr
+
+
+def test_hub_models_take_weights_and_bring_their_shape(tmp_path):
+    torch.save(timm.create_model("test_resnet", num_classes=7).state_dict(), tmp_path / "a.pt")
+    found = find("timm:test_resnet", tmp_path / "a.pt", trust=False)
+    assert (found.module.num_classes, found.shape) == (7, (1, 3, 160, 160))
+    torch.save(torchvision.models.squeezenet1_1().state_dict(), tmp_path / "b.pt")
+    assert find("torchvision:squeezenet1_1", tmp_path / "b.pt", trust=False).shape == (
+        1,
+        3,
+        224,
+        224,
+    )
+
+
+def test_a_hugging_face_folder_keeps_its_output_class(cli):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    model = trained(transformers.ResNetForImageClassification(config))
+    model.save_pretrained("tiny")
+    cli("fold", "hf:tiny", "--shape", "1x3x32x32")
+    x = torch.randn(3, 3, 32, 32)
+    got, want = torch.export.load("tiny.folded.pt2").module()(x), model(x)
+    assert type(got) is type(want)
+    torch.testing.assert_close(got.logits, want.logits)

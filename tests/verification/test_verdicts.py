@@ -1,0 +1,251 @@
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import TensorProto, helper, numpy_helper
+
+import bnfold
+from bnfold.engine.linear import Linear
+from bnfold.testing import assert_equivalent
+from bnfold.verification.onnx_subject import OnnxSubject
+from tests import modules
+from tests.nets import Net, block, build, noise, run
+
+
+def deep(fault=None, last=None, seed=0):
+    """Three blocks. The second BN is folded by hand, with a fault if one is named."""
+    n = Net(seed)
+    x = n.LeakyRelu(n.bn(n.conv(n.image())))
+    weight, (gamma, beta, mean, var) = n.weight(4, 4, 3, 3), n.statistics(4, var=[0.01, 1, 2, 0.5])
+    scale = gamma / np.sqrt(var + (1e-3 if fault == "wrong epsilon" else 1e-5))
+    shift = (beta - scale * mean) * (fault != "dropped shift")
+    scale[2] *= 1.1 if fault == "one channel" else 1
+    weight = weight * scale.reshape((1, 4, 1, 1) if fault == "wrong axis" else (4, 1, 1, 1))
+    y = n.Tanh(n.Conv(x, 0.1 * weight, 0.1 * shift, pads=[1] * 4))
+    offset, weight = n.signed(4, 1, 1), n.weight(4, 4, 3, 3)
+    if fault == "across padding":
+        y = n.Conv(y, weight, (weight * offset).sum(axis=(1, 2, 3)), pads=[1] * 4)
+    else:
+        y = n.Conv(n.Add(y, offset), weight, pads=[1] * 4)
+    n.nodes.append(helper.make_node("Identity", [last(n, y) if last else y], ["y"]))
+    return n.model("y")
+
+
+def buried(n, y):
+    """Like a detector that sees nothing: every output is below 1e-12."""
+    return n.Sigmoid(n.Sub(y, np.array(60.0)))
+
+
+def dead(n, y):
+    return n.Relu(n.Sub(y, np.array(1e6)))
+
+
+FAULTS = ["dropped shift", "wrong epsilon", "one channel", "wrong axis", "across padding"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("fault", FAULTS)
+def test_planted_faults_are_different(fault, seed):
+    right, wrong = deep(seed=seed), deep(fault, seed=seed)
+    (want,), (got,) = (run(model, noise(right, 2)) for model in (right, wrong))
+    assert np.abs(want - got).max() > 1e-3 * np.ptp(want)
+    assert bnfold.verify(right, wrong).verdict == "different"
+    assert bnfold.verify(deep(None, buried, seed), deep(fault, buried, seed)).verdict == "different"
+
+
+def test_a_mismatch_names_where_it_starts_and_the_channel():
+    right = deep()
+    check = bnfold.verify(right, deep("one channel"))
+    assert check.first_divergence == right.graph.node[3].output[0]
+    assert f"starts where {check.first_divergence} differs" in check.reason
+    assert "in channel 2" in check.reason.partition("starts where")[2]
+
+
+def test_dead_outputs_prove_nothing_but_their_logits_do():
+    check = bnfold.verify(deep(last=dead), deep("dropped shift", dead))
+    assert (check.verdict, bool(check)) == ("undecided", False)
+    assert "does not respond" in check.reason
+    assert bnfold.verify(deep(last=buried), deep(last=buried))
+
+
+def test_a_saturated_softmax_proves_nothing():
+    def saturated(n, y):
+        scores = n.Add(n.ReduceMean(y, axes=[2, 3], keepdims=0), np.array([40.0, 0, 0, 0]))
+        return n.Abs(n.Softmax(scores))
+
+    assert "saturated" in bnfold.verify(deep(last=saturated), deep("one channel", saturated)).reason
+
+
+def test_other_value_ranges_are_tried_until_the_model_is_live():
+    model = build(lambda n: n.Relu(n.Sub(n.image(), np.array(150.0))))
+    check = bnfold.verify(model, model)
+    assert check
+    assert check.inputs[-1].startswith("shapes in [0, 255]")
+    assert len(bnfold.verify(block(), block()).inputs) == 2
+    assert bnfold.verify(model, model, np.ones((1, 4, 8, 8))).verdict == "undecided"
+
+
+def test_own_folds_are_checked_where_they_happened(monkeypatch):
+    model = deep(last=dead)
+    assert "checked where it happened" in bnfold.fold(model).report.check.notes[0]
+    monkeypatch.setattr(Linear, "folded_bias", lambda self: np.zeros(4, np.float32))
+    with pytest.raises(bnfold.NotEquivalentError) as error:
+        bnfold.fold(model)
+    assert error.value.report.check.first_divergence == model.graph.node[1].output[0]
+
+
+@pytest.mark.parametrize("keep_class", [False, True])
+def test_own_folds_of_modules_are_checked_where_they_happened(monkeypatch, keep_class):
+    model = modules.trained(
+        torch.nn.Sequential(modules.conv(), modules.bn(), torch.nn.Threshold(1e6, 0))
+    )
+    assert bnfold.fold(model, modules.image(), keep_class=keep_class).report.check
+    monkeypatch.setattr(Linear, "folded_bias", lambda self: np.zeros(4, np.float32))
+    with pytest.raises(bnfold.NotEquivalentError, match="1 differs"):
+        bnfold.fold(model, modules.image(), keep_class=keep_class)
+
+
+def test_a_broken_engine_exits_1_and_writes_no_model(cli, monkeypatch, tmp_path):
+    onnx.save(build(lambda n: n.conv(n.bn(n.image()))), "m.onnx")
+    monkeypatch.setattr("bnfold.onnx_model.read_layers.padding_clause", lambda geometry: None)
+    assert "No model was written" in cli("fold", "m.onnx", status=1).stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
+
+
+def scaled(factors, shape=(2, 3, 5), **settings):
+    n = Net(**settings)
+    n.nodes.append(helper.make_node("Mul", [n.input(*shape), n.constant(np.array(factors))], ["y"]))
+    return n.model("y")
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((2, 3, 5), (3, 1)), ((2, 5, 3), (3,)), ((1, 3), (3,))]
+)
+def test_large_channels_do_not_hide_a_small_one(shape, axes):
+    right, wrong = (scaled(np.reshape([1e6, 1e6, last], axes), shape) for last in (1, 1.01))
+    assert "channel 2" in bnfold.verify(right, wrong).reason
+
+
+def chaotic(steps):
+    """Each step doubles every error."""
+
+    def make(n):
+        y = n.bn(n.conv(n.image()))
+        for _ in range(steps):
+            y = n.Abs(n.Sub(n.Add(y := n.Clip(y, np.array(-2.0), np.array(2.0)), y), np.array(2.0)))
+        return n.Sin(y)
+
+    return build(make)
+
+
+def test_the_limit_follows_the_models_own_noise_up_to_a_ceiling():
+    def check(steps):
+        return bnfold.verify(chaotic(steps), bnfold.fold(chaotic(steps), verify=False).model)
+
+    noisy = check(9)
+    assert noisy
+    assert noisy.tensors[0].max_abs_error > 1e-4
+    assert "under rounding alone" in check(18).reason
+
+
+def test_tolerances_can_be_overridden():
+    right, near = scaled(1.0), scaled(1.00002)
+    assert bnfold.verify(right, near)
+    assert not bnfold.verify(right, near, rtol=1e-6)
+    assert bnfold.verify(right, scaled(1.01), rtol=0.02)
+    assert bnfold.verify(right, scaled(1.01), atol=0.1)
+    with pytest.raises(bnfold.BnfoldError, match="rtol"):
+        bnfold.verify(right, near, rtol=float("nan"))
+
+
+def unary(op="Identity", shape=("n", 3), name="y", **attributes):
+    n = Net()
+    n.nodes.append(helper.make_node(op, [n.input(*shape)], [name], **attributes))
+    return n.model(name)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "reason"),
+    [
+        (unary(name="z"), "the outputs are z instead of y"),
+        (unary("Flatten", axis=2), "has shape 3x1 instead of 1x3"),
+        (unary("Cast", to=TensorProto.DOUBLE), "has type float64"),
+        (unary("Sqrt"), "NaN or infinity in other places"),
+        (unary(shape=(1, 3)), "the candidate does not run on text in [-1, 1] 2x3"),
+        (scaled(1.0, (1, 3), dtype=np.float16), "input x has type float16"),
+    ],
+)
+def test_structure_is_compared_before_values(candidate, reason):
+    check = bnfold.verify(unary(), candidate)
+    assert (check.verdict, reason in check.reason) == ("different", True), check.reason
+
+
+def test_sizes_are_found_for_dynamic_dimensions():
+    def make(n):
+        y = n.conv(n.input("n", "c", "h", "w"), 1, 4, (48, 3), pad=False, strides=[48, 1])
+        return n.bn(n.Squeeze(y, [2]))
+
+    inputs = bnfold.fold(build(make)).report.check.inputs
+    assert [label.split()[-1] for label in inputs] == ["1x1x48x320", "2x1x80x352"]
+
+
+def test_integer_and_boolean_inputs_and_several_outputs():
+    def make(n):
+        words = n.Gather(n.weight(50, 4), n.input("n", "length", dtype=np.int64))
+        y = n.Where(n.Unsqueeze(n.input("n", "length", dtype=bool), [2]), words, np.array(0.0))
+        return y, n.ArgMax(y, axis=2), n.Shape(y)
+
+    assert bnfold.verify(build(make), build(make))
+    assert bnfold.verify(build(make), build(make, seed=1)).verdict == "different"
+
+
+def test_metrics():
+    (output,) = bnfold.verify(scaled(1.0, (8, 3)), scaled(-1.0, (8, 3))).tensors
+    assert (output.cosine, output.top1_agreement, output.max_rel_error) == pytest.approx((-1, 0, 2))
+
+
+@pytest.mark.parametrize("spoils_reference", [False, True])
+def test_the_optimizer_is_blamed_only_if_it_spoils_the_reference_too(monkeypatch, spoils_reference):
+    opened, real = [], OnnxSubject.open_deployed
+
+    def open_deployed(self):
+        run, factor = real(self), 2 if spoils_reference or not opened else 1
+        opened.append(self)
+        return lambda feed: {name: factor * y for name, y in run(feed).items()}
+
+    monkeypatch.setattr(OnnxSubject, "open_deployed", open_deployed)
+    check = bnfold.verify(block(), block())
+    assert bool(check) == spoils_reference
+    assert (
+        "optimizer is at fault" in check.notes[0] if check else "optimizations on" in check.reason
+    )
+
+
+def test_the_reference_runs_unoptimized():
+    # onnxruntime's own fold overflows here, and would make the reference infinite.
+    def make(n):
+        x = n.Tanh(n.Mul(n.Sin(n.image()), np.array(1e-3)))
+        return n.bn(n.Conv(x, 300 * n.signed(4, 4, 1, 1)), gamma=10, var=2e-4)
+
+    check = bnfold.fold(build(make, dtype=np.float16)).report.check
+    assert "optimizer is at fault" in check.notes[0]
+
+
+def test_a_model_that_cannot_run_exits_3_and_names_the_way_out(cli):
+    n = Net()
+    onnx.save(n.model(n.info(n.Mystery(n.bn(n.conv(n.image())), domain="custom"))), "m.onnx")
+    assert "--no-verify" in cli("fold", "m.onnx", status=3).stderr
+    cli("verify", "m.onnx", "m.onnx", status=3)
+    cli("fold", "m.onnx", "--no-verify")
+
+
+def test_assert_equivalent_says_what_the_command_says():
+    assert assert_equivalent(block(), block()).verdict == "equivalent"
+    wrong = block()
+    wrong.graph.initializer[1].raw_data = (
+        numpy_helper.to_array(wrong.graph.initializer[1]) * 2
+    ).tobytes()
+    with pytest.raises(
+        AssertionError, match=r"(?s)different: .* channel .* largest error .* ran on CPU"
+    ):
+        assert_equivalent(block(), wrong)
