@@ -1,7 +1,7 @@
 """`python -m benchmarks [NAME...]` prints the tables of the docs. Without names it runs all."""
 
+import subprocess
 import sys
-from importlib import import_module
 
 NAMES = ("reach", "cost", "faults", "modules", "sweep", "layer")
 
@@ -9,4 +9,4 @@ if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is called {unknown.pop()}; choose from {', '.join(NAMES)}")
 for name in sys.argv[1:] or NAMES:
     print(f"\n## {name}", flush=True)
-    import_module(f"benchmarks.{name}").main()
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

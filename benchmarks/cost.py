@@ -112,3 +112,7 @@ def main() -> None:
     for measure in side_by_side, depth, large:
         with tempfile.TemporaryDirectory() as folder:
             measure(Path(folder))
+
+
+if __name__ == "__main__":
+    main()

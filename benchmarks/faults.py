@@ -63,7 +63,9 @@ def false_alarms(tool: str) -> list[object]:
     generated, given = Counter[str](), Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
         for model in ZOO + TRAINED:
-            assert run_tool(tool, model.path, folded := Path(folder) / "out.onnx").succeeded
+            folded = Path(folder) / "out.onnx"
+            if not run_tool(tool, model.path, folded).succeeded:
+                raise RuntimeError(f"{tool} failed on {model.name}")
             generated[bnfold.verify(model.path, folded).verdict] += 1
             given[bnfold.verify(model.path, folded, model.live_input()).verdict] += 1
     return [tool, *(", ".join(f"{n} {v}" for v, n in c.items()) for c in (generated, given))]
@@ -86,3 +88,7 @@ def main() -> None:
         ["Correct folds by", "Generated inputs", "A live input"],
         map(false_alarms, ("onnxruntime", "bnfold --no-verify")),
     )
+
+
+if __name__ == "__main__":
+    main()

@@ -67,3 +67,7 @@ def main() -> None:
     headings = ["BNs", "`fold`", "`keep_class`", "`export`", "ONNX nodes (torch's default)"]
     print_table(["Model", *headings, "Eager speed"], map(_zoo_row, ZOO))
     print_table(["Trained model", *headings], map(_trained_row, TRAINED))
+
+
+if __name__ == "__main__":
+    main()

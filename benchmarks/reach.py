@@ -121,3 +121,7 @@ def main() -> None:
         ),
     )
     plot(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -83,3 +83,7 @@ def main() -> None:
     with warnings.catch_warnings(action="ignore"):
         rows = (_row(name, shape) for name, shape in _shapes().items())
         print_table(["Model", "BNs", "Left by torch.fx", "Left by bnfold", "Error"], rows)
+
+
+if __name__ == "__main__":
+    main()

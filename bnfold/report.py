@@ -156,12 +156,13 @@ def _describe_run_time_norms(layers: tuple[Layer, ...]) -> list[str]:
 
 
 def _describe_output(tensor: Comparison) -> str:
-    facts = [
-        f"largest error {tensor.max_abs_error:.1e} ({tensor.max_rel_error:.1e} relative)",
-        f"worst channel {tensor.error:.1e} against a limit of {tensor.limit:.1e}",
-    ]
+    facts = [f"largest error {tensor.max_abs_error:.1e} ({tensor.max_rel_error:.1e} relative)"]
     if tensor.cosine is not None:
         facts.append(f"cosine {tensor.cosine:.6f}")
     if tensor.top1_agreement is not None:
         facts.append(f"top-1 {tensor.top1_agreement:.0%}")
-    return f"{tensor.name}: {', '.join(facts)}"
+    worst = "worst" if tensor.channel is None else f"worst channel ({tensor.channel})"
+    return (
+        f"{tensor.name}: {', '.join(facts)}\n"
+        f"    {worst}: error {tensor.error:.1e}, limit {tensor.limit:.1e}"
+    )

@@ -6,7 +6,7 @@ from bnfold.cli import main
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
-    """Run a command in an empty folder, and assert its exit status. A traceback fails the test."""
+    """Run a command in an empty folder, and assert its exit status."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, status=0):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from bnfold.api.sources import Named
     from bnfold.engine.planner import Options
 
-DIFFERENT, BAD_INPUT, UNDECIDED, INTERRUPTED = 1, 2, 3, 130
+DIFFERENT, BAD_INPUT, UNDECIDED, BUG, INTERRUPTED = 1, 2, 3, 70, 130
 
 
 class _Commands(click.Group):
@@ -35,8 +36,12 @@ class _Commands(click.Group):
         except MemoryError:
             fail("out of memory", BAD_INPUT)
         except KeyboardInterrupt:
-            # click would exit with 1, which here means "not equivalent".
+            # From here on, Python or click would exit with 1, which means "not equivalent".
             fail("interrupted", INTERRUPTED)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception:
+            fail(f"this is a bug in bnfold; please report it\n{traceback.format_exc()}", BUG)
 
 
 @click.group(

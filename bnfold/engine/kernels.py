@@ -55,11 +55,8 @@ def merge_kernels(
             window = total[slice(None), slice(None), *_window(_offsets(conv), geometry)]
             window[rows[:, None], starts[:, None] + np.arange(width)] += weight
         if identity is not None:
-            centre = (
-                pad // step
-                for pad, step in zip(geometry.pads_before, geometry.dilations, strict=True)
-            )
-            centres = total[slice(None), slice(None), *centre]
+            centre = tuple(np.floor_divide(geometry.pads_before, geometry.dilations))
+            centres = total.reshape(outs, shape[1], -1)[..., np.ravel_multi_index(centre, kernel)]
             centres[rows, rows % shape[1]] += per_channel(identity, outs)
         return total
 

@@ -92,7 +92,7 @@ def test_bench_gives_a_row_for_each_model(cli, model):
 
 
 def run_without(packages, *arguments):
-    code = f"import sys; sys.modules.update(dict.fromkeys({packages})); from bnfold.cli import main; main()"
+    code = f"import sys; sys.modules.update(dict.fromkeys({packages})); import bnfold.__main__"
     return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
 
 

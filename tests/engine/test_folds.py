@@ -149,7 +149,8 @@ def quantized_weight(n):
 KEPT = {
     "zero padding": (
         lambda n: n.conv(n.bn(n.image()), name="next"),
-        "the shift is blocked ahead by next, which pads with zeros, and behind by the graph input x",
+        "the shift is blocked ahead by next, which pads with zeros, "
+        "and behind by the graph input x",
     ),
     "auto_pad": (lambda n: n.conv(n.bn(n.image()), auto_pad="SAME_LOWER"), "pads with zeros"),
     "pad node": (lambda n: n.pointwise(pad(n, n.bn(n.image()))), "pads with zeros"),
