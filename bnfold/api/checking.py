@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Number
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,14 +46,12 @@ class Settings:
 
     @property
     def shapes(self) -> list[tuple[str | None, tuple[int, ...]]]:
-        shape = self.shape or ()
+        shape = () if self.shape is None else self.shape
         if isinstance(shape, Mapping):
-            return [(name, parse_shape(str(dims))[1]) for name, dims in shape.items()]
-        if isinstance(shape, str):
-            return [parse_shape(shape)]
-        if shape and isinstance(shape[0], int):
-            return [parse_shape(str(list(shape)))]
-        return [parse_shape(str(text)) for text in shape]
+            return [(name, parse_shape(_as_text(dims))[1]) for name, dims in shape.items()]
+        if isinstance(shape, str) or (len(shape) and isinstance(shape[0], Number)):
+            return [parse_shape(_as_text(shape))]
+        return [parse_shape(_as_text(one)) for one in shape]
 
     def pictures(self, usual_shape: tuple[int, ...] | None = None) -> Pictures:
         from bnfold.verification.samples import Pictures
@@ -79,6 +78,10 @@ class Settings:
         from bnfold.verification.check import check
 
         return check(reference, candidate, self.plan(reference, folds))
+
+
+def _as_text(shape: Any) -> str:
+    return shape if isinstance(shape, str) else "x".join(map(str, shape))
 
 
 def as_arrays(inputs: Any) -> Any:

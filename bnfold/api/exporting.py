@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
     from bnfold.torch_model.calling import Flat
     from bnfold.torch_model.capture import Capture
+    from bnfold.torch_model.program import Program
 
 log = logging.getLogger(__name__)
 
@@ -96,14 +97,43 @@ def export_model(
 
     require_extra("torch", "torch", "onnxscript")
     from bnfold.api import pytorch
-    from bnfold.torch_model import exporting
-    from bnfold.torch_model.calling import output_names
-    from bnfold.torch_model.names import Names
-    from bnfold.verification.check import Folds
 
     flat, tensors = pytorch.prepare(found, example, settings)
     inputs = _names(how.input_names, flat.calling.nest.names, "input")
     capture = _capture(flat, tensors, how.dynamic, inputs)
+    result = _export(capture, inputs, how, options, settings, provider)
+    check = result.report.check
+    # ONNX has no guards: code that treats some batch sizes differently needs a fixed batch.
+    if check is not None and check.verdict == "different" and check.inputs:
+        if how.dynamic == "batch" and not capture.batch_warnings():
+            capture = _capture(flat, tensors, "none", inputs)
+            result = _export(capture, inputs, how, options, settings, provider)
+        elif how.dynamic != "none" and check.inputs[1:]:
+            advice = "the model's code may depend on a size: make fewer axes dynamic"
+            result.report = replace(
+                result.report, check=replace(check, reason=f"{check.reason}; {advice}")
+            )
+    require_equivalent(result.report)
+    return result
+
+
+def _export(
+    capture: Capture,
+    inputs: list[str],
+    how: Exporting,
+    options: Options,
+    settings: Settings,
+    provider: str,
+) -> FoldResult:
+    """Without a provider, nothing is checked."""
+    from bnfold.api import pytorch
+    from bnfold.torch_model import exporting
+    from bnfold.torch_model.calling import output_names
+    from bnfold.torch_model.names import Names
+    from bnfold.torch_model.program import Program
+    from bnfold.verification.check import Folds
+
+    program, untraced = Program(capture), capture.untraced_shapes()
     outputs = _names(how.output_names, output_names(capture.returns), "output", taken=inputs)
     model = OnnxModel(exporting.to_onnx(capture, how.opset, inputs, outputs))
     unfolded = model.copy()
@@ -116,16 +146,17 @@ def export_model(
     if how.opset and how.opset < protos.opset_of(model.proto):
         model = OnnxModel(downgrade(model.proto, how.opset))
 
-    names = Names(flat.model)
-    layers = names.by_module(_layers(outcome, capture, is_folded=how.fold))
-    warnings = names.untrained_warnings() + (
-        capture.batch_warnings() if how.dynamic == "batch" else []
-    )
+    names = Names(capture.flat.model)
+    layers = names.by_module(_layers(outcome, program, is_folded=how.fold))
+    warnings = names.untrained_warnings()
+    warnings += capture.batch_warnings() if how.dynamic == "batch" else []
+    warnings += [] if provider else pytorch.other_path_warnings(untraced)
+    warnings += [f"forward changes {name}, which ONNX holds constant" for name in program.state]
     report = make_report(outcome, options, layers, (unfolded.size(), model.size()), warnings)
-    if verify:
+    if provider:
         known = {name for node in model.proto.graph.node for name in node.output}
         checkpoints = [name for name in outcome.checkpoints if name in known]
-        reference = pytorch.TorchSubject(flat, tensors)
+        reference = pytorch.TorchSubject(capture.flat, capture.example)
         with onnx_subject(unfolded, provider) as stand_in, onnx_subject(model, provider) as result:
             reference.take_names_from(result, by_position=True)
             reference.stand_in = stand_in
@@ -134,9 +165,10 @@ def export_model(
                 inputs=reference.feed_from(settings.inputs),
                 shape=reference.renamed(settings.shapes),
             )
-            folds = Folds(checkpoints, bool(checkpoints) and not outcome.changed_subgraphs)
+            is_covered = bool(checkpoints) and not outcome.changed_subgraphs
+            risky = [dict(zip(inputs, shapes, strict=True)) for shapes in untraced]
+            folds = Folds(checkpoints, is_covered, is_export=True, risky_shapes=risky)
             report = replace(report, check=settings.run(reference, result, folds))
-    require_equivalent(report)
     return FoldResult(report, outcome, model.complete_proto, lambda path: saving.save(model, path))
 
 
@@ -180,12 +212,11 @@ def _capture(flat: Flat, tensors: list[Tensor], dynamic: Dynamic, names: list[st
     return captured
 
 
-def _layers(outcome: Outcome, capture: Capture, *, is_folded: bool) -> list[Layer]:
+def _layers(outcome: Outcome, program: Program, *, is_folded: bool) -> list[Layer]:
     """torch writes some normalizations as plain arithmetic, so those are read off its own graph."""
-    from bnfold.torch_model.program import Program
     from bnfold.torch_model.reader import read
 
-    view = read(Program(capture)).view
+    view = read(program).view
     norms = [Layer(n.name, n.kind, "kept", n.reason) for n in view.live(Unfoldable)]
     layers = [layer for layer in outcome.layers if layer.kind != "run_time_norm"]
     if not is_folded:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_IN_BODIES = "a fold inside If, Loop or Scan is only checked if an input reaches it"
+
 
 class FoldResult:
     """A folded model, and the report of what was done to it."""
@@ -124,7 +126,8 @@ def _fold_onnx(
             if freeze:
                 folding.freeze_initializers(model.proto)
             outcome = folding.fold_in_place(model, options)
-        report = make_report(outcome, options, outcome.layers, (before, model.size()))
+        warnings = [_IN_BODIES] if verify and outcome.changed_subgraphs else []
+        report = make_report(outcome, options, outcome.layers, (before, model.size()), warnings)
         if original:
             from bnfold.verification.check import Folds
 
@@ -156,7 +159,11 @@ def _fold_pytorch(
     capture = capturing.capture(flat.model, flat.calling, tensors, choices)
     folded = fold_captured(capture, options, keep_class=keep_class)
     names = Names(flat.model)
-    warnings = names.untrained_warnings() + ([] if keep_class else capture.batch_warnings())
+    warnings = names.untrained_warnings()
+    if keep_class:
+        warnings += pytorch.other_path_warnings(capture.untraced_shapes())
+    else:
+        warnings += capture.batch_warnings()
     layers = names.by_module(folded.outcome.layers)
     report = make_report(folded.outcome, options, layers, (folded.before, folded.after), warnings)
     if verify:
@@ -164,6 +171,7 @@ def _fold_pytorch(
         a, b = (
             pytorch.TorchSubject.on(device, f, tensors, capture.shapes, taps) for f, taps in sides
         )
+        b.guards = capture.guards
         folds = Folds([], False) if device else Folds(folded.checkpoints, folded.covers_every_fold)
         flattened = replace(settings, inputs=a.feed_from(settings.inputs))
         report = replace(report, check=flattened.run(a, b, folds))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,10 +20,18 @@ from bnfold.torch_model.capture import explain
 from bnfold.torch_model.finding import Found
 from bnfold.torch_model.folded_module import FoldedModule
 from bnfold.torch_model.folding import Taps
-from bnfold.torch_model.preparing import eval_copy, typical_tensor
+from bnfold.torch_model.preparing import eval_copy, repeatable, typical_tensor
 from bnfold.torch_model.tf32 import full_precision
 from bnfold.verification.samples import first_arrays
-from bnfold.verification.subject import CannotRun, InputSpec, Run, Subject, Tensors, coarsest
+from bnfold.verification.subject import (
+    CannotRun,
+    InputSpec,
+    Run,
+    Subject,
+    Tensors,
+    coarsest,
+    format_shape,
+)
 
 
 def prepare(found: Found, example: Any, settings: Settings) -> tuple[Flat, list[Tensor]]:
@@ -65,6 +73,14 @@ def _implied_example(found: Found, settings: Settings) -> Any:
     return tuple(rng.standard_normal(shape) for _, shape in shapes[:count])
 
 
+def other_path_warnings(untraced: list[list[tuple[int, ...]]]) -> list[str]:
+    return [
+        f"the model's code goes another way for some sizes, such as {format_shape(shapes[0])}; "
+        "check those that you use with verify"
+        for shapes in untraced[:1]
+    ]
+
+
 def device_for(provider: str) -> torch.device | None:
     """Where to check when both models are PyTorch's. None leaves them where they are."""
     name = provider.lower().removesuffix("executionprovider")
@@ -91,6 +107,8 @@ class TorchSubject(Subject):
         self._by_position = False
         # An ONNX export of it, which stands in for its inner tensors.
         self.stand_in: Subject | None = None
+        # Raises AssertionError for shapes that it was not made for.
+        self.guards: Callable[..., None] | None = None
         arrays = [to_numpy(tensor) for tensor in example]
         batch = arrays[0].shape[:1]
         shapes = shapes or [
@@ -155,7 +173,9 @@ class TorchSubject(Subject):
     def accepts(self, feed: Tensors) -> bool:
         model, tensors = self._flat.model, self._as_tensors(feed)
         try:
-            if isinstance(model, FoldedModule):
+            if self.guards:
+                self.guards(*tensors)
+            elif isinstance(model, FoldedModule):
                 model.require_captured(tensors)
             elif guards := model._modules.get("_guards_fn"):
                 guards(*pytree.tree_leaves(self._flat.calling.spread(tensors)))
@@ -168,8 +188,10 @@ class TorchSubject(Subject):
 
         def run(feed: Tensors) -> Tensors:
             try:
-                with torch.no_grad(), full_precision():
-                    nest, outputs = self._flat.run(self._as_tensors(feed))
+                with full_precision(), repeatable(self._flat):
+                    nest, results = self._flat.run(self._as_tensors(feed))
+                    outputs = [_real_copy(torch.as_tensor(y)) for y in results]
+                with full_precision(), repeatable(self._flat):
                     tapped = self._taps(self._as_tensors(feed)) if self._taps and inner else {}
             except Exception as error:
                 raise CannotRun(explain(error)) from error
@@ -177,8 +199,12 @@ class TorchSubject(Subject):
             if len(wanted) == len(names) and (self._by_position or set(wanted) != set(names)):
                 names = wanted
             tensors = tapped | dict(zip(names, outputs, strict=True))
-            results = {name: to_numpy(tensor) for name, tensor in tensors.items()}
-            return (stand_in(feed) if stand_in else {}) | results
+            arrays = {name: to_numpy(tensor) for name, tensor in tensors.items()}
+            # ONNX has no place for plain values, so only two modules are compared on them.
+            for position, value in () if wanted else nest.plain.items():
+                self.constant_outputs.add(name := f"plain value {position}")
+                arrays[name] = _plain_array(value)
+            return (stand_in(feed) if stand_in else {}) | arrays
 
         return run
 
@@ -201,3 +227,14 @@ class TorchSubject(Subject):
     def _as_tensors(self, feed: Tensors) -> list[Tensor]:
         pairs = zip(self.inputs, self._tensors, strict=True)
         return [from_numpy(feed[spec.name]).to(example.device) for spec, example in pairs]
+
+
+def _real_copy(tensor: Tensor) -> Tensor:
+    """An output may be a buffer, which is about to be restored."""
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).clone()
+
+
+def _plain_array(value: Any) -> Any:
+    return (
+        np.array(value, np.float32) if isinstance(value, float) else np.array(repr(value), object)
+    )

@@ -105,7 +105,7 @@ class SizedResize(Filter):
 
 @dataclass(eq=False)
 class Reduction(Filter):
-    """A mean or a maximum over `axes`, which the output no longer has."""
+    """A mean, a maximum or one position of `axes`, which the output no longer has."""
 
     rank: int = field(kw_only=True)
 

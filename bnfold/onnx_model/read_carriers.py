@@ -18,10 +18,25 @@ from bnfold.engine.carriers import (
 )
 from bnfold.engine.graph import Node, NoRule, Observer
 from bnfold.onnx_model.context import Op
+from bnfold.onnx_model.shapes import TensorType
 
 
 def identity(op: Op) -> Node:
     return Filter(*op.head)
+
+
+def cast(op: Op) -> Node:
+    if op.scope.types.get(op.x.name, TensorType()).elem_type != op.attributes["to"]:
+        raise NoRule
+    return identity(op)
+
+
+def gather(op: Op) -> Node:
+    """Picking one position along an axis."""
+    if op.scope.constants.header(op.constant_name(1, "index")).shape:
+        raise NoRule
+    axis = op.from_end(op.attributes.get("axis", 0))
+    return Reduction(*op.head, frozenset([axis]), rank=op.rank)
 
 
 def dropout(op: Op) -> Node:

@@ -31,6 +31,8 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "GroupNormalization InstanceNormalization LayerNormalization": layers.run_time_norm,
     "RMSNormalization MeanVarianceNormalization": layers.run_time_norm,
     "Identity": carriers.identity,
+    "Cast": carriers.cast,
+    "Gather": carriers.gather,
     "Dropout": carriers.dropout,
     "Relu LeakyRelu PRelu": carriers.relu,
     "Clip": carriers.clip,

@@ -7,7 +7,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,16 @@ from torch.export import Dim, ExportedProgram
 
 from bnfold.errors import InputError, first_line
 from bnfold.torch_model.calling import Calling, Flat, Nest
+from bnfold.torch_model.preparing import repeatable
 
 log = logging.getLogger(__name__)
 
 # The dynamic axes of each input.
 Axes = list[Sequence[int]]
+# Plain convolutional networks stay under 3,000, and windowed attention goes far over.
+_MAX_GUARD_CHARACTERS = 8000
+# Factors and increments that cross the usual tests of a size: parity, multiples and thresholds.
+_GROWTH = ((1, 1), (1, 2), (1, 4), (1, 8), (2, 0), (1, 16), (1, 32), (4, 0), (1, 64), (1, 128))
 
 
 @dataclass
@@ -40,6 +45,26 @@ class Capture:
     def shapes(self) -> list[tuple[int | str, ...]]:
         inputs = self.program.graph.find_nodes(op="placeholder")[-len(self.example) :]
         return [tuple(map(dimension, node.meta["val"].shape)) for node in inputs]
+
+    def untraced_shapes(self) -> list[list[tuple[int, ...]]]:
+        """For each dynamic size, larger input shapes at which the model's code goes another way."""
+        shapes, found = self.shapes, []
+        symbols = (dim for shape in shapes for dim in shape if isinstance(dim, str))
+        for symbol in dict.fromkeys(symbols):
+            for factor, more in _GROWTH:
+                grown = [
+                    tuple(
+                        n * factor + more if d == symbol else n
+                        for d, n in zip(shape, x.shape, strict=True)
+                    )
+                    for shape, x in zip(shapes, self.traced, strict=True)
+                ]
+                try:
+                    self.guards(*(torch.empty(shape, device="meta") for shape in grown))
+                except AssertionError:
+                    found.append(grown)
+                    break
+        return found
 
     def batch_warnings(self) -> list[str]:
         batch = next(iter(self.shapes[0]), None)
@@ -73,7 +98,9 @@ def capture(
     flat = Flat(module, calling)
     with torch.no_grad(), quietly():
         try:
-            returns, expected = flat.run([tensor.clone() for tensor in example])
+            with repeatable(module):
+                returns, outputs = flat.run([tensor.clone() for tensor in example])
+                expected = [output.clone() for output in outputs]
         except InputError:
             raise
         except Exception as error:
@@ -82,11 +109,33 @@ def capture(
         for axes in choices:
             for traced in _examples_to_trace(example, axes):
                 try:
-                    return _trace(flat, returns, example, expected, traced, axes)
+                    with nullcontext() if axes is choices[-1] else _simple_sizes_only(flat):
+                        return _trace(flat, returns, example, expected, traced, axes)
                 except Exception as error:
                     failure = error
     assert failure
     raise InputError(f"the model cannot be captured: {explain(failure)}") from failure
+
+
+@contextmanager
+def _simple_sizes_only(flat: Flat) -> Iterator[None]:
+    """Give up a trace whose conditions on the sizes pile up: torch can take hours to solve them."""
+    lengths: list[int] = []
+
+    def watch(module: nn.Module, args: tuple[Any, ...]) -> None:
+        sizes: list[Any] = [size for x in args if isinstance(x, Tensor) for size in x.shape]
+        if symbolic := [size for size in sizes if isinstance(size, torch.SymInt)]:
+            guards = symbolic[0].node.shape_env.guards
+            lengths.extend(len(str(guard.expr)) for guard in guards[len(lengths) :])
+            if sum(lengths) > _MAX_GUARD_CHARACTERS:
+                raise InputError("its conditions on dynamic sizes are too intricate")
+
+    hooks = [module.register_forward_pre_hook(watch) for module in flat.model.modules()]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
 
 
 def _examples_to_trace(example: list[Tensor], axes: Axes) -> Iterator[list[Tensor]]:
@@ -113,8 +162,9 @@ def _trace(
     runnable = program.module()
     if any(a.shape != b.shape for a, b in zip(example, traced, strict=True)):
         # Code that treats a batch of one differently must be traced with a batch of one.
-        results = runnable(*(tensor.clone() for tensor in example))
-        torch.testing.assert_close(list(results), expected, rtol=1e-2, atol=1e-2, equal_nan=True)
+        with repeatable(runnable):
+            results = list(runnable(*(tensor.clone() for tensor in example)))
+            torch.testing.assert_close(results, expected, rtol=1e-2, atol=1e-2, equal_nan=True)
     return Capture(
         flat, program, returns, example, traced, runnable.get_submodule("_guards_fn").forward
     )

@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, fx, nn
 
 from bnfold.errors import InputError
 from bnfold.torch_model.calling import Calling, Nest
+
+
+class _Guards:
+    """torch generates this function at run time, so it can be shared but not pickled."""
+
+    def __init__(self, check: Callable[..., None]) -> None:
+        self.check = check
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Guards:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "a folded graph cannot be pickled: use result.save('model.pt2'), or keep_class=True"
+        )
 
 
 class FoldedModule(nn.Module):
@@ -24,7 +39,8 @@ class FoldedModule(nn.Module):
     ) -> None:
         super().__init__()
         self.folded = graph
-        self._calling, self._returns, self._ranks, self._guards = calling, returns, ranks, guards
+        self._calling, self._returns, self._ranks = calling, returns, ranks
+        self._guards = _Guards(guards)
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -36,7 +52,7 @@ class FoldedModule(nn.Module):
         try:
             if [tensor.dim() for tensor in tensors] != self._ranks:
                 raise AssertionError(f"the ranks must be {self._ranks}")
-            self._guards(*tensors)
+            self._guards.check(*tensors)
         except AssertionError as error:
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
             raise InputError(

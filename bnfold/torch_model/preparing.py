@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +24,9 @@ def eval_copy(module: nn.Module) -> nn.Module:
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError(TORCHSCRIPT_ADVICE)
     module = _unwrapped(module)
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise InputError(f"{name} has no values: it is lazy, or on the meta device")
     memo: dict[int, Any] = {}
     for inner in module.modules():
         # weight_norm and pruning cache computed weights, which deepcopy refuses.
@@ -47,6 +52,22 @@ def eval_copy(module: nn.Module) -> nn.Module:
         for inner in duplicate.modules():
             inner.training = False
     return duplicate
+
+
+@contextmanager
+def repeatable(module: nn.Module) -> Iterator[None]:
+    """A run without gradients that leaves no trace in the buffers, or in the random state."""
+    held = [(inner, dict(inner._buffers)) for inner in module.modules()]
+    contents = [(buffer, buffer._version, buffer.clone()) for buffer in module.buffers()]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        try:
+            yield
+        finally:
+            for inner, buffers in held:
+                inner._buffers.update(buffers)
+            for buffer, version, content in contents:
+                if buffer._version != version:
+                    buffer.copy_(content)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -33,6 +33,11 @@ class Program:
         for node in self.graph.nodes:
             node.meta["is_constant"] = node not in self.unstable and _is_constant(node)
 
+    @property
+    def state(self) -> list[str]:
+        """The buffers that a run changes."""
+        return sorted(str(node.target) for node in self.unstable if node.op == "get_attr")
+
     def evaluate(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
             return self.attributes[str(node.target)]
@@ -140,7 +145,9 @@ class Tapped(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         result = super().run_node(n)
         if n.name in self._names:
-            self._taps[self._names[n.name]] = result.clone()
+            self._taps[self._names[n.name]] = (
+                result[0] if isinstance(result, tuple) else result
+            ).clone()
         return result
 
     def __call__(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:

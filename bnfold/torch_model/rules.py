@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from bnfold.engine import carriers
 from bnfold.engine.affine import Affine, Origin, arithmetic_map, batch_norm_map
 from bnfold.engine.carriers import Filter, Join, Product, Sum
 from bnfold.engine.change import ZERO
-from bnfold.engine.graph import Node, NoRule, Observer
+from bnfold.engine.graph import Node, NoRule, Observer, Value
 from bnfold.engine.kernels import padding_clause
 from bnfold.engine.linear import Folded, Geometry, Layout, Linear, Weight
 from bnfold.engine.outcome import RUN_TIME_STATISTICS, TRAINING_MODE, Unfoldable
+from bnfold.engine.precision import PRECISIONS
 from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.context import Op, is_variable
 
@@ -122,11 +122,18 @@ def _relu(op: Op) -> Node:
     return carriers.rectifier(*op.head)
 
 
+def _values_only(op: Op) -> tuple[str, str, list[Value], list[Value]]:
+    """A maximum may come with its positions. A zero scale would move them, so none may be read."""
+    if not isinstance(op.node.meta["val"], tuple | list):
+        return op.head
+    if any(user.users for user in op.node.users if user.args[1:] != (0,)):
+        raise NoRule("which has a second output")
+    return op.name, op.kind, [op.x], op.pieces[:1]
+
+
 def _pool(op: Op) -> Node:
     count, given = int(op.kind[-2]), op.arguments
-    if not isinstance(op.node.meta["val"], torch.Tensor):
-        raise NoRule("which has a second output")
-    node = Filter(*op.head, frozenset(range(-count, 0)), compares="max" in op.kind)
+    node = Filter(*_values_only(op), frozenset(range(-count, 0)), compares="max" in op.kind)
     is_diluted = given.get("count_include_pad") and np.any(op.setting("padding"))
     if is_diluted or given.get("divisor_override"):
         node.no_shift = carriers.COUNTS_PADDING
@@ -134,11 +141,41 @@ def _pool(op: Op) -> Node:
 
 
 def _reduce(op: Op) -> Node:
-    op.precision  # noqa: B018 - a mean may also change the type
-    axes = frozenset(map(op.from_end, op.arguments.get("dim") or range(op.rank)))
+    if op.arguments.get("dtype") or "other" in op.arguments:
+        raise NoRule
+    listed = op.arguments.get("dim")
+    axes = frozenset(
+        map(op.from_end, [listed] if isinstance(listed, int) else listed or range(op.rank))
+    )
+    head, compares = _values_only(op), op.kind not in ("mean", "select")
     if op.arguments.get("keepdim"):
-        return Filter(*op.head, axes, op.kind != "mean")
-    return carriers.Reduction(*op.head, axes, op.kind != "mean", rank=op.rank)
+        return Filter(*head, axes, compares)
+    return carriers.Reduction(*head, axes, compares, rank=op.rank)
+
+
+def _recurrent(op: Op) -> Node:
+    """The input weights of the first layer's gates and directions are one matrix."""
+    if "input" not in op.arguments:
+        raise NoRule("whose input is packed")
+    weights, biases = (
+        [op.constant(op.arguments["params"][at], "weight") for at in places]
+        for places in input_parameters(op.arguments)
+    )
+    matrix = np.concatenate([to_numpy(weight) for weight in weights])
+    bias = np.concatenate([op.floats(b, "bias") for b in biases]) if biases else ZERO
+    weight, precision = Weight(lambda: matrix, matrix.shape), PRECISIONS[matrix.dtype.name]
+    layer = Linear(*op.head, weight, precision, -1, Folded(bias))
+    layer.no_output_change = "whose output is not linear"
+    layer.no_bias = None if biases else "which has no bias"
+    return layer
+
+
+def input_parameters(given: dict[str, Any]) -> tuple[range, range]:
+    """Where a recurrent layer's list of parameters has its input weights, and their biases."""
+    directions = 2 if given["bidirectional"] else 1
+    step = len(given["params"]) // (given["num_layers"] * directions)
+    end = step * directions
+    return range(0, end, step), range(2, end, step) if given["has_biases"] else range(0)
 
 
 def _upsample(op: Op) -> Node:
@@ -200,13 +237,15 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "layer_norm group_norm rms_norm native_layer_norm native_group_norm": _run_time_norm,
     "add sub rsub mul div": _arithmetic,
     "linear": _linear,
+    "lstm gru rnn_tanh rnn_relu": _recurrent,
     "convolution conv1d conv2d conv3d": _convolution,
     "conv_transpose1d conv_transpose2d conv_transpose3d": _convolution,
     "alias clone contiguous detach to type_as dropout feature_dropout": _copy,
     "relu leaky_relu prelu": _relu,
     "avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d": _pool,
     "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": _pool,
-    "mean amax amin": _reduce,
+    "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d": _pool,
+    "mean amax amin max min select": _reduce,
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _upsample,
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d": _upsample,
     "pad constant_pad_nd": _pad,

@@ -126,6 +126,8 @@ class WriteBack:
         path, given = module_path(layer.sources[0]), arguments(layer.sources[0])
         if clause := self._call_obstacle(path):
             return clause
+        if layer.no_output_change:
+            return f"which is recurrent, and must stay {_BECAUSE}"
         for role in ("weight", "bias"):
             operand = given[role]
             if operand is not None and not (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, fx
@@ -18,7 +19,7 @@ from bnfold.torch_model.aliasing import Memory
 from bnfold.torch_model.arrays import like
 from bnfold.torch_model.context import Scope, arguments
 from bnfold.torch_model.preparing import typical_tensor
-from bnfold.torch_model.rules import NORM_PARAMETERS
+from bnfold.torch_model.rules import NORM_PARAMETERS, input_parameters
 
 aten = torch.ops.aten
 
@@ -72,6 +73,8 @@ class _Writer:
 
     def _build(self, node: Node) -> fx.Node:
         x = self._nodes[node.inputs[0]]
+        if isinstance(node, Linear) and node.no_output_change:
+            return self._update_recurrent(node)
         if isinstance(node, Linear):
             return self._update_layer(node) if node.sources else self._convolution(node, x)
         if isinstance(node, Sum):
@@ -112,6 +115,17 @@ class _Writer:
             self._store(layer, "bias", bias) if has_bias else None,
         )
         node.args = (x, *stored, *rest)
+        return node
+
+    def _update_recurrent(self, layer: Linear) -> fx.Node:
+        (node,) = layer.sources
+        parameters = list(arguments(node)["params"])
+        folded = layer.folded_weight(), layer.folded_bias()
+        for places, values in zip(input_parameters(arguments(node)), folded, strict=True):
+            for at, part in zip(places, np.split(values, len(places) or 1), strict=False):
+                tensor = like(part, self._program.evaluate(parameters[at]))
+                parameters[at] = self._store(layer, f"input_{at}", tensor)
+        node.update_arg(2, parameters)
         return node
 
     def _convolution(self, layer: Linear, x: fx.Node) -> fx.Node:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from bnfold.report import Check, Comparison, Verdict
-from bnfold.verification.evidence import Finding, Tolerance
-from bnfold.verification.generated import KINDS, Kind, generate
+from bnfold.verification.evidence import NOISY, Finding, Tolerance
+from bnfold.verification.generated import INTEGER_KINDS, KINDS, LOUD, Kind, generate
 from bnfold.verification.samples import Sample
 from bnfold.verification.sizes import first_choices, second_choices
 from bnfold.verification.subject import CannotRun, Shapes, Subject, Tensors, coarsest, format_shape
@@ -25,6 +26,10 @@ class Folds:
     checkpoints: Sequence[str] = ()
     # Every difference between the models shows in one of them.
     are_covered: bool = True
+    # Then only the outputs link the checkpoints to the reference, so they must be steady.
+    is_export: bool = False
+    # Shapes at which the candidate is likeliest to be wrong.
+    risky_shapes: Sequence[Shapes] = ()
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class _Checker:
         self._closest: dict[str, Comparison] = {}
         # Why no input so far says anything about a tensor. None once one does.
         self._doubts: dict[str, str | None] = {}
+        self._idle: dict[str, frozenset[int]] = {}
         self._notes: list[str] = []
 
     def run(self) -> Check:
@@ -57,9 +63,12 @@ class _Checker:
         try:
             self._trials = self._open()
             for sample in self._plan.samples:
-                self._try(sample.label, sample.feed)
+                self._try_sample(sample)
             if not self._plan.samples:
                 self._try_generated()
+            for shapes in self._plan.folds.risky_shapes if self._plan.folds else ():
+                with suppress(CannotRun):
+                    self._first_that_runs([shapes], KINDS[0])
         except CannotRun as error:
             return self._verdict("undecided", str(error))
         except Mismatch as mismatch:
@@ -95,14 +104,33 @@ class _Checker:
         # Given shapes may be all that someone else's candidate was made for.
         if not more and (not given or self._plan.folds):
             self._try_second_shape(first)
+        # A live output may still hide a branch that a flag selects, or a clipped range.
+        required = (
+            list(INTEGER_KINDS)
+            if any(spec.dtype.kind in "ib" for spec in specs) and not example
+            else []
+        )
+        has_room = self._reference.precision in ("float32", "float64") and self._plan.atol is None
+        if has_room and not self._plan.folds:
+            required.append(LOUD)
         for kind in KINDS:
-            if self._is_settled():
-                break
-            if _label(kind.name, first) not in self._labels:
-                try:
+            is_new = _label(kind.name, first) not in self._labels
+            is_tried = any(label.startswith(kind.name) for label in self._labels)
+            if (kind in required and not is_tried) or (is_new and not self._is_settled()):
+                with suppress(CannotRun):
                     self._try(kind.name, generate(specs, first, kind, example))
-                except CannotRun:
-                    continue
+
+    def _try_sample(self, sample: Sample) -> None:
+        try:
+            self._try(sample.label, sample.feed)
+        except CannotRun as error:
+            if not sample.resized:
+                raise
+            # A picture's own size may be one that the model cannot take.
+            for shapes in first_choices(self._reference.inputs, {}):
+                with suppress(CannotRun):
+                    return self._try(sample.label, sample.resized(*shapes.values()))
+            raise CannotRun(f"{error}; --shape sets the size of pictures") from error
 
     def _try_second_shape(self, first: Shapes) -> None:
         choices = list(second_choices(self._reference.inputs, first))
@@ -150,10 +178,17 @@ class _Checker:
                 self._closest[name] = new
             if self._doubts.get(name, "") is not None:
                 self._doubts[name] = finding.doubt
+            if new.role == "output":
+                self._idle[name] = (
+                    self._idle.get(name, finding.idle_channels) & finding.idle_channels
+                )
 
     def _is_settled(self) -> bool:
         exempt = self._reference.constant_outputs
-        return not any(doubt for name, doubt in self._doubts.items() if name not in exempt)
+        open_names = {name for name, doubt in self._doubts.items() if doubt}
+        if not (self._plan.folds and self._plan.folds.are_covered):
+            open_names |= {name for name, channels in self._idle.items() if channels}
+        return open_names <= exempt
 
     def _remaining_doubt(self) -> str | None:
         doubts, folds = self._doubts, self._plan.folds
@@ -169,10 +204,14 @@ class _Checker:
         ]
         # A class or a count is a coarse view of numbers that the other outputs show in full.
         if set(outputs) - set(unproven) - self._reference.constant_outputs:
-            unproven = [name for name in unproven if name not in self._trials.integer_outputs]
+            coarse = [name for name in unproven if name in self._trials.integer_outputs]
+            self._notes += [f"output {name} {doubts[name]} on every input tried" for name in coarse]
+            unproven = [name for name in unproven if name not in coarse]
         if not unproven:
             return None
         doubt = f"output {unproven[0]} {doubts[unproven[0]]}"
+        if folds and folds.is_export and any(doubts[name] == NOISY for name in unproven):
+            return doubt
         if folds and folds.are_covered and not any(doubts.get(n, "") for n in folds.checkpoints):
             self._notes.append(f"{doubt}, but every fold was checked where it happened")
             return None

@@ -27,7 +27,10 @@ _BY_TYPE = {
 _SATURATION = 1e-3
 # One integer in this many may differ, as ties in an ArgMax do.
 _TIE_RATE = 10_000
+# Two tensors that differ in under this share of their values may have been rounded to steps.
+_FEW = 0.01
 
+NOISY = "moves too far under rounding alone"
 Role = Literal["output", "logits", "inner"]
 
 
@@ -49,6 +52,8 @@ class Finding:
     difference: str | None
     # Why this input says nothing about the tensor, if so.
     doubt: str | None
+    # The channels that did not respond to it.
+    idle_channels: frozenset[int] = frozenset()
 
 
 class Evidence:
@@ -79,6 +84,12 @@ class Evidence:
         if not self._is_float and nudged is not None and nudged.shape == self._original.shape:
             self._flips = max(self._flips, int((nudged != self._original).sum()))
 
+    def differs_in_few(self, other: Tensor | None) -> bool:
+        own = self._original
+        if other is None or other.shape != own.shape:
+            return False
+        return bool((other != own).sum() <= max(1, _FEW * own.size) < own.size)
+
     def judge(self, other: Tensor | None) -> Finding:
         if mismatch := self._structural_mismatch(other):
             inf = float("inf")
@@ -106,7 +117,7 @@ class Evidence:
         allowed = NOISE_MULTIPLE * self._flips + own.size // _TIE_RATE
         doubt = None
         if allowed > _BY_TYPE["float32"][1] * own.size:
-            doubt = "moves too far under rounding alone"
+            doubt = NOISY
         elif not (self._response.any() or self._reshapes or (own != own.flat[:1]).any()):
             doubt = "does not respond to the input"
         error = float(self._distance(other).max())
@@ -133,7 +144,9 @@ class Evidence:
         if error > limit:
             where = "" if channel is None else f" in channel {channel}"
             difference = f"differs by {error:.1e}{where}, over its limit of {limit:.1e}"
-        return Finding(comparison, difference, doubt)
+        channels = self._value.shape[self._axes[0]] if self._axes and self._value.size else 0
+        idle = np.flatnonzero(self._response[:channels] == 0).tolist()
+        return Finding(comparison, difference, doubt, frozenset(idle))
 
     def _limits(self, peaks: Tensor) -> Tensor:
         settings, noise = self._tolerance, self._noise
@@ -167,7 +180,7 @@ class Evidence:
         tolerance, ceiling = _BY_TYPE[self._tolerance.precision]
         noise = NOISE_MULTIPLE * float(self._noise.max())
         if noise > ceiling * peak and not self._tolerance.is_overridden:
-            return "moves too far under rounding alone"
+            return NOISY
         if self._is_squashed() and peak:
             size = np.abs(self._value)
             between = (size > _SATURATION * max(peak, 0.1)) & (size < 1 - _SATURATION)

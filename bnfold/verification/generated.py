@@ -90,15 +90,18 @@ def _blocks(rng: Generator, width: int, height: int) -> Image.Image:
     return canvas
 
 
+LOUD = Kind("loud noise", _normal, 0, 30)
 KINDS = (
     Kind("signed noise", _normal, 0, 1),
     Kind("text in [-1, 1]", _picture(_text), -1, 1, 10),
     Kind("smooth picture in [0, 1]", _picture(_clouds), 0, 1, 100),
-    Kind("standardized shapes", _picture(_blocks), -2.1, 2.6),
+    Kind("standardized shapes", _picture(_blocks), -2.1, 2.6, 1000),
     Kind("faint noise", _normal, 0, 0.05),
     Kind("shapes in [0, 255]", _picture(_blocks), 0, 255, 256),
-    Kind("loud noise", _normal, 0, 30),
+    LOUD,
 )
+# These have ever wider integers.
+INTEGER_KINDS = KINDS[:4]
 
 
 def generate(
@@ -116,19 +119,30 @@ def generate(
             )
         if is_float(spec.dtype):
             values = kind.low + (kind.high - kind.low) * kind.pattern(rng, shape)
-        elif example:
-            # Only the user knows which ids and masks are valid.
-            values = np.resize(example[spec.name], shape)
         elif spec.dtype == np.uint8:
             values = np.clip(kind.pattern(rng, shape) * 255, 0, 255)
+        elif example:
+            values = _like(example[spec.name], shape, rng)
         elif spec.dtype.kind in "iub":
-            is_count = math.prod(shape) <= 2 and kind.integer_limit == 2
-            limit = 2 if spec.dtype == bool else kind.integer_limit
-            values = rng.integers(int(is_count), limit, shape)
+            values = _integers(2 if spec.dtype == bool else kind.integer_limit, shape, kind, rng)
         else:
             raise CannotRun(f"no values can be generated for input {spec.name}; pass --inputs")
         feed[spec.name] = np.asarray(values).astype(spec.dtype)
     return feed
+
+
+def _like(example: Tensor, shape: tuple[int, ...], rng: Generator) -> Tensor:
+    """Only the user knows which ids and masks are valid, unless the example is a blank."""
+    if np.unique(example).size > 1 or example.dtype.kind not in "iub":
+        return np.resize(example, shape)
+    return rng.integers(0, int(example.max(initial=1)) + 1, shape)
+
+
+def _integers(limit: int, shape: tuple[int, ...], kind: Kind, rng: Generator) -> Tensor:
+    if math.prod(shape) > 2:
+        return rng.integers(0, limit, shape)
+    # A flag or a count is too few draws to leave to chance: it goes 1, 0, 3, 2 and so on.
+    return np.full(shape, (KINDS.index(kind) ^ 1) % limit)
 
 
 def nudged(feed: Tensors, step: float, round_: int) -> Tensors:

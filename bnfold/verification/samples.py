@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ _PICTURE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 class Sample:
     label: str
     feed: Tensors
+    # The same picture in another shape, unless the user has chosen one.
+    resized: Callable[[tuple[int, ...]], Tensors] | None = None
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,10 @@ def _is_positional(arrays: Mapping[str, Any]) -> bool:
 
 
 def _read_file(path: Path, specs: list[InputSpec], pictures: Pictures) -> Sample:
+    is_picture = path.suffix.lower() in _picture_suffixes()
     with naming(path):
         try:
-            if path.suffix.lower() in _picture_suffixes():
+            if is_picture:
                 arrays: Any = _picture(path, specs, pictures)
             elif path.suffix.lower() == ".pb":
                 arrays = _test_data([path], specs)
@@ -89,7 +92,12 @@ def _read_file(path: Path, specs: list[InputSpec], pictures: Pictures) -> Sample
             raise InputError(
                 f"this is no array file or picture that can be read: {cause}"
             ) from error
-        return Sample(path.name, _matched(arrays, specs))
+        sample = Sample(path.name, _matched(arrays, specs))
+
+    def resized(shape: tuple[int, ...]) -> Tensors:
+        return _read_file(path, specs, replace(pictures, shape=shape)).feed
+
+    return replace(sample, resized=resized) if is_picture and not pictures.shape else sample
 
 
 def _picture_suffixes() -> set[str]:

@@ -14,6 +14,9 @@ from bnfold.verification.subject import CannotRun, Run, Subject, Tensors, epsilo
 # One sample of the noise can be small by luck, so a suspect tensor gets more. In units of the
 # last place:
 _NUDGES = (1, 1, 1, 1, 2, 2, 2, 2)
+_TIE_NUDGE = 16
+# A masked logit may be -1e4, -1e9 or -inf, and comes to the same.
+_LOWEST_LOGIT = -1e3
 
 
 class Mismatch(Exception):
@@ -55,8 +58,22 @@ class Trial:
             findings |= {name: self._evidence[name].judge(results.get(name)) for name in suspects}
             suspects = [name for name in suspects if findings[name].difference]
             if not suspects or self._rounds == len(_NUDGES):
-                return findings
+                return findings | self._judge_ties(results, suspects)
             self._measure_noise()
+
+    def _judge_ties(self, results: Tensors, suspects: list[str]) -> dict[str, Finding]:
+        """After Round or ArgMax, a value near a tie jumps by a whole step or not at all."""
+        stepped = {
+            n: self._evidence[n]
+            for n in suspects
+            if self._evidence[n].differs_in_few(results.get(n))
+        }
+        for round_ in range(len(_NUDGES) if stepped else 0):
+            nearby = self._run_or_nothing(nudged(self._feed, _TIE_NUDGE * self._step, round_))
+            for name, evidence in stepped.items():
+                if evidence.differs_in_few(nearby.get(name)):
+                    evidence.add_noise(nearby[name])
+        return {name: evidence.judge(results[name]) for name, evidence in stepped.items()}
 
     def _measure_noise(self) -> None:
         feed = nudged(self._feed, _NUDGES[self._rounds] * self._step, self._rounds)
@@ -140,7 +157,8 @@ class Trials:
                 values = results[logits.name]
                 if logits.op == "Softmax" and values.size:
                     # Softmax ignores a shift that all classes share.
-                    values = values - values.max(logits.axis, keepdims=True)
+                    shifted = values - values.max(logits.axis, keepdims=True)
+                    values = np.maximum(shifted, values.dtype.type(_LOWEST_LOGIT))
                 results[self.logits_of(name)] = values.reshape(results[name].shape)
             return {name: value for name, value in results.items() if name not in unwanted}
 

@@ -114,6 +114,7 @@ FOLDS = {
         n.Reshape(n.bn(n.input("n", 4, 3)), [-1, 12]), n.weight(12, 2)
     ),
     "squeeze": lambda n: n.bn(n.Squeeze(n.Dropout(n.Unsqueeze(n.Identity(stream(n)), [2])), [2])),
+    "cast and gather": lambda n: n.bn(n.Gather(n.Cast(stream(n), to=1), np.array(2), axis=2)),
     "gate": lambda n: n.conv(n.Mul(n.Div(n.image(), np.array(6.0)), n.Sigmoid(n.image()))),
     "other reader compensates": lambda n: [n.bn(y := stream(n)), n.pointwise(y)],
     "two readers ahead": lambda n: [

@@ -392,3 +392,62 @@ def test_a_bad_example_is_named(example, message):
 def test_keep_takes_module_paths(keep_class):
     model = trained(nn.Sequential(nn.Sequential(conv(), bn()), nn.Tanh(), conv(), bn()))
     assert kept(fold(model, keep="0", keep_class=keep_class)) == {"0.1": "--keep names it"}
+
+
+def streaming(m, x):
+    y = m.bn(m.conv(x)) + 0.5 * m.state
+    m.state.copy_(y)
+    return y
+
+
+@both_modes
+def test_state_that_forward_changes_is_handed_on_as_it_was(keep_class):
+    model = trained(of(streaming))
+    model.register_buffer("state", torch.zeros(2, 4, 8, 8))
+    folded = bnfold.fold(model, image(), keep_class=keep_class).model
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(folded(image()), model(image()))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_absorbs_at_its_input(kind):
+    rnn = kind(4, 3, num_layers=2, bidirectional=True, batch_first=True)
+    model = Custom(lambda m, x: m.rnn(m.bn(x).transpose(1, 2))[0], rnn=rnn, bn=nn.BatchNorm1d(4))
+    x = torch.randn(2, 4, 5)
+    assert not kept(fold(trained(model), x))
+    assert "recurrent" in kept(fold(model, x, keep_class=True))["bn"]
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda y: y[:, :, 0, 1], lambda y: y.max(2)[0], lambda y: F.adaptive_max_pool2d(y, 1)[..., 0]],
+)
+def test_picking_values_carries_a_positive_scale(pick):
+    model = trained(Custom(lambda m, x: m.bn(pick(m.conv(x))), conv=conv(), bn=nn.BatchNorm1d(4)))
+    model.bn.weight.data.abs_()
+    assert not kept(fold(model))
+
+
+def test_keep_class_warns_of_sizes_that_take_another_path():
+    model = trained(of(lambda m, x: m.bn(m.conv(x)) if x.shape[-1] < 12 else m.conv(x)))
+    assert "such as 2x4x8x12" in bnfold.fold(model, image(), keep_class=True).report.warnings[0]
+
+
+@pytest.mark.parametrize("blank", [torch.zeros, torch.ones])
+def test_a_blank_integer_example_is_enough(blank):
+    model = trained(nn.Sequential(nn.Embedding(5, 3), nn.Conv1d(6, 4, 1), nn.BatchNorm1d(4)))
+    assert bnfold.fold(model, blank(1, 6, dtype=torch.long)).report.check
+
+
+def test_a_random_model_keeps_a_dynamic_batch():
+    model = trained(of(lambda m, x: m.bn(m.conv(x)) + torch.rand(1)))
+    assert not bnfold.fold(model, image(1)).report.warnings
+
+
+def test_what_cannot_be_folded_or_pickled_says_so(pair):
+    for model in nn.LazyConv2d(4, 1), conv(device="meta"):
+        with pytest.raises(bnfold.BnfoldError, match="weight has no values"):
+            bnfold.fold(model, image())
+    with pytest.raises(bnfold.BnfoldError, match=r"model\.pt2"):
+        torch.save(pair[1].model, io.BytesIO())

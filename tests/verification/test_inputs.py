@@ -10,7 +10,7 @@ import bnfold
 from bnfold.verification.samples import Pictures, read_samples
 from bnfold.verification.sizes import parse_shape
 from bnfold.verification.subject import InputSpec
-from tests.nets import block
+from tests.nets import block, build
 
 FLOAT = np.dtype(np.float32)
 A, B = np.arange(6.0).reshape(2, 3), np.array([4, 5])
@@ -32,8 +32,14 @@ def test_what_is_no_shape(text):
 
 
 def test_shapes_in_the_api():
-    for shape in "5x4x8x8", (5, 4, 8, 8), {"x": [5, 4, 8, 8]}, ["x=5x4x8x8"]:
-        assert bnfold.verify(block(), block(), shape=shape).inputs == ("signed noise 5x4x8x8",)
+    for shape in (
+        "5x4x8x8",
+        (5, 4, 8, 8),
+        np.array([5, 4, 8, 8]),
+        {"x": [5, 4, 8, 8]},
+        ["x=5x4x8x8"],
+    ):
+        assert bnfold.verify(block(), block(), shape=shape).inputs[0] == "signed noise 5x4x8x8"
     for shape, message in (
         ("z=1x4x8x8", "no input 'z'"),
         ("1x3x8x8", r"takes \?x4x8x8, not 1x3x8x8"),
@@ -100,3 +106,9 @@ def test_bad_inputs_are_named(cli, name, write, cause):
     assert message.startswith(f"error: {name}: ")
     assert cause in message
     assert not Path("m.folded.onnx").exists()
+
+
+def test_a_picture_is_resized_if_its_own_size_does_not_run(tmp_path):
+    Image.effect_noise((101, 75), 50).save(tmp_path / "a.png")
+    model = build(lambda n: n.SpaceToDepth(n.input("n", 3, "h", "w"), blocksize=2))
+    assert bnfold.verify(model, model, tmp_path).inputs == ("a.png 1x3x224x224",)

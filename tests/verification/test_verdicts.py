@@ -80,8 +80,8 @@ def test_other_value_ranges_are_tried_until_the_model_is_live():
     model = build(lambda n: n.Relu(n.Sub(n.image(), np.array(150.0))))
     check = bnfold.verify(model, model)
     assert check
-    assert check.inputs[-1].startswith("shapes in [0, 255]")
-    assert len(bnfold.verify(block(), block()).inputs) == 2
+    assert "shapes in [0, 255] 1x4x8x8" in check.inputs
+    assert len(bnfold.fold(block()).report.check.inputs) == 2
     assert bnfold.verify(model, model, np.ones((1, 4, 8, 8))).verdict == "undecided"
 
 
@@ -249,3 +249,55 @@ def test_assert_equivalent_says_what_the_command_says():
         AssertionError, match=r"(?s)different: .* channel .* largest error .* ran on CPU"
     ):
         assert_equivalent(block(), wrong)
+
+
+def flagged(n, factor):
+    return n.Where(n.input(dtype=bool), x := n.image(), n.Mul(x, np.array(factor)))
+
+
+def embedded(n, factor):
+    table = n.weight(1000, 4)
+    table[500:] *= factor
+    return n.Gather(table, n.input(1, 16, dtype=np.int64))
+
+
+def half_dead(n, factor):
+    late = n.Relu(n.Sub(n.Mul(x := n.image(), np.array(factor)), np.array(150.0)))
+    return n.Concat(x, late, axis=1)
+
+
+def clipped(n, factor):
+    return n.Clip(n.image(), np.array(0.0), np.array(6 * factor))
+
+
+@pytest.mark.parametrize("make", [flagged, embedded, half_dead, clipped])
+def test_a_live_output_does_not_end_the_search_too_soon(make):
+    right, wrong = (build(lambda n, factor=factor: make(n, factor)) for factor in (1.0, 2.0))
+    assert bnfold.verify(right, right)
+    assert bnfold.verify(right, wrong).verdict == "different"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_ties_of_a_final_round_are_no_difference(seed):
+    def make(n):
+        return n.Round(n.Mul(n.Tanh(n.bn(n.conv(n.input(1, 4, 64, 64)))), np.array(255.0)))
+
+    model = build(make, seed=seed)
+    assert bnfold.fold(model).report.check
+    assert bnfold.verify(model, build(make, seed=seed + 1)).verdict == "different"
+
+
+def test_masks_of_different_depth_are_the_same_to_a_softmax():
+    def masked(depth):
+        return build(lambda n: n.Softmax(n.Add(n.input(2, 3), np.array([0, 0, depth]))))
+
+    assert bnfold.verify(masked(-1e4), masked(-1e9))
+
+
+def test_plain_and_complex_outputs_of_modules_are_compared():
+    def returning(label, turn=1j):
+        return modules.Custom(lambda m, x: (x + turn * x, label, 0.5))
+
+    assert bnfold.verify(returning("cat"), returning("cat"), modules.image())
+    for other in returning("dog"), returning("cat", 2j):
+        assert bnfold.verify(returning("cat"), other, modules.image()).verdict == "different"
