@@ -43,20 +43,19 @@ def planted(model: Model, fault: str) -> list[object]:
     original, x = onnx.load(model.path), model.live_input()
     feed = {original.graph.input[0].name: x}
     (want,) = run(original, feed)
-    counts: Counter[str] = Counter()
+    large: Counter[str] = Counter()
+    small: Counter[str] = Counter()
     for copy in faulty_copies(original, fault):
-        counts["copies"] += 1
-        if np.abs(run(copy, feed)[0] - want).max() > 1e-3 * np.ptp(want):
-            counts["matter"] += 1
-            counts["generated"] += bnfold.verify(original, copy).verdict == "different"
-            counts["given"] += bnfold.verify(original, copy, x).verdict == "different"
-        else:
-            counts["small"] += bnfold.verify(original, copy).verdict == "different"
-    return [
-        model.name,
-        fault,
-        *(counts[key] for key in ("copies", "matter", "generated", "given", "small")),
-    ]
+        is_large = np.abs(run(copy, feed)[0] - want).max() > 1e-3 * np.ptp(want)
+        verdicts = dict.fromkeys(
+            bnfold.verify(original, copy, given).verdict for given in (None, x)
+        )
+        (large if is_large else small)[" then ".join(verdicts)] += 1
+    return [model.name, fault, _tally(large), _tally(small)]
+
+
+def _tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()) or "none"
 
 
 def false_alarms(tool: str) -> list[object]:
@@ -68,20 +67,12 @@ def false_alarms(tool: str) -> list[object]:
                 raise RuntimeError(f"{tool} failed on {model.name}")
             generated[bnfold.verify(model.path, folded).verdict] += 1
             given[bnfold.verify(model.path, folded, model.live_input()).verdict] += 1
-    return [tool, *(", ".join(f"{n} {v}" for v, n in c.items()) for c in (generated, given))]
+    return [tool, _tally(generated), _tally(given)]
 
 
 def main() -> None:
     print_table(
-        [
-            "Model",
-            "Fault",
-            "Copies",
-            "Over 1e-3",
-            "Found, generated",
-            "Found, `--inputs`",
-            "Smaller, found",
-        ],
+        ["Model", "Fault", "Output moves by over 1e-3", "By less"],
         (planted(BY_NAME[name], fault) for name in ("ocr3_det", "ocr_cls") for fault in FAULTS),
     )
     print_table(

@@ -51,12 +51,16 @@ class Trial:
         }
         self._measure_noise()
 
+    def glance(self, results: Tensors, names: Sequence[str]) -> dict[str, Finding]:
+        """Judge by the noise that has been measured so far."""
+        return {n: self._evidence[n].judge(results.get(n)) for n in names if n in self._evidence}
+
     def judge(self, results: Tensors, names: Sequence[str]) -> dict[str, Finding]:
         findings: dict[str, Finding] = {}
-        suspects = [name for name in names if name in self._evidence]
+        suspects = list(names)
         while True:
-            findings |= {name: self._evidence[name].judge(results.get(name)) for name in suspects}
-            suspects = [name for name in suspects if findings[name].difference]
+            findings |= (latest := self.glance(results, suspects))
+            suspects = [name for name, finding in latest.items() if finding.difference]
             if not suspects or self._rounds == len(_NUDGES):
                 return findings | self._judge_ties(results, suspects)
             self._measure_noise()
@@ -203,7 +207,7 @@ class Trials:
         try:
             roles: dict[str, Role] = dict.fromkeys(shared, "inner")
             trial = Trial(self._reference.open(shared), label, feed, roles, self._tolerance)
-            findings = trial.judge(self._candidate.open(shared)(feed), shared) if shared else {}
+            findings = trial.glance(self._candidate.open(shared)(feed), shared) if shared else {}
         except CannotRun:
             return None
         wrong = wrong.removeprefix(self.logits_of(""))
