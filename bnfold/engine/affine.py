@@ -57,7 +57,9 @@ class Map:
     @property
     def axes(self) -> set[int]:
         axes = varying_axes(self.scale) | varying_axes(self.shift)
-        return axes | {self.statistics.axis} if self.statistics else axes
+        if known := self.statistics:
+            axes |= {known.axis} | varying_axes(known.mean) | varying_axes(known.spread)
+        return axes
 
     @property
     def input_size(self) -> Array:

@@ -244,6 +244,11 @@ def test_a_chain_that_cannot_go_leaves_the_fewest_nodes():
     assert [layer.status for layer in result.report.arithmetic] == ["folded"] * 4
 
 
+def test_a_zero_gamma_does_not_hide_that_a_chain_changes_axis():
+    model = build(lambda n: n.bn(n.Mul(n.image(), n.signed(8)), gamma=0))
+    assert ops(fold(model, verify=False).model)["BatchNormalization"] <= 1
+
+
 def test_a_fold_may_not_add_nodes():
     def make(n):
         y = n.Transpose(n.bn(n.input("n", 4, 5)), perm=[0, 2, 1])
