@@ -16,7 +16,7 @@ from benchmarks.tools import COMMANDS, print_table, run_tool
 from bnfold.onnx_model.model import point_to
 from tests.nets import Net
 
-_TURNS = 5
+_TURNS = 3
 
 
 def side_by_side(folder: Path) -> None:

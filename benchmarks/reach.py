@@ -19,7 +19,7 @@ from bnfold.verification.timing import time_in_turns
 TOOLS = ["bnfold --no-verify", "onnxslim", "onnxsim", "onnxscript", "onnxruntime"]
 COLUMNS = ["original", "bnfold", *TOOLS[1:]]
 PLOT = Path("docs/img/reach.svg")
-_SECONDS_PER_MODEL = 12
+_SECONDS_PER_MODEL = 5
 
 
 @dataclass
