@@ -27,6 +27,8 @@ class Barriers(dict[Value, Barrier]):
     """
 
     def learn(self, barrier: Barrier) -> None:
+        # It may be known from before a fold joined it to a stream, so look at it afresh.
+        self.pop(barrier.value, None)
         pending = [barrier.value]
         while pending:
             value = pending.pop()

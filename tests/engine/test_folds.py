@@ -5,6 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import bnfold
+from bnfold.engine.carriers import Sum
 from tests.nets import Net, build, fold, ops, reasons
 
 POSITIVE = [0.6, 1.7, 0.9, 1.3]
@@ -214,6 +215,18 @@ def test_stays_untouched_with_its_reason(make, reason):
 
 def test_a_stream_takes_the_scale_of_one_signed_batch_norm():
     assert len(reasons(fold(build(lambda n: preactivated(n, 1.5 - 3 * np.eye(4)))))) == 3
+
+
+def test_the_search_grows_linearly_with_a_blocked_stream(monkeypatch):
+    visits, remedies = [], Sum.remedies
+    monkeypatch.setattr(Sum, "remedies", lambda *given: visits.append(1) or remedies(*given))
+
+    def count(blocks):
+        visits.clear()
+        bnfold.fold(build(lambda n: preactivated(n, n.signed(blocks, 4))), verify=False)
+        return len(visits)
+
+    assert count(200) < 5 * count(50)
 
 
 def test_a_deep_stream_meets_no_recursion_limit():
