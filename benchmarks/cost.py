@@ -93,7 +93,9 @@ def large(folder: Path, layers: int = 40, width: int = 4096) -> None:
             point_to(weight, "large.data", data.tell())
             (net.rng.standard_normal((width, width), np.float32) / width**0.5).tofile(data)
             net.initializers.append(weight)
-            x = net.Tanh(net.bn(net.Gemm(x, weight.name, transB=1), width))
+            # A residual stream keeps forty layers from amplifying rounding errors.
+            y = net.bn(net.Gemm(x, weight.name, transB=1), width, gamma=net.signed(width) / 4)
+            x = net.Add(x, net.Sin(y))
     onnx.save(net.model(x), folder / "large.onnx")
 
     def row(tool: str) -> list[str]:
