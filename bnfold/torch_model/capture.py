@@ -125,7 +125,7 @@ def _simple_sizes_only(flat: Flat) -> Iterator[None]:
     def watch(module: nn.Module, args: tuple[Any, ...]) -> None:
         sizes: list[Any] = [size for x in args if isinstance(x, Tensor) for size in x.shape]
         if symbolic := [size for size in sizes if isinstance(size, torch.SymInt)]:
-            guards = symbolic[0].node.shape_env.guards
+            guards = getattr(symbolic[0].node.shape_env, "guards", [])
             lengths.extend(len(str(guard.expr)) for guard in guards[len(lengths) :])
             if sum(lengths) > _MAX_GUARD_CHARACTERS:
                 raise InputError("its conditions on dynamic sizes are too intricate")
