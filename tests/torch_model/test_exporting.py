@@ -6,7 +6,7 @@ from torch import nn
 import bnfold
 from tests.modules import Custom, bn, conv, image, network, trained
 from tests.nets import ops, run
-from tests.torch_model.test_folding import NORMS, Rich
+from tests.torch_model.examples import NORMS, Rich
 
 
 @pytest.fixture

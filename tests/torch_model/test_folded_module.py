@@ -1,0 +1,100 @@
+"""How the module that a fold returns behaves."""
+
+import copy
+import io
+
+import pytest
+import timm.layers
+import torch
+from torch import nn
+
+import bnfold
+from tests.modules import bn, conv, fold, image, trained
+from tests.torch_model.examples import WithTanh, both_modes, of
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.double])
+def test_dtype_and_memory_format_are_the_originals(dtype, keep_class):
+    model = trained(nn.Sequential(conv(), bn())).to(dtype, memory_format=torch.channels_last)
+    result = fold(model, image().to(dtype), tolerance=0.1, keep_class=keep_class)
+    weight, bias = sorted(result.model.parameters(), key=torch.numel, reverse=True)
+    assert (weight.dtype, bias.dtype) == (dtype, dtype)
+    assert weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_keep_class_gives_the_users_class_which_pickles():
+    model = trained(
+        nn.Sequential(conv(), bn(), conv(), timm.layers.BatchNormAct2d(4), conv(), WithTanh(4))
+    )
+    folded = fold(model, keep_class=True).model
+    assert (type(folded), type(folded[1]), type(folded[3].act)) == (
+        nn.Sequential,
+        nn.Identity,
+        nn.ReLU,
+    )
+    torch.save(folded, stream := io.BytesIO())
+    reloaded = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+    torch.testing.assert_close(reloaded(image()), model(image()))
+
+
+@pytest.fixture(scope="module")
+def pair():
+    def forward(m, x):
+        return m.bn(m.conv(x.to(m.bn.weight.dtype))) + torch.ones(
+            x.shape[-1], dtype=x.dtype, device=x.device
+        )
+
+    model = trained(of(forward))
+    return model, bnfold.fold(model, image(batch=1))
+
+
+def test_batch_and_size_are_dynamic_from_a_batch_of_one(pair):
+    model, result = pair
+    for x in image(1), image(3, 11):
+        torch.testing.assert_close(result.model(x), model(x))
+    torch.testing.assert_close(result.model(x=image()), model(image()))
+
+
+def test_the_result_behaves_like_a_module(pair):
+    model, result = pair
+    outer = copy.deepcopy(nn.Sequential(result.model)).train().eval().to(torch.double)
+    outer.load_state_dict(outer.state_dict())
+    torch.testing.assert_close(
+        outer(image().double()), model(image()).double(), rtol=1e-4, atol=1e-4
+    )
+    assert outer.to("meta")(image().double().to("meta")).is_meta
+    compiled = torch.compile(nn.Sequential(result.model), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(image()), model(image()))
+    assert bnfold.fold(result.model, image()).report.layers == ()
+
+
+def test_the_result_saves_as_pt2_and_as_onnx(pair, tmp_path):
+    model, result = pair
+    result.save(tmp_path / "m.pt2")
+    loaded = torch.export.load(tmp_path / "m.pt2").module()
+    for x in image(1), image(3, 11):
+        torch.testing.assert_close(loaded(x), model(x))
+    result.save(tmp_path / "m.onnx")
+    assert bnfold.verify(model, tmp_path / "m.onnx")
+
+
+def streaming(m, x):
+    y = m.bn(m.conv(x)) + 0.5 * m.state
+    m.state.copy_(y)
+    return y
+
+
+@both_modes
+def test_state_that_forward_changes_is_handed_on_as_it_was(keep_class):
+    model = trained(of(streaming))
+    model.register_buffer("state", torch.zeros(2, 4, 8, 8))
+    folded = bnfold.fold(model, image(), keep_class=keep_class).model
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(folded(image()), model(image()))
+
+
+def test_a_folded_graph_says_how_to_save_it(pair):
+    with pytest.raises(bnfold.BnfoldError, match=r"model\.pt2"):
+        torch.save(pair[1].model, io.BytesIO())
