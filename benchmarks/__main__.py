@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ("reach", "cost", "faults", "modules", "sweep", "layer")
+NAMES = ("reach", "cost", "faults", "modules", "sweep", "layer", "gpu")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is called {unknown.pop()}; choose from {', '.join(NAMES)}")

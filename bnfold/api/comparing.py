@@ -61,7 +61,7 @@ class Timing:
 def time_models(models: Sequence[Any], settings: Settings, threads: int, runs: int) -> list[Timing]:
     with _subjects(models, settings) as (subjects, flattened):
         try:
-            runners = [s.open_deployed(threads) or s.open_for_timing(threads) for s in subjects]
+            runners = [subject.open_for_timing(threads) for subject in subjects]
             feed = _running_feed(subjects[0], runners[0], flattened)
             # Models from different tools may name the same inputs differently.
             calls: list[Callable[[], object]] = [

@@ -59,7 +59,8 @@ def repeatable(module: nn.Module) -> Iterator[None]:
     """A run without gradients that leaves no trace in the buffers, or in the random state."""
     held = [(inner, dict(inner._buffers)) for inner in module.modules()]
     contents = [(buffer, buffer._version, buffer.clone()) for buffer in module.buffers()]
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    gpus = {t.device for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
+    with torch.no_grad(), torch.random.fork_rng(gpus):
         try:
             yield
         finally:

@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 from bnfold import protos
 from bnfold.errors import first_line
 from bnfold.verification.float32 import float32_copy, float_types
-from bnfold.verification.providers import open_session
+from bnfold.verification.providers import Tuning, open_session
 from bnfold.verification.subject import (
     CannotRun,
     InputSpec,
@@ -54,12 +54,15 @@ class OnnxSubject(Subject):
         self.constant_outputs = {value.name for value in graph.output} - self.parents.keys()
 
     def open(self, inner: Sequence[str] = ()) -> Run:
-        return self._open(inner, optimized=False)
+        return self._open(inner, Tuning())
 
-    def open_deployed(self, threads: int = 0) -> Run:
-        return self._open((), optimized=True, threads=threads)
+    def open_deployed(self) -> Run:
+        return self._open((), Tuning(optimized=True))
 
-    def _open(self, inner: Sequence[str], *, optimized: bool, threads: int = 0) -> Run:
+    def open_for_timing(self, threads: int) -> Run:
+        return self._open((), Tuning(optimized=True, tf32=True, threads=threads))
+
+    def _open(self, inner: Sequence[str], tuning: Tuning) -> Run:
         extra = [
             ValueInfoProto(name=n) for n in dict.fromkeys(inner) if n not in (self.outputs or ())
         ]
@@ -70,18 +73,14 @@ class OnnxSubject(Subject):
         while True:
             try:
                 session, on_cpu = open_session(
-                    self._content + more,
-                    self._folder,
-                    self.provider,
-                    optimized=optimized,
-                    threads=threads,
+                    self._content + more, self._folder, self.provider, tuning
                 )
                 break
             except CannotRun:
                 if not self._use_float32_copy():
                     raise
         if on_cpu:
-            self.notes.append(f"{self.provider} left {on_cpu} nodes to the CPU")
+            self.notes.append(f"{self.provider} left {on_cpu} of the nodes to the CPU")
         return lambda feed: self._run(session, feed)
 
     def _use_float32_copy(self) -> bool:

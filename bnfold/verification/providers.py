@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +19,17 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 _SWAP = (
     "The two wheels overwrite each other, so swap them: "
-    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 )
+_NVIDIA = ("cuda", "tensorrt")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    optimized: bool = False
+    # It keeps ten bits of a float32, which would drown any comparison.
+    tf32: bool = False
+    threads: int = 0
 
 
 def resolve_provider(name: str) -> str:
@@ -25,22 +38,22 @@ def resolve_provider(name: str) -> str:
     if _short(name) in installed:
         return installed[_short(name)]
     message = f"the provider {name} is not installed; this onnxruntime has {', '.join(installed)}"
-    if _short(name) in ("cuda", "tensorrt"):
+    if _short(name) in _NVIDIA:
         message += f". It comes with onnxruntime-gpu. {_SWAP}"
     raise InputError(message)
 
 
 def open_session(
-    model: bytes, folder: Path | None, provider: str, *, optimized: bool, threads: int = 0
+    model: bytes, folder: Path | None, provider: str, tuning: Tuning
 ) -> tuple[Any, int]:
     """A session, and the number of nodes that the provider left to the CPU."""
     options = ort.SessionOptions()
     levels = ort.GraphOptimizationLevel
     options.graph_optimization_level = (
-        levels.ORT_ENABLE_ALL if optimized else levels.ORT_DISABLE_ALL
+        levels.ORT_ENABLE_ALL if tuning.optimized else levels.ORT_DISABLE_ALL
     )
     options.log_severity_level = 4
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = tuning.threads
     # Sessions run in turns: an idle one must not spin on the cores that the next one needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if folder:
@@ -48,7 +61,9 @@ def open_session(
         options.add_session_config_entry(key, str(folder))
     if provider != CPU:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    settings = {"use_tf32": "0"} if provider == CUDA else {}
+    if _short(provider) in _NVIDIA:
+        _load_nvidia_libraries()
+    settings = {"use_tf32": str(int(tuning.tf32))} if provider == CUDA else {}
     try:
         session = ort.InferenceSession(model, options, [(provider, settings)], enable_fallback=0)
     except Exception as error:
@@ -59,6 +74,13 @@ def open_session(
             "check its driver and libraries" + (f". {_SWAP}" if provider == CUDA else "")
         )
     return session, 0 if provider == CPU else _nodes_on_cpu(session, provider)
+
+
+@cache
+def _load_nvidia_libraries() -> None:
+    """Those that pip installs are on no search path. Complaints must not mix with our JSON."""
+    with redirect_stdout(sys.stderr):
+        ort.preload_dlls()
 
 
 def _nodes_on_cpu(session: Any, provider: str) -> int:

@@ -69,13 +69,13 @@ class Subject:
         """Run it as written, and return these inner tensors beside its outputs."""
         raise NotImplementedError
 
-    def open_deployed(self, threads: int = 0) -> Run | None:
+    def open_deployed(self) -> Run | None:
         """Run it with the runtime's optimizer, if there is one."""
         return None
 
     def open_for_timing(self, threads: int) -> Run:
-        """Run it with as little around it as possible."""
-        return self.open()
+        """Run it as it would be deployed, with as little around it as possible."""
+        raise NotImplementedError
 
     def accepts(self, feed: Tensors) -> bool:
         """False for a shape that it is known and allowed to refuse."""

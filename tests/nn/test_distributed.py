@@ -12,6 +12,7 @@ from torch import nn
 
 from bnfold.errors import InputError
 from bnfold.nn import BatchNorm1d, BatchNorm2d, convert, recalibrate
+from tests.gpu import on_gpus
 from tests.nn.reference import assert_near, off_centre, scramble
 
 SPLITS = {"unequal": [5, 2], "single": [1, 6], "empty": [7, 0]}
@@ -131,14 +132,13 @@ SCENARIOS = {
 }
 
 
-def run_rank(rank, backend, folder):
+def run_rank(rank, backend, device, folder):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = next(
         name for _, name in socket.if_nameindex() if name.startswith("lo")
     )
-    device = "cuda" if backend == "nccl" else "cpu"
     if device == "cuda":
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(
         backend, (folder / "store").as_uri(), timedelta(seconds=90), world_size=2, rank=rank
     )
@@ -148,15 +148,18 @@ def run_rank(rank, backend, folder):
     dist.destroy_process_group()
 
 
-needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-
-
 @pytest.fixture(
-    scope="module", params=["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, needs_two_gpus])]
+    scope="module",
+    params=[
+        "gloo-cpu",
+        pytest.param("gloo-cuda", marks=on_gpus(1)),
+        # NCCL refuses two ranks on one device.
+        pytest.param("nccl-cuda", marks=on_gpus(2)),
+    ],
 )
 def ranks(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    torch.multiprocessing.spawn(run_rank, (request.param, folder), nprocs=2)
+    torch.multiprocessing.spawn(run_rank, (*request.param.split("-"), folder), nprocs=2)
     return [torch.load(folder / f"{rank}.pt", map_location="cpu") for rank in range(2)]
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from bnfold.errors import InputError
 from bnfold.nn import BatchNorm1d, BatchNorm2d, BatchNorm3d, batch_norm
+from tests.gpu import on_gpus
 from tests.nn.reference import ReferenceBatchNorm, assert_near, off_centre, scramble
 
 SHAPES = [
@@ -16,8 +17,7 @@ SHAPES = [
     (BatchNorm2d, (1, 4, 3, 2)),
     (BatchNorm3d, (2, 4, 2, 3, 2)),
 ]
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_cuda])]
+DEVICES = ["cpu", pytest.param("cuda", marks=on_gpus(1))]
 
 
 def assert_step_matches(layer, reference, x, tolerance, run=None):

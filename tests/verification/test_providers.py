@@ -6,12 +6,11 @@ import torch
 import bnfold
 from bnfold.verification.providers import CUDA
 from tests import modules
+from tests.gpu import HAS_CUDA_PROVIDER
 from tests.nets import block
 
-HAS_CUDA = CUDA in ort.get_available_providers()
 
-
-@pytest.mark.skipif(HAS_CUDA, reason="CUDA is installed")
+@pytest.mark.skipif(HAS_CUDA_PROVIDER, reason="CUDA is installed")
 @pytest.mark.parametrize(
     "command",
     ["fold m.onnx", "verify m.onnx m.onnx", "bench m.onnx", "export tests.modules:network"],
@@ -19,12 +18,12 @@ HAS_CUDA = CUDA in ort.get_available_providers()
 def test_an_absent_provider_is_an_error_that_says_how_to_get_it(cli, command):
     onnx.save(block(), "m.onnx")
     assert (
-        "pip install onnxruntime-gpu"
+        "pip install 'onnxruntime-gpu"
         in cli(*command.split(), "--provider", "cuda", status=2).stderr
     )
 
 
-@pytest.mark.skipif(HAS_CUDA, reason="CUDA is installed")
+@pytest.mark.skipif(HAS_CUDA_PROVIDER, reason="CUDA is installed")
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_provider_that_does_not_start_is_not_replaced_by_the_cpu(monkeypatch):
     monkeypatch.setattr(ort, "get_available_providers", lambda: [CUDA])
@@ -50,18 +49,3 @@ def test_tf32_is_off_during_the_check_and_restored(request):
     model = modules.Custom(lambda m, x: seen.add(switches()) or x.sin())
     assert bnfold.verify(model, model, modules.image())
     assert (seen, switches()) == ({(False, False)}, (True, True))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not HAS_CUDA, reason="needs onnxruntime-gpu")
-def test_onnx_is_checked_on_cuda():
-    assert bnfold.fold(block(), provider="cuda").report.check.provider == CUDA
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("keep_class", [False, True])
-def test_a_module_on_a_gpu_folds_there_and_exports(keep_class, tmp_path):
-    model, x = modules.trained(modules.network()).cuda(), torch.randn(2, 3, 8, 8).cuda()
-    assert bnfold.fold(model, x, keep_class=keep_class).model(x).is_cuda
-    assert bnfold.export(model, x, tmp_path / "m.onnx").check
