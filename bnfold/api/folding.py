@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from bnfold.api.checking import Settings, Shape, onnx_subject, require_equivalent
 from bnfold.api.reporting import make_options, make_report
 from bnfold.api.sources import open_model
-from bnfold.engine.outcome import Outcome
+from bnfold.engine.outcome import Outcome, WeightRange
 from bnfold.engine.planner import Options
 from bnfold.errors import InputError, naming
 from bnfold.onnx_model import folding, saving
@@ -50,6 +50,11 @@ class FoldResult:
         """Write the model whole or not at all. A PyTorch model goes to .pt2 or to .onnx."""
         log.info("Writing %s", path)
         self._save(Path(path))
+
+
+def weight_ranges(result: FoldResult) -> list[WeightRange]:
+    """For the HTML page. It is no method, because those are promised to users."""
+    return result._outcome.weight_ranges()
 
 
 def fold(

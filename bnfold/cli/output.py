@@ -14,7 +14,7 @@ import click
 
 from bnfold.atomic import replacing, require_writable
 from bnfold.errors import CheckError, InputError
-from bnfold.report import Report, WeightRange
+from bnfold.report import Report
 
 if TYPE_CHECKING:
     from bnfold.api import FoldResult
@@ -89,10 +89,10 @@ class Output:
         if self.report_path.suffix.lower() == ".json":
             text = report.to_json()
         else:
+            from bnfold.api.folding import weight_ranges
             from bnfold.cli.page import render_page
 
-            ranges: list[WeightRange] = result._outcome.weight_ranges() if result else []
-            text = render_page(self.title, report, ranges)
+            text = render_page(self.title, report, weight_ranges(result) if result else [])
         with replacing(self.report_path) as stream:
             stream.write(text.encode(errors="backslashreplace"))
 

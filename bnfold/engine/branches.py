@@ -56,12 +56,13 @@ class Term:
 
 
 def merge_branches(graph: Graph) -> bool:
-    merged = False
-    for root in list(graph.live(Sum)):
-        if not root.removed and not root.locked and not _is_inner_sum(root.outputs[0]):
-            while not root.removed and _merge_once(root, graph):
-                merged = True
-    return merged
+    before, graph.nodes = graph.nodes, []
+    for node in before:
+        if isinstance(node, Sum) and not node.locked and not _is_inner_sum(node.outputs[0]):
+            while not node.removed and (replacement := _merge_once(node)):
+                graph.add(replacement)
+        graph.nodes.append(node)
+    return len(graph.nodes) > len(before)
 
 
 def _is_inner_sum(value: Value) -> bool:
@@ -119,7 +120,7 @@ def _are_addable(forms: list[Form]) -> bool:
     return len(channels) <= 1 and all(form.source is source for form in forms)
 
 
-def _merge_once(root: Sum, graph: Graph) -> bool:
+def _merge_once(root: Sum) -> Affine | Linear | None:
     operands, inner = _flatten(root)
     terms = [Term(value, sign, _signed(_form(value), sign)) for value, sign in operands]
     by_source: dict[Value, list[Term]] = defaultdict(list)
@@ -130,9 +131,9 @@ def _merge_once(root: Sum, graph: Graph) -> bool:
             form = sum((term.form for term in group[1:]), group[0].form)
             if replacement := _replacement(form, root):
                 rest = [term for term in terms if term not in group]
-                _replace(root, inner, form, replacement, rest, graph)
-                return True
-    return False
+                _replace(root, inner, form, replacement, rest)
+                return replacement
+    return None
 
 
 def _groups(siblings: list[Term]) -> list[list[Term]]:
@@ -193,7 +194,7 @@ def _replacement(form: Form, root: Sum) -> Affine | Linear | None:
 
 
 def _replace(
-    root: Sum, inner: list[Node], form: Form, new: Affine | Linear, rest: list[Term], graph: Graph
+    root: Sum, inner: list[Node], form: Form, new: Affine | Linear, rest: list[Term]
 ) -> None:
     for node in [*inner, *form.nodes, root]:
         remove(node)
@@ -206,4 +207,3 @@ def _replace(
         connect(root)
     else:
         new.outputs = root.outputs.copy()
-    graph.insert_before(root, new)

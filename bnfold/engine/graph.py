@@ -143,10 +143,6 @@ class Graph:
         connect(node)
         return node
 
-    def insert_before(self, anchor: Node, node: Node) -> None:
-        self.nodes.insert(self.nodes.index(anchor), node)
-        connect(node)
-
     def live(self, kind: type[NodeType]) -> Iterator[NodeType]:
         return (node for node in self.nodes if isinstance(node, kind) and not node.removed)
 

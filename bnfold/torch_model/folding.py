@@ -63,11 +63,12 @@ def fold_captured(capture: Capture, options: Options, *, keep_class: bool) -> Fo
 def _into_graph(capture: Capture, scope: Scope, outcome: Outcome, before: Size) -> Folded:
     names = set(outcome.checkpoints)
     labels: dict[Value, str] = {}
+    taken = set(output_names(capture.returns))
     for node, value in scope.values.items():
         if value.name in names:
             label = scope.names.of_node(node)
-            is_taken = label in labels.values() or label in output_names(capture.returns)
-            labels[value] = f"{label} ({node.name})" if is_taken else label
+            labels[value] = f"{label} ({node.name})" if label in taken else label
+            taken.add(label)
     nodes = write(scope)
     graph = scope.program.to_module()
     ranks = [tensor.dim() for tensor in capture.example]

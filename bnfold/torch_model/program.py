@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,10 @@ class Program:
         self.attributes: dict[str, Any] = {}
         self._copy_graph(capture)
         self._drop_self_assignments()
+        # The stored tensors at or below each dotted path.
+        self.stored_under: dict[str, list[fx.Node]] = defaultdict(list)
+        for node in self.graph.find_nodes(op="get_attr"):
+            self._index(node)
         memory = Memory(self.graph)
         self.visible_writes = memory.visible_writes()
         # What these hold depends on when one looks.
@@ -48,11 +53,10 @@ class Program:
 
     def store(self, name: str, tensor: Tensor) -> fx.Node:
         """Add a parameter. One that the graph still reads keeps its name."""
-        read = {n.target for n in self.graph.find_nodes(op="get_attr") if n.users}
-        while name in read or any(f"{key}.".startswith(f"{name}.") for key in map(str, read)):
+        while any(node.users for node in self.stored_under[name]):
             name += "_folded"
         self.attributes[name] = nn.Parameter(tensor)
-        return self.graph.get_attr(name)
+        return self._index(self.graph.get_attr(name))
 
     def to_module(self) -> fx.GraphModule:
         for node in reversed(self.graph.nodes):
@@ -63,6 +67,13 @@ class Program:
         module = fx.GraphModule({name: self.attributes[name] for name in sorted(used)}, self.graph)
         module._non_persistent_buffers_set.add(_ANCHOR)
         return module.eval()
+
+    def _index(self, stored: fx.Node) -> fx.Node:
+        path = str(stored.target)
+        while path:
+            self.stored_under[path].append(stored)
+            path = path.rpartition(".")[0]
+        return stored
 
     def _copy_graph(self, capture: Capture) -> None:
         exported = capture.program

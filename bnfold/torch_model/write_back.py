@@ -41,6 +41,7 @@ class WriteBack:
         )
         self._holders = Counter(id(tensor) for _, tensor in stored)
         self._paths = Counter(id(module) for module in self._modules.values())
+        self._by_name = {node.name: node for node in scope.values}
         self._calls: dict[str, set[str]] = defaultdict(set)
         self._traced: dict[str, list[fx.Node]] = defaultdict(list)
         for node in scope.program.graph.nodes:
@@ -99,8 +100,7 @@ class WriteBack:
 
     def observable(self, value_name: str) -> str | None:
         """The module whose output shows this value, if that output kept its meaning."""
-        node = next(node for node in self._scope.values if node.name == value_name)
-        path = module_path(node)
+        path = module_path(self._by_name[value_name])
         if not path or self._call_obstacle(path):
             return None
         last = self._scope.values.get(self._traced[path][-1])
@@ -152,10 +152,7 @@ class WriteBack:
         if clause := self._call_obstacle(path):
             return clause
         inside = set(self._traced[path])
-        stored = (n for n in self._scope.program.graph.find_nodes(op="get_attr"))
-        if any(
-            str(n.target).startswith(f"{path}.") and not inside.issuperset(n.users) for n in stored
-        ):
+        if any(not inside.issuperset(n.users) for n in self._scope.program.stored_under[path]):
             return f"whose parameters are also read elsewhere, and must stay {_BECAUSE}"
         computed = list(filter(is_variable, self._traced[path]))
         own, tail = computed[: len(nodes)], computed[len(nodes) :]

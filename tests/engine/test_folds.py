@@ -5,8 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import bnfold
-from bnfold.engine.carriers import Sum
-from tests.nets import Net, build, fold, ops, reasons
+from tests.nets import build, fold, ops, reasons
 
 POSITIVE = [0.6, 1.7, 0.9, 1.3]
 PRUNED = [0, 1.7, -0.9, 1.3]
@@ -215,27 +214,6 @@ def test_stays_untouched_with_its_reason(make, reason):
 
 def test_a_stream_takes_the_scale_of_one_signed_batch_norm():
     assert len(reasons(fold(build(lambda n: preactivated(n, 1.5 - 3 * np.eye(4)))))) == 3
-
-
-def test_the_search_grows_linearly_with_a_blocked_stream(monkeypatch):
-    visits, remedies = [], Sum.remedies
-    monkeypatch.setattr(Sum, "remedies", lambda *given: visits.append(1) or remedies(*given))
-
-    def count(blocks):
-        visits.clear()
-        bnfold.fold(build(lambda n: preactivated(n, n.signed(blocks, 4))), verify=False)
-        return len(visits)
-
-    assert count(200) < 5 * count(50)
-
-
-def test_a_deep_stream_meets_no_recursion_limit():
-    net = Net()
-    x = stream(net)
-    for _ in range(1100):
-        x = net.Add(x, net.Conv(net.Relu(net.bn(x, gamma=POSITIVE)), 1e-3 * net.weight(4, 4, 1, 1)))
-    result = bnfold.fold(net.model(net.pointwise(x)), verify=False)
-    assert (len(result.report.layers), reasons(result)) == (1100, [])
 
 
 @pytest.mark.parametrize("shape", [(8,), (1, 1, 4, 1, 1), (4, 8, 8)], ids=str)

@@ -209,23 +209,19 @@ def test_external_data_must_be_whole_and_beside_the_model(
 def test_an_accident_while_writing_leaves_the_earlier_output(
     cli, monkeypatch, save, accident, status
 ):
-    save(wide(0), "first.onnx")
-    cli("fold", "first.onnx", "-o", "out.onnx")
-    save(wide(1), Path("second.onnx")) if save is onnx.save else save(
-        wide(1), "second.onnx", "2.bin"
-    )
-    before = snapshot()
+    for seed in range(2):
+        Path(f"in{seed}").mkdir()
+        save(wide(seed), f"in{seed}/m.onnx")
+    cli("fold", "in0/m.onnx", "-o", "out.onnx")
+    before, chunks = snapshot(), OnnxModel.chunks
 
-    def half(self, tensor):
-        yield b"half"
-        if tensor.name in self.pending:
+    def failing_after_a_folded_weight(model, tensor):
+        yield from chunks(model, tensor)
+        if tensor.name in model.pending:
             raise accident
 
-    real = OnnxModel.chunks
-    monkeypatch.setattr(
-        OnnxModel, "chunks", lambda self, t: (half if t.name in self.pending else real)(self, t)
-    )
-    cli("fold", "second.onnx", "-o", "out.onnx", "--no-verify", status=status)
+    monkeypatch.setattr(OnnxModel, "chunks", failing_after_a_folded_weight)
+    cli("fold", "in1/m.onnx", "-o", "out.onnx", "--no-verify", status=status)
     assert snapshot() == before
 
 
