@@ -6,7 +6,16 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
+from google.protobuf.message import Message
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    helper,
+)
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -55,21 +64,35 @@ def nodes(model: ModelProto) -> Iterator[NodeProto]:
 
 def tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every stored tensor, wherever it is kept."""
-    inner = (graph for function in model.functions for graph in nested_graphs(function.node))
-    for graph in (*graphs(model.graph), *inner):
-        yield from graph.initializer
-        for sparse in graph.sparse_initializer:
-            yield from (sparse.values, sparse.indices)
-    defaults = [item for function in model.functions for item in function.attribute_proto]
-    for item in (*(item for node in nodes(model) for item in node.attribute), *defaults):
-        if item.HasField("t"):
-            yield item.t
-        elif item.HasField("sparse_tensor"):
-            yield from (item.sparse_tensor.values, item.sparse_tensor.indices)
-        elif item.type in (AttributeProto.TENSORS, AttributeProto.SPARSE_TENSORS):
-            yield from item.tensors
-            for sparse in item.sparse_tensors:
-                yield from (sparse.values, sparse.indices)
+    yield from _tensors_of_graph(model.graph)
+    for info in model.training_info:
+        yield from _tensors_of_graph(info.initialization)
+        yield from _tensors_of_graph(info.algorithm)
+    for function in model.functions:
+        yield from _tensors_of_attributes(function.attribute_proto)
+        yield from _tensors_of_attributes(item for node in function.node for item in node.attribute)
+
+
+def _tensors_of_graph(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _tensors_of_attributes(item for node in graph.node for item in node.attribute)
+
+
+def _tensors_of_attributes(items: Iterable[AttributeProto]) -> Iterator[TensorProto]:
+    # Go by what an attribute holds, which need not be what its type says.
+    for item in items:
+        for field, content in item.ListFields():
+            if not field.message_type:
+                continue
+            for value in [content] if isinstance(content, Message) else content:
+                if isinstance(value, TensorProto):
+                    yield value
+                elif isinstance(value, SparseTensorProto):
+                    yield from (value.values, value.indices)
+                elif isinstance(value, GraphProto):
+                    yield from _tensors_of_graph(value)
 
 
 def reads(node: NodeProto) -> list[str]:

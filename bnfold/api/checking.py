@@ -6,7 +6,7 @@ import math
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Number
 from pathlib import Path
@@ -106,9 +106,15 @@ def onnx_subject(model: OnnxModel, provider: str) -> Iterator[Subject]:
     if not model.needs_data_file or (model.folder and not model.pending):
         yield OnnxSubject(model.proto, model.serialized(), model.folder, provider)
         return
-    with tempfile.TemporaryDirectory(prefix="bnfold-") as folder:
-        path = Path(folder) / "model.onnx"
-        saving.save(model, path)
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="bnfold-"))
+            path = Path(folder) / "model.onnx"
+            saving.save(model, path)
+        except (OSError, InputError) as error:
+            raise InputError(
+                f"the check needs a temporary copy of the model, and TMPDIR says where: {error}"
+            ) from error
         staged = loading.load(path)
         yield OnnxSubject(staged.proto, staged.serialized(), staged.folder, provider)
 

@@ -7,16 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bnfold.api.checking import Settings, Shape, onnx_subject
-from bnfold.api.sources import open_model
+from bnfold.api.sources import Named, open_model
 from bnfold.errors import UndecidedError
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.onnx_model.reader import read
 from bnfold.report import Check
 from bnfold.verification.sizes import first_choices
 from bnfold.verification.subject import CannotRun, Run, Subject, Tensors, format_shape
 from bnfold.verification.timing import Latency, time_in_turns
+
+if TYPE_CHECKING:
+    from bnfold.torch_model.finding import Found
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +51,20 @@ def verify(
 
 
 def verify_models(reference: Any, candidate: Any, settings: Settings) -> Check:
-    with _subjects([reference, candidate], settings) as ((a, b), flattened):
-        return flattened.run(a, b)
+    opened = [open_model(reference), open_model(candidate)]
+    with _subjects(opened, settings) as ((a, b), flattened):
+        check = flattened.run(a, b)
+    if check.verdict == "undecided":
+        _name_any_damage(opened)
+    return check
+
+
+def _name_any_damage(models: Sequence[OnnxModel | Found]) -> None:
+    """Reading a model as a fold does finds causes that onnxruntime words badly, or misses."""
+    for model in models:
+        if isinstance(model, OnnxModel):
+            with model.named():
+                read(model)
 
 
 @dataclass(frozen=True)
@@ -59,26 +75,36 @@ class Timing:
 
 
 def time_models(models: Sequence[Any], settings: Settings, threads: int, runs: int) -> list[Timing]:
-    with _subjects(models, settings) as (subjects, flattened):
-        try:
-            runners = [subject.open_for_timing(threads) for subject in subjects]
-            feed = _running_feed(subjects[0], runners[0], flattened)
+    opened = [open_model(model) for model in models]
+    titles = [model.text if isinstance(model, Named) else "a model" for model in models]
+    with _subjects(opened, settings) as (subjects, flattened):
+        with _running(titles[0], opened[:1]):
+            first = subjects[0].open_for_timing(threads)
+            feed = _running_feed(subjects[0], first, flattened)
+        calls: list[Callable[[], object]] = []
+        for index, subject in enumerate(subjects):
             # Models from different tools may name the same inputs differently.
-            calls: list[Callable[[], object]] = [
-                partial(
-                    run,
-                    feed
-                    if {s.name for s in subject.inputs} == feed.keys()
-                    else dict(zip((s.name for s in subject.inputs), feed.values(), strict=False)),
-                )
-                for subject, run in zip(subjects, runners, strict=True)
-            ]
-            log.info("Timing")
+            names = [spec.name for spec in subject.inputs]
+            own = (
+                feed if set(names) == feed.keys() else dict(zip(names, feed.values(), strict=False))
+            )
+            with _running(titles[index], [opened[index]]):
+                calls.append(partial(subject.open_for_timing(threads) if index else first, own))
+                calls[-1]()
+        log.info("Timing")
+        with _running("a model", []):
             latencies = time_in_turns(calls, runs)
-        except CannotRun as error:
-            raise UndecidedError(f"a model could not be run: {error}") from error
     shape = " and ".join(format_shape(x.shape) for x in feed.values())
     return [Timing(s.provider, shape, found) for s, found in zip(subjects, latencies, strict=True)]
+
+
+@contextmanager
+def _running(title: str, suspects: Sequence[OnnxModel | Found]) -> Iterator[None]:
+    try:
+        yield
+    except CannotRun as error:
+        _name_any_damage(suspects)
+        raise UndecidedError(f"{title} could not be run: {error}") from error
 
 
 def _running_feed(subject: Subject, run: Run, settings: Settings) -> Tensors:
@@ -99,9 +125,8 @@ def _running_feed(subject: Subject, run: Run, settings: Settings) -> Tensors:
 
 @contextmanager
 def _subjects(
-    models: Sequence[Any], settings: Settings
+    opened: Sequence[OnnxModel | Found], settings: Settings
 ) -> Iterator[tuple[list[Subject], Settings]]:
-    opened = [open_model(model) for model in models]
     with ExitStack() as stack:
         subjects = {
             index: stack.enter_context(onnx_subject(model, settings.onnx_provider()))

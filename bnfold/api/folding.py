@@ -15,7 +15,7 @@ from bnfold.api.reporting import make_options, make_report
 from bnfold.api.sources import open_model
 from bnfold.engine.outcome import Outcome, WeightRange
 from bnfold.engine.planner import Options
-from bnfold.errors import InputError, naming
+from bnfold.errors import InputError
 from bnfold.onnx_model import folding, saving
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.report import Report
@@ -127,7 +127,7 @@ def _fold_onnx(
     provider, before = settings.onnx_provider() if verify else "", model.size(as_read=True)
     with onnx_subject(model, provider) if verify else nullcontext() as original:
         log.info("Folding")
-        with naming(model.source_files[0]) if model.source_files else nullcontext():
+        with model.named():
             if freeze:
                 folding.freeze_initializers(model.proto)
             outcome = folding.fold_in_place(model, options)

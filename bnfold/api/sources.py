@@ -31,6 +31,9 @@ class Named:
     weights: Path | None = None
     trust: bool = False
 
+    def data_files(self) -> tuple[Path, ...]:
+        return () if self.is_pytorch else loading.load(Path(self.text)).source_files[1:]
+
     @property
     def is_pytorch(self) -> bool:
         path = Path(self.text)

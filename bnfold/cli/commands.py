@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from bnfold.atomic import is_same_place
 from bnfold.cli import options
 from bnfold.cli.output import Output, fail, printable
 from bnfold.errors import BnfoldError, CheckError, InputError, NotEquivalentError
@@ -40,6 +41,8 @@ class _Commands(click.Group):
             fail("interrupted", INTERRUPTED)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
+        except OSError as error:
+            fail(str(error), BAD_INPUT)
         except Exception:
             fail(f"this is a bug in bnfold; please report it\n{traceback.format_exc()}", BUG)
 
@@ -210,7 +213,10 @@ def _default_output(source: Named, suffix: str) -> Path:
     path = Path(source.text)
     if source.is_pytorch and not path.is_file():
         return Path(f"{re.split(r'[:/]', source.text.rstrip('/'))[-1]}.folded{suffix}")
-    return path.parent / f"{path.stem}.folded{suffix}"
+    output = path.parent / f"{path.stem}.folded{suffix}"
+    if is_same_place(output, path):
+        raise InputError(f"cannot write {output}: it is {path} by a link; name an output with -o")
+    return output
 
 
 def _options(given: dict[str, Any]) -> Options:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from bnfold.atomic import replacing, require_writable
+from bnfold.atomic import is_same_place, replacing, require_writable
 from bnfold.errors import CheckError, InputError
 from bnfold.report import Report
 
@@ -102,10 +102,13 @@ class Output:
         code = [Path(source.text.rpartition(":")[0]) for source in sources if source.is_pytorch]
         read = [*code, inputs, *(source.weights for source in sources)]
         models = [self.model_path, *(Path(source.text) for source in sources)]
+        # Only the models know their data files, so load them just when a file is at stake.
+        if self.report_path and self.report_path.exists():
+            models += (file for source in sources for file in source.data_files())
         for path, others in ((self.model_path, read), (self.report_path, read + models)):
             if path:
                 require_writable(path)
-                if any(other and other.resolve() == path.resolve() for other in others):
+                if any(other and is_same_place(other, path) for other in others):
                     raise InputError(f"cannot write {path}: this command also uses it otherwise")
 
 

@@ -182,7 +182,7 @@ def batch_norm_map(name: str, x: Value, parameters: list[Array], epsilon: float)
     for label, array in zip(("gamma", "beta", "mean", "variance"), parameters, strict=True):
         if array.size != x.dim(axis):
             raise InputError(
-                f"BN {name}: its {label} has {array.size} values, "
+                f"BN {name}: its {label} has length {array.size}, "
                 f"but its input has {x.dim(axis)} channels"
             )
         if not np.isfinite(array).all():

@@ -16,8 +16,10 @@ from bnfold import protos
 from bnfold.errors import InputError, first_line
 from bnfold.onnx_model.model import OnnxModel
 
-# A computed constant may have this many values, or as many as its operands have together.
+# All the steps towards one constant may make this many values, and some for each stored one that
+# they read: standardizing a large weight takes several copies of it.
 MAX_COMPUTED_VALUES = 2**26
+_VALUES_PER_STORED = 16
 _SMALL = 2**12
 
 # Quantization operators are missing on purpose: evaluating them would undo the quantization.
@@ -78,7 +80,7 @@ class Constants:
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         known: ChainMap[str, NDArray[Any]] = self._small.new_child()
-        pending = [name]
+        pending, room = [name], MAX_COMPUTED_VALUES
         while pending:
             wanted = pending.pop()
             if wanted in known:
@@ -87,12 +89,15 @@ class Constants:
             assert source is not None
             if isinstance(source, TensorProto):
                 known[wanted] = self._model.array(source)
+                room += _VALUES_PER_STORED * known[wanted].size
             elif missing := [
                 operand for operand in source.input if operand and operand not in known
             ]:
                 pending += [wanted, *missing]
             else:
-                known.update(self._evaluate(source, {n: known[n] for n in source.input if n}))
+                results = self._evaluate(source, {n: known[n] for n in source.input if n}, room)
+                room -= sum(array.size for array in results.values())
+                known.update(results)
         self._small.update({key: a for key, a in known.maps[0].items() if a.size <= _SMALL})
         return known[name]
 
@@ -122,16 +127,15 @@ class Constants:
         self._sources.update(dict.fromkeys(node.output, source))
 
     def _evaluate(
-        self, node: NodeProto, operands: dict[str, NDArray[Any]]
+        self, node: NodeProto, operands: dict[str, NDArray[Any]], room: int
     ) -> dict[str, NDArray[Any]]:
         # Slow to import, and most models never need it.
         from onnx.reference import ReferenceEvaluator
 
         opset = protos.opset_of(self._model.proto)
         try:
-            size = _result_size(node, operands, opset)
-            if size > max(MAX_COMPUTED_VALUES, sum(a.size for a in operands.values())):
-                raise InputError(f"{size:,} values are over the limit of {MAX_COMPUTED_VALUES:,}")
+            if (size := _result_size(node, operands, opset)) > room:
+                raise InputError(f"{size:,} values are over the limit, which leaves {room:,}")
             graph = helper.make_graph(
                 [node],
                 "constant",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path, PureWindowsPath
 
 from google.protobuf.message import DecodeError
@@ -92,7 +93,10 @@ def _place(tensor: TensorProto, folders: list[Path]) -> tuple[Path, int]:
     spelled = PureWindowsPath(location)
     if not location or "\0" in location or spelled.anchor or ".." in spelled.parts:
         raise InputError(f"{about} must be a relative path without '..'")
-    file = next((f / location for f in folders if (f / location).is_file()), None)
+    try:
+        file = next((f / location for f in folders if (f / location).is_file()), None)
+    except OSError as error:
+        raise InputError(f"{about} cannot be read: {error.strerror}") from error
     if file is None:
         raise InputError(f"{about} is missing")
     file = file.resolve()
@@ -100,8 +104,10 @@ def _place(tensor: TensorProto, folders: list[Path]) -> tuple[Path, int]:
         raise InputError(f"{about} leads outside the model's folder")
     needed = protos.byte_count(tensor)
     offset, length = entries.get("offset") or "0", entries.get("length") or str(needed)
-    if not (offset.isdecimal() and length.isdecimal()) or int(length) < needed:
-        raise InputError(f"{about} has offset {offset} and length {length} for {needed} bytes")
+    if not re.fullmatch(r"\d{1,20},\d{1,20}", f"{offset},{length}") or int(length) < needed:
+        raise InputError(
+            f"{about} has offset {offset:.24} and length {length:.24} for {needed} bytes"
+        )
     if (size := file.stat().st_size) < int(offset) + needed:
         raise InputError(f"{about} is too short: {size} bytes of {int(offset) + needed}")
     return file, int(offset)

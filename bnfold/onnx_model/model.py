@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from bnfold import protos
-from bnfold.errors import InputError, first_line
+from bnfold.errors import InputError, first_line, naming
 from bnfold.onnx_model.streaming import spliced
 from bnfold.report import Size
 
@@ -39,6 +40,10 @@ class OnnxModel:
     @property
     def needs_data_file(self) -> bool:
         return bool(self.folder) or self._tensor_bytes() > MAX_INLINE_BYTES
+
+    def named(self) -> AbstractContextManager[None]:
+        """Put the name of its file, if it has one, in front of any error."""
+        return naming(self.source_files[0]) if self.source_files else nullcontext()
 
     def pieces(self) -> Iterable[bytes | memoryview]:
         """The bytes of the model file."""

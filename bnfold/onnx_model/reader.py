@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 from onnx import GraphProto
 
 from bnfold import protos
@@ -50,6 +51,8 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
 RULES = {op: rule for ops, rule in _TABLE.items() for op in ops.split()}
 
 
+# Parameters that are not finite get an error or a reason, and need no warning from numpy too.
+@np.errstate(all="ignore")
 def read(model: OnnxModel, *, trust_declared_shapes: bool = False) -> list[Scope]:
     """One scope for the main graph, then one for each graph inside it."""
     constants = Constants(model, model.proto.graph)

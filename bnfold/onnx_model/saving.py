@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import mmap
-import re
+import os
 from contextlib import suppress
 from pathlib import Path
 
 from bnfold import protos
-from bnfold.atomic import replacing, require_writable, scratch_beside
+from bnfold.atomic import is_same_place, replacing, require_writable, scratch_beside
 from bnfold.errors import InputError
 from bnfold.onnx_model.model import MIN_EXTERNAL_BYTES, OnnxModel, point_to
 
@@ -20,29 +21,37 @@ _DIGITS = 12
 
 
 def save(model: OnnxModel, path: Path) -> None:
-    if path.resolve() in model.source_files[1:]:
+    if any(is_same_place(path, file) for file in model.source_files[1:]):
         raise InputError(f"cannot write {path}: it holds the weights of {model.source_files[0]}")
-    if not model.needs_data_file:
+    require_writable(path)
+    pattern = f"{glob.escape(_data_prefix(path))}.{'[0-9a-f]' * _DIGITS}.data"
+    earlier = [file for file in path.parent.glob(pattern) if _mentions(path, file.name)]
+    if model.needs_data_file:
+        data_file = _write_with_data(model.copy(), path)
+        earlier = [file for file in earlier if file != data_file]
+    else:
         with replacing(path) as stream:
             stream.writelines(model.pieces())
-        return
-    require_writable(path)
-    outline = model.copy()
-    stale = [file for file in _own_data_files(path) if _mentions(path, file.name)]
-    data_file, is_new = _write_data(outline, path)
+    for file in earlier:
+        # The model being saved may still read from it, and so may a copy of the earlier one.
+        models = [other for other in path.parent.iterdir() if other.suffix.lower() == ".onnx"]
+        is_read = file.resolve() in model.source_files
+        if not is_read and not any(_mentions(other, file.name) for other in models):
+            # The output is complete by now, so a file that cannot be removed is no failure.
+            with suppress(OSError):
+                file.unlink()
+
+
+def _write_with_data(model: OnnxModel, path: Path) -> Path | None:
+    data_file, is_new = _write_data(model, path)
     try:
         with replacing(path) as stream:
-            stream.write(outline.proto.SerializeToString())
+            stream.write(model.proto.SerializeToString())
     except BaseException:
         if data_file and is_new and not _mentions(path, data_file.name):
             data_file.unlink()
         raise
-    models = [file for file in path.parent.iterdir() if file.suffix.lower() == ".onnx"]
-    for file in stale:
-        # The model being saved may still read from it, and so may a copy of the earlier one.
-        is_read = file == data_file or file.resolve() in model.source_files
-        if not is_read and not any(_mentions(other, file.name) for other in models):
-            file.unlink()
+    return data_file
 
 
 def _write_data(model: OnnxModel, path: Path) -> tuple[Path | None, bool]:
@@ -65,7 +74,7 @@ def _write_data(model: OnnxModel, path: Path) -> tuple[Path | None, bool]:
         if not placed:
             return None, False
         stream.close()
-        data_file = path.with_name(f"{path.name}.{digest.hexdigest()[:_DIGITS]}.data")
+        data_file = path.with_name(f"{_data_prefix(path)}.{digest.hexdigest()[:_DIGITS]}.data")
         is_new = not data_file.exists()
         scratch.replace(data_file)
     for tensor, offset in placed:
@@ -73,9 +82,9 @@ def _write_data(model: OnnxModel, path: Path) -> tuple[Path | None, bool]:
     return data_file, is_new
 
 
-def _own_data_files(path: Path) -> list[Path]:
-    pattern = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{{_DIGITS}}}\.data")
-    return [file for file in path.parent.iterdir() if pattern.fullmatch(file.name)]
+def _data_prefix(path: Path) -> str:
+    """A location in a model has to be UTF-8, and a file name does not."""
+    return os.fsencode(path.name).decode(errors="replace")
 
 
 def _mentions(model_file: Path, name: str) -> bool:

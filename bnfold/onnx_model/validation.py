@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
-from onnx import GraphProto, ModelProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, defs, helper
 
 from bnfold import protos
 from bnfold.errors import InputError
+from bnfold.onnx_model.functions import Functions
 
 MAX_NESTING = 24
 
@@ -19,11 +23,69 @@ def validate(model: ModelProto) -> None:
     if not model.opset_import:
         raise InputError("the model names no opset; the file may be truncated")
     _check_nesting(model.graph, 0)
+    # Protobuf hands out text that is no UTF-8 as bytes.
+    if damaged := next((name for name in _names(model) if isinstance(name, bytes)), None):
+        raise InputError(f"the name {damaged!r} is no UTF-8; the file may be damaged")
+    _check_types(model)
+    _check_signatures(model)
     _check_graph(model.graph, set())
-    known_types = set(helper.get_all_tensor_dtypes())
+    Functions(model).check_size()
+
+
+def _names(model: ModelProto) -> Iterator[str | bytes]:
+    yield from (opset.domain for opset in model.opset_import)
+    for node in protos.nodes(model):
+        yield from (node.name, node.op_type, node.domain, node.overload, *node.input, *node.output)
+        yield from (item.name for item in node.attribute)
+    for value in _declared_values(model):
+        yield from (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim))
     for tensor in protos.tensors(model):
-        if tensor.data_type not in known_types or min(tensor.dims, default=0) < 0:
+        yield from (tensor.name, *(entry.value for entry in tensor.external_data))
+
+
+def _declared_values(model: ModelProto) -> Iterator[ValueInfoProto]:
+    for graph in protos.graphs(model.graph):
+        yield from (*graph.input, *graph.output, *graph.value_info)
+
+
+def _check_types(model: ModelProto) -> None:
+    known = set(helper.get_all_tensor_dtypes())
+    for tensor in protos.tensors(model):
+        if tensor.data_type not in known or min(tensor.dims, default=0) < 0:
             raise InputError(f"tensor {tensor.name} has an unknown type or a negative size")
+    for value in _declared_values(model):
+        if (declared := value.type.tensor_type.elem_type) and declared not in known:
+            raise InputError(f"tensor {value.name} has an unknown type")
+
+
+def _check_signatures(model: ModelProto) -> None:
+    opset = protos.opset_of(model)
+    # Nothing is known of the operators of a later opset.
+    for graph in protos.graphs(model.graph) if 0 < opset <= defs.onnx_opset_version() else ():
+        for node in graph.node:
+            if flaw := _signature_flaw(node, opset):
+                name = node.name or next(iter(node.output), "a node")
+                raise InputError(f"{name} is a malformed {node.op_type}: {flaw}")
+
+
+def _signature_flaw(node: NodeProto, opset: int) -> str | None:
+    inputs, outputs, attribute_types = _signature(protos.op_of(node), opset)
+    if len(node.input) < inputs or len(node.output) < outputs:
+        return "it lacks an input or an output"
+    for item in node.attribute:
+        if attribute_types.get(item.name, item.type) != item.type:
+            return f"its attribute {item.name} has the wrong type"
+    return None
+
+
+@cache
+def _signature(op: str, opset: int) -> tuple[int, int, dict[str, int]]:
+    """The fewest inputs and outputs that an operator takes, and the types of its attributes."""
+    if not defs.has(op, opset):
+        return 0, 0, {}
+    schema: Any = defs.get_schema(op, opset)
+    types = {name: int(item.type) for name, item in schema.attributes.items()}
+    return schema.min_input, schema.min_output, types
 
 
 def _check_nesting(graph: GraphProto, depth: int) -> None:

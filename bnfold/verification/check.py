@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from bnfold.report import Check, Comparison, Verdict
 from bnfold.verification.evidence import NOISY, Finding, Tolerance
 from bnfold.verification.generated import INTEGER_KINDS, KINDS, LOUD, Kind, generate
@@ -44,7 +46,9 @@ class Plan:
 
 
 def check(reference: Subject, candidate: Subject, plan: Plan) -> Check:
-    return _Checker(reference, candidate, plan).run()
+    # A model's values may overflow. That is for the verdict to say, not for numpy.
+    with np.errstate(all="ignore"):
+        return _Checker(reference, candidate, plan).run()
 
 
 class _Checker:
@@ -71,6 +75,8 @@ class _Checker:
                     self._first_that_runs([shapes], KINDS[0])
         except CannotRun as error:
             return self._verdict("undecided", str(error))
+        except MemoryError:
+            return self._verdict("undecided", "there is not enough memory to run both models")
         except Mismatch as mismatch:
             self._record(mismatch.findings, is_final=True)
             return self._verdict("different", str(mismatch), mismatch.tensor)
@@ -212,7 +218,9 @@ class _Checker:
         doubt = f"output {unproven[0]} {doubts[unproven[0]]}"
         if folds and folds.is_export and any(doubts[name] == NOISY for name in unproven):
             return doubt
-        if folds and folds.are_covered and not any(doubts.get(n, "") for n in folds.checkpoints):
+        # A tensor that was never finite was never compared, so it is not among them.
+        proven = {name for name, found in doubts.items() if found is None}
+        if folds and folds.are_covered and proven.issuperset(folds.checkpoints):
             self._notes.append(f"{doubt}, but every fold was checked where it happened")
             return None
         return doubt

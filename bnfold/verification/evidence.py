@@ -178,6 +178,8 @@ class Evidence:
 
     def _doubt(self, peak: float) -> str | None:
         tolerance, ceiling = _BY_TYPE[self._tolerance.precision]
+        if not peak and not np.isfinite(self._original).all():
+            return "holds NaN or infinity"
         noise = NOISE_MULTIPLE * float(self._noise.max())
         if noise > ceiling * peak and not self._tolerance.is_overridden:
             return NOISY

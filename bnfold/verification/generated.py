@@ -104,6 +104,14 @@ KINDS = (
 INTEGER_KINDS = KINDS[:4]
 
 
+def require_generable(name: str, shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MAX_GENERATED_VALUES:
+        raise InputError(
+            f"input {name} would be {format_shape(shape)}, and the check generates at most "
+            f"{MAX_GENERATED_VALUES:,} values; pass an array with --inputs"
+        )
+
+
 def generate(
     specs: list[InputSpec], shapes: Shapes, kind: Kind, example: Tensors | None = None
 ) -> Tensors:
@@ -112,11 +120,7 @@ def generate(
     for spec in specs:
         shape = shapes[spec.name]
         values: Tensor
-        if math.prod(shape) > MAX_GENERATED_VALUES:
-            raise InputError(
-                f"input {spec.name} would be {format_shape(shape)}, and the check generates "
-                f"at most {MAX_GENERATED_VALUES:,} values; pass --inputs or --no-verify"
-            )
+        require_generable(spec.name, shape)
         if is_float(spec.dtype):
             values = kind.low + (kind.high - kind.low) * kind.pattern(rng, shape)
         elif spec.dtype == np.uint8:

@@ -10,9 +10,8 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from bnfold import protos
-from bnfold.errors import first_line
 from bnfold.verification.float32 import float32_copy, float_types
-from bnfold.verification.providers import Tuning, open_session
+from bnfold.verification.providers import Tuning, failure, open_session
 from bnfold.verification.subject import (
     CannotRun,
     InputSpec,
@@ -102,7 +101,7 @@ class OnnxSubject(Subject):
         try:
             values = session.run(None, feed)
         except Exception as error:
-            raise CannotRun(first_line(error)) from error
+            raise failure(error) from error
         results: Tensors = {}
         for output, value in zip(session.get_outputs(), values, strict=True):
             results |= _flattened(output.name, value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections import Counter
 from contextlib import redirect_stdout
@@ -58,7 +59,7 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if folder:
         key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, str(folder))
+        options.add_session_config_entry(key, os.fsencode(folder))
     if provider != CPU:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if _short(provider) in _NVIDIA:
@@ -67,13 +68,19 @@ def open_session(
     try:
         session = ort.InferenceSession(model, options, [(provider, settings)], enable_fallback=0)
     except Exception as error:
-        raise CannotRun(first_line(error)) from error
+        raise failure(error) from error
     if session.get_providers()[0] != provider:
         raise InputError(
             f"onnxruntime could not start {provider} and would run on the CPU instead; "
             "check its driver and libraries" + (f". {_SWAP}" if provider == CUDA else "")
         )
     return session, 0 if provider == CPU else _nodes_on_cpu(session, provider)
+
+
+def failure(error: Exception) -> CannotRun | MemoryError:
+    """Running out of memory says nothing about a model, so it must not count as a difference."""
+    is_memory = any(sign in str(error) for sign in ("bad_alloc", "Failed to allocate"))
+    return MemoryError() if is_memory else CannotRun(first_line(error))
 
 
 @cache

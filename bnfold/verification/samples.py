@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from google.protobuf.message import DecodeError
 from PIL import Image, ImageOps
 
 from bnfold.errors import InputError, first_line, naming
+from bnfold.verification.generated import require_generable
 from bnfold.verification.subject import InputSpec, Tensor, Tensors, format_shape, is_float
 
 _PICTURE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -85,12 +85,14 @@ def _read_file(path: Path, specs: list[InputSpec], pictures: Pictures) -> Sample
                 with path.open("rb") as stream:
                     loaded = np.load(stream, allow_pickle=False)
                     arrays = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        except InputError:
+        except (InputError, OSError):
             raise
-        except (ValueError, EOFError, zipfile.BadZipFile, Image.DecompressionBombError) as error:
+        except Exception as error:
+            # Decoders fail in many ways. numpy takes any file that it does not know for a pickle.
             cause = first_line(error).partition(". ")[0]
+            detail = "" if "contains pickled" in cause else f": {cause}"
             raise InputError(
-                f"this is no array file or picture that can be read: {cause}"
+                f"this is no array file or picture that can be read{detail}"
             ) from error
         sample = Sample(path.name, _matched(arrays, specs))
 
@@ -115,7 +117,7 @@ def _test_data(files: list[Path], specs: list[InputSpec]) -> Tensors | tuple[Ten
         if any(tensor.external_data for tensor in tensors):
             raise ValueError("its data is in another file")
         arrays = tuple(onnx.numpy_helper.to_array(tensor) for tensor in tensors)
-    except (DecodeError, TypeError, ValueError) as error:
+    except (DecodeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"a .pb file holds no tensor: {first_line(error)}") from error
     named = {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
     return named if named.keys() == {spec.name for spec in specs} else arrays
@@ -144,12 +146,14 @@ def _picture(path: Path, specs: list[InputSpec], pictures: Pictures) -> Tensor:
         n if isinstance(n, int) else own
         for n, own in zip((width, height), picture.size, strict=True)
     ]
+    batch = shape[0] if isinstance(shape[0], int) else 1
+    require_generable(spec.name, (batch, count, size[1], size[0]))
     picture = picture.convert(_PICTURE_MODES[count]).resize((size[0], size[1]))
     values = np.atleast_3d(np.asarray(picture))
     if is_float(spec.dtype):
         values = (values / 255 - np.array(pictures.mean)) / np.array(pictures.std)
     values = values if is_last else values.transpose(2, 0, 1)
-    return np.repeat(values[None], shape[0] if isinstance(shape[0], int) else 1, axis=0)
+    return np.repeat(values[None], batch, axis=0)
 
 
 def _matched(arrays: Any, specs: list[InputSpec]) -> Tensors:
@@ -169,7 +173,7 @@ def _matched(arrays: Any, specs: list[InputSpec]) -> Tensors:
         arrays = arrays if isinstance(arrays, tuple) else (arrays,)
         if len(arrays) != len(names):
             raise InputError(
-                f"the model takes {len(names)} inputs ({', '.join(names)}), not {len(arrays)}"
+                f"the model takes one array for each of ({', '.join(names)}), not {len(arrays)}"
             )
         arrays = dict(zip(names, arrays, strict=True))
     return {spec.name: _converted(arrays[spec.name], spec) for spec in specs}

@@ -208,7 +208,7 @@ class Trials:
             roles: dict[str, Role] = dict.fromkeys(shared, "inner")
             trial = Trial(self._reference.open(shared), label, feed, roles, self._tolerance)
             findings = trial.glance(self._candidate.open(shared)(feed), shared) if shared else {}
-        except CannotRun:
+        except (CannotRun, MemoryError):
             return None
         wrong = wrong.removeprefix(self.logits_of(""))
         trail = set(parents.get(wrong, ()))

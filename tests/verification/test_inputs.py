@@ -108,6 +108,28 @@ def test_bad_inputs_are_named(cli, name, write, cause):
     assert not Path("m.folded.onnx").exists()
 
 
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".pb"])
+def test_any_damaged_byte_is_read_or_refused(tmp_path, suffix):
+    path, x, refused = tmp_path / f"x{suffix}", np.ones(4, np.float32), []
+    np.save(tmp_path / "x.npy", x)
+    np.savez_compressed(tmp_path / "x.npz", x)
+    onnx.save_tensor(numpy_helper.from_array(x), tmp_path / "x.pb")
+    content = path.read_bytes()
+    for index, byte in enumerate(content):
+        path.write_bytes(content[:index] + bytes([byte ^ 65]) + content[index + 1 :])
+        try:
+            read_samples(path, [InputSpec("x", x.dtype, (4,))], Pictures())
+        except bnfold.BnfoldError as error:
+            refused.append(str(error))
+    assert {message.partition(": ")[0] for message in refused} == {str(path)}
+
+
+def test_a_picture_is_not_resized_past_the_limit(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    with pytest.raises(bnfold.BnfoldError, match="generates at most"):
+        read_samples(tmp_path, [], Pictures(shape=(1, 3, 2**14, 2**14)))
+
+
 def test_a_picture_is_resized_if_its_own_size_does_not_run(tmp_path):
     Image.effect_noise((101, 75), 50).save(tmp_path / "a.png")
     model = build(lambda n: n.SpaceToDepth(n.input("n", 3, "h", "w"), blocksize=2))

@@ -94,6 +94,28 @@ def test_own_folds_are_checked_where_they_happened(monkeypatch):
     assert error.value.report.check.first_divergence == model.graph.node[1].output[0]
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_proves_no_fold(value):
+    model = build(lambda n: n.Sigmoid(n.bn(n.conv(n.image()))))
+    with pytest.raises(bnfold.UndecidedError, match="holds NaN or infinity"):
+        bnfold.fold(model, np.full((1, 4, 8, 8), value))
+
+
+def test_running_out_of_memory_is_no_difference():
+    def spread_over(size):
+        def make(n):
+            x = n.input(1)
+            # No allocator grants this many values, and only a run finds that out.
+            sizes = n.Mul(n.Cast(n.Exp(n.Sub(x, x)), to=TensorProto.INT64), [size])
+            return n.ReduceMax(n.Expand(x, sizes))
+
+        return build(make)
+
+    assert bnfold.verify(spread_over(4), spread_over(5))
+    check = bnfold.verify(spread_over(4), spread_over(2**56))
+    assert (check.verdict, "not enough memory" in check.reason) == ("undecided", True)
+
+
 @pytest.mark.parametrize("keep_class", [False, True])
 def test_own_folds_of_modules_are_checked_where_they_happened(monkeypatch, keep_class):
     model = modules.trained(
