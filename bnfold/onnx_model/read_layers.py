@@ -122,7 +122,12 @@ def recurrent(op: Op) -> Node:
     stacked = _weight(op, 1, Layout.OUT_IN)
     directions, rows, columns = stacked.shape
     weight = replace(stacked, shape=(directions * rows, columns))
-    bias = op.floats(3, "bias")[:, :rows].reshape(-1) if op.has(3) else ZERO
+    bias = ZERO
+    if op.has(3):
+        halves = op.floats(3, "bias")
+        if halves.shape != (directions, 2 * rows):
+            raise ValueError("its bias does not fit its weight")
+        bias = halves[:, :rows].reshape(-1)
     layer = op.name, op.proto.op_type, [op.x], op.outputs, weight, op.precision_of(1), -1
     return Linear(*layer, Folded(bias), no_output_change="whose output is not linear")
 

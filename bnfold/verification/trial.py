@@ -119,9 +119,10 @@ class Trials:
         try:
             self._run_candidate = self._open(candidate, "the candidate")
         except CannotRun as error:
-            if self._is_own_work:
-                raise Mismatch(str(error)) from error
-            raise
+            if not self._is_own_work:
+                raise
+            # Our work is at fault, but only if the reference turns out to run.
+            self._run_candidate = _refusing(error)
         self._tolerance = tolerance()
 
     @staticmethod
@@ -223,10 +224,12 @@ def _deployed(subject: Subject) -> Run | None:
     try:
         return subject.open_deployed()
     except CannotRun as error:
-        refusal = error
+        return _refusing(error)
 
+
+def _refusing(error: CannotRun) -> Run:
     def refuse(feed: Tensors) -> Tensors:
-        raise refusal
+        raise error
 
     return refuse
 

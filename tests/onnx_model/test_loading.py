@@ -91,6 +91,15 @@ def test_a_bad_file_is_named_with_its_cause(cli, content, cause, command):
     assert snapshot() == {Path("bad.onnx"): content}
 
 
+def test_a_recurrent_bias_of_the_wrong_shape():
+    def make(n):
+        weights = n.weight(1, 2, 4), n.weight(1, 2, 2), n.signed(2, 2)
+        return n.RNN(n.Mul(n.input(3, 1, 4), n.signed(4)), *weights, hidden_size=2)
+
+    with pytest.raises(bnfold.BnfoldError, match="bias does not fit"):
+        bnfold.fold(build(make), verify=False)
+
+
 def test_bench_names_the_model_that_does_not_run(cli):
     onnx.save(block(), "good.onnx")
     Path("short.onnx").write_bytes(gamma([1, 2, 3]))

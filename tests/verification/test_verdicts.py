@@ -8,6 +8,7 @@ import bnfold
 from bnfold.engine.linear import Linear
 from bnfold.testing import assert_equivalent
 from bnfold.verification.onnx_subject import OnnxSubject
+from bnfold.verification.subject import CannotRun
 from tests import modules
 from tests.nets import Net, block, build, noise, run
 
@@ -99,6 +100,21 @@ def test_an_input_that_is_not_finite_proves_no_fold(value):
     model = build(lambda n: n.Sigmoid(n.bn(n.conv(n.image()))))
     with pytest.raises(bnfold.UndecidedError, match="holds NaN or infinity"):
         bnfold.fold(model, np.full((1, 4, 8, 8), value))
+
+
+def test_a_fold_that_does_not_load_is_only_blamed_if_the_original_runs(monkeypatch):
+    def spoil(subject, inner=()):
+        if "BatchNormalization" not in str(onnx.load_from_string(subject._content)):
+            raise CannotRun("spoiled")
+        return opened(subject, inner)
+
+    opened = OnnxSubject.open
+    monkeypatch.setattr(OnnxSubject, "open", spoil)
+    model = build(lambda n: n.bn(n.conv(n.input("n", 4, "h", "w"), pad=False)))
+    with pytest.raises(bnfold.NotEquivalentError, match="spoiled"):
+        bnfold.fold(model)
+    with pytest.raises(bnfold.UndecidedError, match="the reference does not run"):
+        bnfold.fold(model, np.ones((1, 4, 1, 1)))
 
 
 def test_running_out_of_memory_is_no_difference():
