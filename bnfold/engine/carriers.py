@@ -11,6 +11,7 @@ from bnfold.engine.change import (
     ROUNDING,
     Array,
     Part,
+    along,
     close,
     combine,
     compact,
@@ -25,6 +26,7 @@ from bnfold.engine.linear import Linear
 
 MIXES_CHANNELS = "which mixes channels"
 COUNTS_PADDING = "which averages over its padding"
+ADDS_UP = "which would add up a shift"
 CONFLICT = "whose tensors would need different changes"
 
 
@@ -105,7 +107,7 @@ class SizedResize(Filter):
 
 @dataclass(eq=False)
 class Reduction(Filter):
-    """A mean, a maximum or one position of `axes`, which the output no longer has."""
+    """A mean, a sum, a maximum or one position of `axes`, which the output no longer has."""
 
     rank: int = field(kw_only=True)
 
@@ -146,6 +148,35 @@ class Reshape(Passage):
             if landed is not None:
                 return landed
         raise self.blocked("whose run-time sizes hide where the channels go")
+
+
+@dataclass(eq=False)
+class PixelShuffle(Passage):
+    """DepthToSpace or SpaceToDepth: a block of pixels in one channel is `area` channels."""
+
+    area: int
+    to_space: bool
+    # The channels of one block lie side by side, as in PyTorch, rather than evenly spread.
+    is_adjacent: bool = True
+
+    def forward(self, change: Array, part: Part) -> Array:
+        return self._carry(change, self.to_space)
+
+    def backward(self, change: Array, part: Part) -> list[Array]:
+        return [self._carry(change, not self.to_space)]
+
+    def _carry(self, change: Array, to_space: bool) -> Array:
+        if not change.ndim:
+            return change
+        if varying_axes(change) != {-3}:
+            raise self.blocked(MIXES_CHANNELS)
+        values = change.reshape(-1)
+        if not to_space:
+            return along(-3, (np.repeat if self.is_adjacent else np.tile)(values, self.area))
+        blocks = values.reshape((-1, self.area), order="C" if self.is_adjacent else "F")
+        if not same(blocks, blocks[:, :1]):
+            raise self.blocked(MIXES_CHANNELS)
+        return compact(along(-3, blocks[:, 0]))
 
 
 @dataclass(eq=False)
@@ -225,7 +256,7 @@ class Join(Node):
 
 @dataclass(eq=False)
 class Sum(Node):
-    """Add, Sub or Sum of tensors. A scale goes to all of them, a shift to any one."""
+    """Add, Sub, Sum or Neg of tensors. A scale goes to all of them, a shift to any one."""
 
     signs: list[int]
 

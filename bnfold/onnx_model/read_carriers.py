@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 
 from bnfold.engine.carriers import (
+    ADDS_UP,
     COUNTS_PADDING,
     Filter,
     Join,
+    PixelShuffle,
     Reduction,
     Reshape,
     SizedResize,
     Slice,
+    Sum,
     Transpose,
     padding,
     rectifier,
@@ -75,10 +78,11 @@ def reduce(op: Op) -> Node:
     if not listed and op.attributes.get("noop_with_empty_axes"):
         return identity(op)
     axes = frozenset(map(op.from_end, listed or range(op.rank)))
-    compares = op.proto.op_type != "ReduceMean"
+    compares = op.proto.op_type in ("ReduceMax", "ReduceMin")
+    no_shift = ADDS_UP if op.proto.op_type == "ReduceSum" else None
     if op.attributes.get("keepdims", 1):
-        return Filter(*op.head, axes, compares)
-    return Reduction(*op.head, axes, compares, rank=op.rank)
+        return Filter(*op.head, axes, compares, no_shift)
+    return Reduction(*op.head, axes, compares, no_shift, rank=op.rank)
 
 
 def resize(op: Op) -> Node:
@@ -112,6 +116,15 @@ def transpose(op: Op) -> Node:
 
 def reshape(op: Op) -> Node:
     return Reshape(*op.head)
+
+
+def pixel_shuffle(op: Op) -> Node:
+    area, to_space = op.attributes["blocksize"] ** 2, op.proto.op_type == "DepthToSpace"
+    return PixelShuffle(*op.head, area, to_space, op.attributes.get("mode") == b"CRD")
+
+
+def negation(op: Op) -> Node:
+    return Sum(*op.head, [-1])
 
 
 def concat(op: Op) -> Node:

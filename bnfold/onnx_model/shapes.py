@@ -23,8 +23,8 @@ from bnfold.onnx_model.model import OnnxModel
 _MAX_KEPT_VALUES = 64
 # Inference needs the values of these operators' later inputs, and cannot compute most of them.
 _SHAPED_BY_OPERANDS = {
-    "Expand", "Pad", "ReduceMean", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile",
-    "Unsqueeze", "Upsample",
+    "Expand", "Pad", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Reshape", "Resize",
+    "Slice", "Split", "Squeeze", "Tile", "Unsqueeze", "Upsample",
 }  # fmt: skip
 
 

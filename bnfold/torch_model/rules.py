@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from torch import fx
 
 from bnfold.engine import carriers
 from bnfold.engine.affine import Affine, Origin, arithmetic_map, batch_norm_map
@@ -16,8 +17,9 @@ from bnfold.engine.kernels import padding_clause
 from bnfold.engine.linear import Folded, Geometry, Layout, Linear, Weight
 from bnfold.engine.outcome import RUN_TIME_STATISTICS, TRAINING_MODE, Unfoldable
 from bnfold.engine.precision import PRECISIONS
+from bnfold.torch_model.aliasing import op_name
 from bnfold.torch_model.arrays import to_numpy
-from bnfold.torch_model.context import Op, is_variable
+from bnfold.torch_model.context import Op, arguments, is_variable
 
 NORM_PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 
@@ -68,7 +70,7 @@ def _arithmetic(op: Op) -> Node:
 
 
 def _layer(op: Op, layout: Layout) -> Linear:
-    given = op.arguments
+    given = layer_arguments(op.node)
     op.x, op.precision  # noqa: B018 - these raise NoRule before any weight is computed
     if is_variable(given["weight"]):
         raise NoRule("whose weight is computed or changed at run time")
@@ -81,6 +83,22 @@ def _layer(op: Op, layout: Layout) -> Linear:
     )
     bias = ZERO if given["bias"] is None else op.floats(given["bias"], "bias").reshape(-1)
     return Linear(*op.head, weight, op.precision, 1 - len(shape), Folded(bias))
+
+
+def layer_arguments(node: fx.Node) -> dict[str, Any]:
+    """The second operand of a plain product is its weight."""
+    return {"weight": node.args[1], "bias": None} if is_matmul(node) else arguments(node)
+
+
+def is_matmul(node: fx.Node) -> bool:
+    return op_name(node) in ("matmul", "mm")
+
+
+def _matmul(op: Op) -> Node:
+    weight = layer_arguments(op.node)["weight"]
+    if is_variable(weight) or weight.meta["val"].dim() != 2:
+        raise NoRule
+    return _layer(op, Layout.IN_OUT)
 
 
 def _linear(op: Op) -> Node:
@@ -147,10 +165,11 @@ def _reduce(op: Op) -> Node:
     axes = frozenset(
         map(op.from_end, [listed] if isinstance(listed, int) else listed or range(op.rank))
     )
-    head, compares = _values_only(op), op.kind not in ("mean", "select")
+    head, compares = _values_only(op), op.kind not in ("mean", "select", "sum")
+    no_shift = carriers.ADDS_UP if op.kind == "sum" else None
     if op.arguments.get("keepdim"):
-        return Filter(*head, axes, compares)
-    return carriers.Reduction(*head, axes, compares, rank=op.rank)
+        return Filter(*head, axes, compares, no_shift)
+    return carriers.Reduction(*head, axes, compares, no_shift, rank=op.rank)
 
 
 def _recurrent(op: Op) -> Node:
@@ -194,8 +213,14 @@ def _permute(op: Op) -> Node:
     order = list(range(op.rank))
     if op.kind == "permute":
         order = [order[axis] for axis in op.setting("dims")]
+    elif op.kind in ("t", "numpy_T"):
+        order.reverse()
+    elif op.kind in ("movedim", "moveaxis"):
+        # NumPy does it to an array whose sizes are the numbers of its axes.
+        moves = op.setting("source"), op.setting("destination")
+        order = list(np.moveaxis(np.empty(order), *moves).shape)
     else:
-        a, b = op.setting("dim0"), op.setting("dim1")
+        a, b = (-2, -1) if op.kind == "mT" else (op.constant(n, "axis") for n in op.node.args[1:])
         order[a], order[b] = order[b], order[a]
     return carriers.Transpose(*op.head, tuple(order))
 
@@ -204,6 +229,15 @@ def _reshape(op: Op) -> Node:
     if "dtype" in op.arguments:
         raise NoRule
     return carriers.Reshape(*op.head)
+
+
+def _pixel_shuffle(op: Op) -> Node:
+    area = op.constant(op.node.args[1], "factor") ** 2
+    return carriers.PixelShuffle(*op.head, area, to_space=op.kind == "pixel_shuffle")
+
+
+def _negation(op: Op) -> Node:
+    return Sum(*op.head, [-1])
 
 
 def _cat(op: Op) -> Node:
@@ -237,6 +271,7 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "layer_norm group_norm rms_norm native_layer_norm native_group_norm": _run_time_norm,
     "add sub rsub mul div": _arithmetic,
     "linear": _linear,
+    "matmul mm": _matmul,
     "lstm gru rnn_tanh rnn_relu": _recurrent,
     "convolution conv1d conv2d conv3d": _convolution,
     "conv_transpose1d conv_transpose2d conv_transpose3d": _convolution,
@@ -245,12 +280,14 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d": _pool,
     "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": _pool,
     "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d": _pool,
-    "mean amax amin max min select": _reduce,
+    "mean sum amax amin max min select": _reduce,
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _upsample,
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d": _upsample,
     "pad constant_pad_nd": _pad,
-    "permute transpose": _permute,
+    "permute transpose swapaxes swapdims movedim moveaxis t mT numpy_T": _permute,
     "view _unsafe_view reshape reshape_as view_as flatten unflatten squeeze unsqueeze": _reshape,
+    "pixel_shuffle pixel_unshuffle": _pixel_shuffle,
+    "neg": _negation,
     "cat concat": _cat,
     "split split_with_sizes chunk": _split,
     "slice": _slice,

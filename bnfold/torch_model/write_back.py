@@ -18,9 +18,10 @@ from bnfold.torch_model.aliasing import Memory
 from bnfold.torch_model.arrays import like
 from bnfold.torch_model.context import Scope, arguments, is_variable
 from bnfold.torch_model.names import module_calls, module_path
-from bnfold.torch_model.rules import NORM_PARAMETERS
+from bnfold.torch_model.rules import NORM_PARAMETERS, is_matmul
 
 _BECAUSE = "with keep_class"
+_IN_CODE = f"which is written out in a forward method, and must stay {_BECAUSE}"
 
 
 class Copy(nn.Identity):
@@ -124,6 +125,8 @@ class WriteBack:
 
     def _layer_obstacle(self, layer: Linear) -> str | None:
         path, given = module_path(layer.sources[0]), arguments(layer.sources[0])
+        if not path or is_matmul(layer.sources[0]):
+            return _IN_CODE
         if clause := self._call_obstacle(path):
             return clause
         if layer.no_output_change:
@@ -146,9 +149,8 @@ class WriteBack:
         return all(self._is_own(given.get(role), path) for role in NORM_PARAMETERS)
 
     def _norm_obstacle(self, path: str, nodes: list[Affine]) -> str | None:
-        in_code = f"which is written out in a forward method, and must stay {_BECAUSE}"
         if not path or not (path in self._scope.names.batch_norms or nodes[0].state.statistics):
-            return in_code
+            return _IN_CODE
         if clause := self._call_obstacle(path):
             return clause
         inside = set(self._traced[path])
@@ -157,15 +159,15 @@ class WriteBack:
         computed = list(filter(is_variable, self._traced[path]))
         own, tail = computed[: len(nodes)], computed[len(nodes) :]
         if own != [node.sources[0] for node in nodes] or _takes_more(self._modules[path]):
-            return in_code
+            return _IN_CODE
         allowed = {own[-1], *tail}
         if any(is_variable(n) and n not in allowed for node in tail for n in node.all_input_nodes):
-            return in_code
+            return _IN_CODE
         if any(not inside.issuperset(node.users) for node in computed[:-1]):
-            return in_code
+            return _IN_CODE
         needs_nothing_else = all(allowed.issuperset(node.all_input_nodes) for node in tail)
         if not needs_nothing_else and not _children(path, own[-1], tail):
-            return in_code
+            return _IN_CODE
         self._parts[path] = own, tail
         return None
 

@@ -19,7 +19,7 @@ from bnfold.torch_model.aliasing import Memory
 from bnfold.torch_model.arrays import like
 from bnfold.torch_model.context import Scope, arguments
 from bnfold.torch_model.preparing import typical_tensor
-from bnfold.torch_model.rules import NORM_PARAMETERS, input_parameters
+from bnfold.torch_model.rules import NORM_PARAMETERS, input_parameters, is_matmul, layer_arguments
 
 aten = torch.ops.aten
 
@@ -103,9 +103,11 @@ class _Writer:
 
     def _update_layer(self, layer: Linear) -> fx.Node:
         (node,) = layer.sources
-        given = arguments(node)
+        given = layer_arguments(node)
         original = self._program.evaluate(given["weight"])
         weight, bias = like(layer.folded_weight(), original), like(layer.folded_bias(), original)
+        if is_matmul(node):
+            node.target, weight = aten.linear.default, weight.T.contiguous()
         # Letting go of the old parameters first frees their names.
         x, rest = node.args[0], node.args[3:]
         node.args = (x,)

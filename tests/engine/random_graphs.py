@@ -116,7 +116,7 @@ class RandomGraph:
 
     def unary(self):
         x, shape = self.any()
-        op = self.pick("Relu", "LeakyRelu", "PRelu", "Clip", "Identity", "Dropout", "Tanh")
+        op = self.pick("Relu", "LeakyRelu", "PRelu", "Clip", "Identity", "Dropout", "Neg", "Tanh")
         more = {"PRelu": [np.array([0.3])], "Clip": [np.array(0.0)]}.get(op, [])
         return {getattr(self.net, op)(x, *more): shape}
 
@@ -172,7 +172,9 @@ class RandomGraph:
     def reduce(self):
         x, shape = self.operand(lambda shape: len(shape) > 2)
         axis, keep = self.pick(*range(1, len(shape))), self.pick(0, 1)
-        op = self.pick(self.net.ReduceMean, self.net.ReduceMax, self.net.ReduceMin)
+        op = self.pick(
+            self.net.ReduceMean, self.net.ReduceMax, self.net.ReduceMin, self.net.ReduceSum
+        )
         return {op(x, [axis], keepdims=keep): (*shape[:axis], *[1] * keep, *shape[axis + 1 :])}
 
     def resize(self):
@@ -188,6 +190,15 @@ class RandomGraph:
         mode, fill = self.pick(("edge", []), ("constant", []), ("constant", [np.array(1.5)]))
         y = self.net.Pad(x, amounts * 2, *fill, mode=mode)
         return {y: tuple(n + 2 * more for n, more in zip(shape, amounts, strict=True))}
+
+    def pixel_shuffle(self):
+        x, (n, c, h, w) = self.image()
+        if c % 4 == 0 and self.pick(True, True, False):
+            y = self.net.DepthToSpace(x, blocksize=2, mode=self.pick("DCR", "CRD"))
+            return {y: (n, c // 4, 2 * h, 2 * w)}
+        if h % 2 or w % 2:
+            raise LookupError
+        return {self.net.SpaceToDepth(x, blocksize=2): (n, 4 * c, h // 2, w // 2)}
 
     def transpose(self):
         x, shape = self.any()
@@ -217,7 +228,7 @@ class RandomGraph:
 STEPS = (
     *["bn"] * 5, *["conv"] * 4, *["arithmetic", "combine", "dense"] * 2, "conv_transpose",
     "branches", "recurrent", "unary", "concat", "cut", "pool", "reduce", "resize", "pad",
-    "transpose", "reshape",
+    "pixel_shuffle", "transpose", "reshape",
 )  # fmt: skip
 
 

@@ -108,6 +108,18 @@ FOLDS = {
     "reflection": lambda n: n.conv(pad(n, n.bn(n.image()), "reflect"), pad=False),
     "channels last": lambda n: n.Mul(n.Transpose(stream(n), perm=[0, 2, 3, 1]), n.signed(4)),
     "channel shuffle": lambda n: n.bn(shuffle(n, stream(n))),
+    "depth to space": lambda n: n.bn(n.DepthToSpace(n.conv(n.image(), 4, 16), blocksize=2)),
+    "pixel shuffle": lambda n: n.bn(
+        n.DepthToSpace(n.conv(n.image(), 4, 16), blocksize=2, mode="CRD")
+    ),
+    "space to depth": lambda n: n.pointwise(n.SpaceToDepth(n.bn(n.image()), blocksize=2), 16),
+    "there and back": lambda n: n.bn(
+        n.DepthToSpace(n.SpaceToDepth(stream(n), blocksize=2), blocksize=2)
+    ),
+    "negation": lambda n: n.bn(n.Neg(stream(n))),
+    "scale across a sum": lambda n: n.Gemm(
+        n.ReduceSum(n.Mul(n.image(), channels(n.signed(4))), [2, 3], keepdims=0), n.weight(4, 4)
+    ),
     "dynamic reshape": tokens_through_a_flat_batch,
     "dynamic pixels": lambda n: n.bn(n.Reshape(n.conv(n.input("n", 4, "h", "w")), [0, 4, -1])),
     "regrouped from the back": lambda n: n.MatMul(
@@ -179,6 +191,11 @@ KEPT = {
     "broadcast": (lambda n: n.bn(n.Add(stream(n), n.conv(n.image(), 4, 1))), "broadcasts"),
     "channel mean": (
         lambda n: n.pointwise(n.ReduceMean(n.bn(n.image()), axes=[1]), 1),
+        "mixes channels",
+    ),
+    "shift across a sum": (lambda n: n.bn(n.ReduceSum(stream(n), [2])), "add up a shift"),
+    "pixels of one channel": (
+        lambda n: n.bn(n.SpaceToDepth(stream(n), blocksize=2), 16),
         "mixes channels",
     ),
     "zero to undo": (

@@ -160,6 +160,44 @@ def test_carriers_of_every_kind():
     assert not kept(fold(trained(model)))
 
 
+MOVES = {
+    "shuffle": (lambda y: F.pixel_shuffle(-y, 2), 2),
+    "unshuffle": (lambda y: F.pixel_shuffle(F.pixel_unshuffle(y, 2), 2), 8),
+    "movedim": (lambda y: y.movedim(1, -1).moveaxis((3, 1), (1, 2)), 8),
+    "swaps": (lambda y: y.swapaxes(1, 3).mT.swapdims(1, 2), 8),
+    "matrix": (lambda y: y.mean((2, 3)).T.t()[:, :, None, None], 8),
+}
+
+
+@both_modes
+@pytest.mark.parametrize(("move", "channels"), MOVES.values(), ids=MOVES)
+def test_channels_are_followed_wherever_they_move(move, channels, keep_class):
+    model = Custom(lambda m, x: m.bn(move(m.conv(x))), conv=conv(4, 8), bn=bn(channels))
+    assert not kept(fold(trained(model), keep_class=keep_class))
+
+
+def test_a_sum_carries_a_scale_and_no_shift():
+    model = Custom(lambda m, x: m.bn(m.conv(x).sum((2, 3))), conv=conv(), bn=nn.BatchNorm1d(4))
+    assert "add up a shift" in kept(fold(trained(model)))["bn"]
+    scaled = Custom(lambda m, x: m.conv(x).sum((2, 3)) * torch.arange(-1.5, 2), conv=conv())
+    assert [layer.status for layer in fold(scaled).report.arithmetic] == ["folded"]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.bn(x @ m.weight),
+        lambda m, x: torch.mm(m.bn(x), m.weight.T) + m.weight[0],
+        lambda m, x: (m.bn(x)[:, None] @ m.weight).sin() @ m.weight,
+    ],
+    ids=["behind", "ahead", "shared"],
+)
+def test_a_plain_product_absorbs(forward):
+    model = trained(Custom(forward, weight=nn.Parameter(torch.randn(4, 4)), bn=nn.BatchNorm1d(4)))
+    assert not kept(fold(model, torch.randn(2, 4)))
+    assert "written out" in kept(fold(model, torch.randn(2, 4), keep_class=True))["bn"]
+
+
 @pytest.mark.parametrize("kernel", [3, 2])
 def test_branches_merge(kernel):
     model = Custom(
