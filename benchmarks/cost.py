@@ -63,9 +63,9 @@ def depth(folder: Path) -> None:
             onnx.save(residual_stream(blocks, signed=signed), path)
         whole = [
             [run_tool("bnfold --no-verify", p, folder / "out.onnx").seconds for p in paths]
-            for _ in range(2)
+            for _ in range(_TURNS)
         ]
-        inside = [[_seconds_to_fold(path) for path in paths] for _ in range(2)]
+        inside = [[_seconds_to_fold(path) for path in paths] for _ in range(_TURNS)]
         cells = [
             f"{a:.2f} s, {b:.2f} s: {b / a:.1f}x"
             for a, b in (np.median(whole, 0), np.median(inside, 0))
