@@ -118,6 +118,7 @@ def main() -> None:
                 f"{row['bnfold'].milliseconds:.1f}",
             ]
             for name, row in results.items()
+            if row["bnfold"].verdict == "equivalent"
         ),
     )
     plot(results)
