@@ -9,16 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from bnfold.errors import InputError
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Name the output in whatever the system refuses on the way to it."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+from bnfold.errors import os_errors_as
 
 
 def is_same_place(a: Path, b: Path) -> bool:
@@ -28,7 +19,7 @@ def is_same_place(a: Path, b: Path) -> bool:
 
 def require_writable(path: Path) -> None:
     """Fail before the work starts, rather than after it."""
-    with writing(path):
+    with os_errors_as(f"cannot write {path}"):
         if not path.parent.is_dir():
             raise OSError(f"the folder {path.parent} does not exist")
         if path.exists() and not path.is_file():
@@ -41,7 +32,7 @@ def require_writable(path: Path) -> None:
 def scratch_beside(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
     """A file that can be renamed to `path`, and that is removed if it has not been."""
     scratch = path.with_name(f".bnfold-{os.urandom(6).hex()}.tmp")
-    with writing(path):
+    with os_errors_as(f"cannot write {path}"):
         stream = scratch.open("xb")
         try:
             with stream:

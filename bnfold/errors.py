@@ -55,12 +55,20 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def naming(source: object) -> Iterator[None]:
-    """Put a file's name in front of what goes wrong while reading it."""
+def os_errors_as(subject: object) -> Iterator[None]:
+    """Report whatever the system refuses as an InputError that starts with `subject`."""
     try:
         yield
     except OSError as error:
-        raise InputError(f"{source}: {error.strerror or error}") from error
+        raise InputError(f"{subject}: {error.strerror or error}") from error
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Put a file's name in front of what goes wrong while reading it."""
+    try:
+        with os_errors_as(source):
+            yield
     except InputError as error:
         if str(error).startswith(f"{source}: "):
             raise

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from bnfold import protos
-from bnfold.errors import InputError, naming
+from bnfold.errors import InputError, naming, os_errors_as
 from bnfold.onnx_model.model import MIN_EXTERNAL_BYTES, OnnxModel, point_to
 from bnfold.onnx_model.validation import validate
 
@@ -93,10 +93,8 @@ def _place(tensor: TensorProto, folders: list[Path]) -> tuple[Path, int]:
     spelled = PureWindowsPath(location)
     if not location or "\0" in location or spelled.anchor or ".." in spelled.parts:
         raise InputError(f"{about} must be a relative path without '..'")
-    try:
+    with os_errors_as(f"{about} cannot be read"):
         file = next((f / location for f in folders if (f / location).is_file()), None)
-    except OSError as error:
-        raise InputError(f"{about} cannot be read: {error.strerror}") from error
     if file is None:
         raise InputError(f"{about} is missing")
     file = file.resolve()

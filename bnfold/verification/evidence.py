@@ -132,8 +132,7 @@ class Evidence:
     def _judge_floats(self, other: Tensor) -> Finding:
         errors, peaks = self._distance(other), self._by_channel(np.abs(self._value))
         limits = self._limits(peaks)
-        with np.errstate(all="ignore"):
-            shares = np.where(errors > 0, errors / limits, 0)
+        shares = np.where(errors > 0, errors / limits, 0)
         worst, channel = self._worst(shares)
         doubt, largest = self._doubt(float(peaks.max())), float(errors.max())
         error, limit = float(errors[worst]), float(limits[worst])
@@ -196,8 +195,7 @@ class Evidence:
     def _distance(self, other: Tensor | None) -> Tensor:
         if other is None or other.shape != self._value.shape:
             return self._by_channel(np.zeros_like(self._value))
-        with np.errstate(over="ignore"):
-            return self._by_channel(np.abs(_widened(other) - self._value))
+        return self._by_channel(np.abs(_widened(other) - self._value))
 
     def _by_channel(self, values: Tensor) -> Tensor:
         """The largest value of each channel, for each axis that may hold the channels."""
