@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -117,6 +118,7 @@ def defined_names(graph: GraphProto) -> set[str]:
 def byte_count(tensor: TensorProto) -> int:
     """The size of a tensor's data, without touching it."""
     name = TensorProto.DataType.Name(tensor.data_type)
-    bits = next((n for n in (2, 4, 6) if f"INT{n}" in name or f"FLOAT{n}E" in name), None)
-    bits = bits or 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    packed = re.fullmatch(r"(?:U?INT|FLOAT)([1-7])(E.*)?", name)
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    bits = int(packed[1]) if packed else 8 * dtype.itemsize
     return -(-math.prod(tensor.dims) * bits // 8)

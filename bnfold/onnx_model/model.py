@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -68,7 +69,13 @@ class OnnxModel:
             path, offset = self._place(tensor)
             stored = np.fromfile(path, np.uint8, protos.byte_count(tensor), offset=offset)
             dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            return stored.view(dtype).reshape(tensor.dims)
+            if stored.size == dtype.itemsize * math.prod(tensor.dims):
+                return stored.view(dtype).reshape(tensor.dims)
+            # Several values share a byte, which onnx knows how to undo.
+            packed = TensorProto(
+                data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(stored)
+            )
+            return numpy_helper.to_array(packed)
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"tensor {tensor.name} is damaged: {first_line(error)}") from error
 

@@ -7,10 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 
 import bnfold
+from bnfold.onnx_model import loading
 from bnfold.onnx_model import model as model_module
 from bnfold.onnx_model.model import OnnxModel
 from tests.nets import assert_same, block, ops
@@ -103,6 +106,20 @@ def test_external_data_gives_a_model_that_stands_alone(cli):
     shutil.rmtree("in")
     assert len(list(Path().glob("out.onnx.*.data"))) == 1
     assert_same(wide(), "out.onnx")
+
+
+@pytest.mark.parametrize("count", [7, 4099], ids=["embedded", "streamed"])
+@pytest.mark.parametrize("name", sorted({*TensorProto.DataType.keys()} - {"UNDEFINED", "STRING"}))
+def test_external_tensors_of_every_type_are_copied_whole(cli, name, count):
+    dtype = helper.tensor_dtype_to_np_dtype(TensorProto.DataType.Value(name))
+    values = (np.arange(count) % 3 > 0).astype(dtype)
+    model, table = wide(), numpy_helper.from_array(values, "table")
+    model.graph.initializer.append(table)
+    save_external(model, "m.onnx")
+    cli("fold", "m.onnx", "-o", "out.onnx", "--no-verify")
+    assert table.raw_data in [tensor.raw_data for tensor in onnx.load("out.onnx").graph.initializer]
+    loaded = loading.load(Path("m.onnx"))
+    assert loaded.array(loaded.proto.graph.initializer[-1]).tobytes() == values.tobytes()
 
 
 def test_folding_in_place_and_never_over_a_data_file(cli):
