@@ -14,7 +14,7 @@ import bnfold
 from benchmarks.corpus import BY_NAME
 from benchmarks.tools import COMMANDS, print_table, run_tool
 from bnfold.onnx_model.model import point_to
-from tests.nets import Net
+from models.graphs import Net
 
 _TURNS = 3
 

@@ -14,7 +14,7 @@ from onnx import numpy_helper
 import bnfold
 from benchmarks.corpus import BY_NAME, TRAINED, ZOO, Model
 from benchmarks.tools import print_table, run_tool
-from tests.nets import run
+from models.graphs import run
 
 FAULTS = ("dropped shift", "wrong epsilon", "one wrong channel")
 

@@ -12,8 +12,7 @@ import bnfold
 from benchmarks.architectures import seeded
 from benchmarks.corpus import ZOO, Model
 from benchmarks.tools import print_table
-from bnfold.api.checking import Settings
-from bnfold.api.comparing import time_models
+from bnfold.api.comparing import bench_models
 from bnfold.verification.providers import CUDA
 from bnfold.verification.timing import time_in_turns
 
@@ -25,7 +24,7 @@ def _in_onnxruntime(model: Model) -> list[str]:
     folded = bnfold.fold(model.path, verify=False).model
     check = bnfold.verify(model.path, folded, provider="cuda")
     speeds = [
-        time_models([model.path, folded], Settings(shape=shape, provider="cuda"), 1, _TURNS)[1]
+        bench_models([model.path, folded], 1, _TURNS, shape=shape, provider="cuda")[1]
         for shape in ((batch, *model.shape[1:]) for batch in _BATCHES)
     ]
     return [check.verdict, *(f"{timing.latency.speedup:.2f}" for timing in speeds)]

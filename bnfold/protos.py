@@ -1,7 +1,5 @@
 """Ways to walk an ONNX model."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Iterator

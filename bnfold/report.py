@@ -1,10 +1,9 @@
 """Plain records of what a fold and a check found."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -20,6 +19,8 @@ class Layer:
     kind: Kind
     status: Literal["folded", "kept"]
     reason: str | None = None
+    # The reason without the names in it, by which a terminal groups layers. It is not in the JSON.
+    cause: str | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,9 @@ class Report:
     warnings: tuple[str, ...] = ()
 
     def __str__(self) -> str:
+        return self.summary()
+
+    def summary(self, *, with_layers: bool = True) -> str:
         groups = [
             ("BatchNorm", [layer for layer in self.layers if layer.kind == "batch_norm"]),
             ("arithmetic", list(self.arithmetic)),
@@ -116,8 +120,7 @@ class Report:
                 old, new = getattr(self.before, key), getattr(self.after, key)
                 if old != new or key != "convolutions":
                     lines.append(f"{title:<11}{old:,} -> {new:,}")
-        lines += [f"kept  {layer.name}  {layer.reason}" for layer in groups[0][1] if layer.reason]
-        lines += _describe_run_time_norms(self.layers)
+        lines += _describe_kept(self.layers) if with_layers else []
         lines += [f"warning: {warning}" for warning in self.warnings]
         if self.check is not None:
             lines.append(str(self.check))
@@ -132,7 +135,7 @@ class Report:
 
 def _jsonable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _jsonable(item) for key, item in value.items()}
+        return {key: _jsonable(item) for key, item in value.items() if key != "cause"}
     if isinstance(value, tuple):
         return [_jsonable(item) for item in value]
     # JSON has no infinity.
@@ -144,15 +147,18 @@ def _tally(layers: list[Layer]) -> str:
     return f"{len(layers)} found, {len(layers) - kept} folded, {kept} kept"
 
 
-def _describe_run_time_norms(layers: tuple[Layer, ...]) -> list[str]:
-    names_by_reason: dict[str | None, list[str]] = {}
+def _describe_kept(layers: tuple[Layer, ...]) -> Iterator[str]:
+    by_cause: dict[str | None, list[Layer]] = {}
     for layer in layers:
-        if layer.kind == "run_time_norm":
-            names_by_reason.setdefault(layer.reason, []).append(layer.name)
-    return [
-        f"kept  {names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}  {reason}"
-        for reason, names in names_by_reason.items()
-    ]
+        if layer.status == "kept":
+            by_cause.setdefault(layer.cause or layer.reason, []).append(layer)
+    for cause, (first, *others) in by_cause.items():
+        if not others:
+            yield f"kept  {first.name}  {first.reason}"
+            continue
+        start, more = f"kept  {len(others) + 1}  ", f", and {len(others) - 1} more"
+        names = f"{first.name}, {others[0].name}{more if others[1:] else ''}"
+        yield f"{start}{cause}\n{' ' * len(start)}{names}"
 
 
 def _describe_output(tensor: Comparison) -> str:

@@ -1,7 +1,5 @@
 """The check as an assertion, for your own test suite."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from bnfold.api import verify

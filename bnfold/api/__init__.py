@@ -1,7 +1,10 @@
-"""Read, plan, write, verify, save: the only package that knows every part."""
+"""The public functions, and the one pipeline behind them.
+
+It may import every package but `cli`, and has no logic of its own.
+"""
 
 from bnfold.api.comparing import verify
-from bnfold.api.exporting import export
-from bnfold.api.folding import FoldResult, fold
+from bnfold.api.folding import export, fold
+from bnfold.api.pipeline import FoldResult
 
 __all__ = ["FoldResult", "export", "fold", "verify"]

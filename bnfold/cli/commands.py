@@ -13,13 +13,12 @@ import click
 
 from bnfold.atomic import is_same_place
 from bnfold.cli import options
-from bnfold.cli.output import Output, fail, printable
+from bnfold.cli.output import Output, fail
+from bnfold.cli.text import printable
 from bnfold.errors import BnfoldError, CheckError, InputError, NotEquivalentError
 
 if TYPE_CHECKING:
-    from bnfold.api.checking import Settings
     from bnfold.api.sources import Named
-    from bnfold.engine.planner import Options
 
 DIFFERENT, BAD_INPUT, UNDECIDED, BUG, INTERRUPTED = 1, 2, 3, 70, 130
 
@@ -71,10 +70,9 @@ def main() -> None:
 @options.feeding
 @options.limits
 @options.reporting
-def fold(model: str, output: Path | None, no_verify: bool, **given: Any) -> None:
+def fold(model: str, output: Path | None, **given: Any) -> None:
     """Fold a model, check it and write it: ONNX to ONNX, PyTorch to .pt2 or .onnx."""
-    from bnfold.api.exporting import Exporting, export_model
-    from bnfold.api.folding import fold_model
+    from bnfold.api.pipeline import run
 
     (source,) = _sources([model], given)
     output = output or _default_output(source, ".pt2" if source.is_pytorch else ".onnx")
@@ -84,14 +82,7 @@ def fold(model: str, output: Path | None, no_verify: bool, **given: Any) -> None
             f"cannot write {output}: ONNX stays ONNX, and PyTorch goes to .pt2 or .onnx"
         )
     with Output.of(given, [source], output) as out:
-        plan, settings, verify = _options(given), _settings(given), not no_verify
-        if source.is_pytorch and suffix == ".onnx":
-            out.deliver(export_model(source, None, Exporting(), plan, settings, verify=verify))
-        else:
-            freeze = given["freeze_initializers"]
-            out.deliver(
-                fold_model(source, None, plan, settings, verify=verify, freeze_initializers=freeze)
-            )
+        out.deliver(run(source, to_onnx=source.is_pytorch and suffix == ".onnx", **given))
 
 
 @main.command()
@@ -103,18 +94,13 @@ def fold(model: str, output: Path | None, no_verify: bool, **given: Any) -> None
 @options.feeding
 @options.limits
 @options.reporting
-def export(model: str, output: Path | None, no_verify: bool, no_fold: bool, **given: Any) -> None:
+def export(model: str, output: Path | None, **given: Any) -> None:
     """Export a PyTorch model to folded ONNX, and check it against PyTorch."""
-    from bnfold.api.exporting import Exporting, export_model
+    from bnfold.api.pipeline import run
 
     (source,) = _sources([model], given)
-    how = Exporting(
-        not no_fold, *(given[k] for k in ("opset", "dynamic", "input_names", "output_names"))
-    )
     with Output.of(given, [source], output or _default_output(source, ".onnx")) as out:
-        out.deliver(
-            export_model(source, None, how, _options(given), _settings(given), verify=not no_verify)
-        )
+        out.deliver(run(source, to_onnx=True, **given))
 
 
 @main.command()
@@ -131,7 +117,7 @@ def verify(reference: str, candidate: str, **given: Any) -> None:
 
     sources = _sources([reference, candidate], given)
     with Output.of(given, sources) as out:
-        check = verify_models(sources[0], sources[1], _settings(given))
+        check = verify_models(*sources, **given)
         out.show(Report(check=check))
     if not check:
         status = DIFFERENT if check.verdict == "different" else UNDECIDED
@@ -149,40 +135,27 @@ def verify(reference: str, candidate: str, **given: Any) -> None:
 @options.reporting
 def inspect(model: str, **given: Any) -> None:
     """Say what would fold, what would stay and why. No model is written."""
-    from bnfold.api.folding import fold_model
+    from bnfold.api.pipeline import run
 
     (source,) = _sources([model], given)
     with Output.of(given, [source]) as out:
-        plan, freeze = _options(given), given["freeze_initializers"]
-        result = fold_model(
-            source, None, plan, _settings(given), verify=False, freeze_initializers=freeze
-        )
-        out.deliver(result, every_layer=True)
+        out.deliver(run(source, verify=False, **given), every_layer=True)
 
 
 @main.command()
 @click.argument("models", nargs=-1, required=True)
-@click.option(
-    "--threads", type=click.IntRange(min=0), default=1, show_default=True, help="0 uses every core."
-)
-@click.option(
-    "--runs",
-    type=click.IntRange(min=1),
-    default=50,
-    show_default=True,
-    help="Timed runs of each model.",
-)
+@options.timing
 @options.loading
 @options.feeding
 @options.printing
 def bench(models: tuple[str, ...], threads: int, runs: int, **given: Any) -> None:
     """Time models in turns, as they would be deployed."""
-    from bnfold.api.comparing import time_models
+    from bnfold.api.comparing import bench_models
     from bnfold.report import FORMAT
 
     sources = _sources(list(models), given)
     with Output.of(given, sources):
-        timings = time_models(sources, _settings(given), threads, runs)
+        timings = bench_models(sources, threads, runs, **given)
     rows = [
         {"name": name, "provider": timing.provider, **dataclasses.asdict(timing.latency)}
         for name, timing in zip(models, timings, strict=True)
@@ -217,16 +190,3 @@ def _default_output(source: Named, suffix: str) -> Path:
     if is_same_place(output, path):
         raise InputError(f"cannot write {output}: it is {path} by a link; name an output with -o")
     return output
-
-
-def _options(given: dict[str, Any]) -> Options:
-    from bnfold.engine.planner import Options
-
-    return Options(given["keep"], given["adjacent_only"], not given["no_merge"])
-
-
-def _settings(given: dict[str, Any]) -> Settings:
-    from bnfold.api.checking import Settings
-
-    names = (field.name for field in dataclasses.fields(Settings))
-    return Settings(**{name: given[name] for name in names if name in given})

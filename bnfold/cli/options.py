@@ -1,14 +1,14 @@
-"""The options that commands share."""
-
-from __future__ import annotations
+"""The options that commands share. Each has the name of its keyword in the Python API."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 Decorator = Callable[[Any], Any]
+_shown = partial(click.option, show_default=True)
 PATH = click.Path(path_type=Path, readable=False)
 
 
@@ -19,6 +19,10 @@ def _group(*options: Decorator) -> Decorator:
         return command
 
     return decorate
+
+
+def _switch_off(name: str, text: str) -> Decorator:
+    return click.option(f"--no-{name}", name, flag_value=False, default=True, help=text)
 
 
 def _numbers(context: click.Context, option: click.Parameter, text: str) -> tuple[float, ...]:
@@ -39,6 +43,8 @@ def _dynamic(context: click.Context, option: click.Parameter, texts: tuple[str, 
     return axes[""] if axes.keys() == {""} else axes
 
 
+_colours = partial(click.option, callback=_numbers, metavar="R,G,B")
+
 loading = _group(
     click.option("--weights", type=PATH, help="A checkpoint for a PyTorch model."),
     click.option("--trust", is_flag=True, help="Open files that run code: .pt2, pickled modules."),
@@ -46,17 +52,9 @@ loading = _group(
 feeding = _group(
     click.option("--shape", multiple=True, metavar="[NAME=]1x3x224x224", help="An input's shape."),
     click.option("--inputs", type=PATH, help="Real inputs: .npy, .npz, test data or pictures."),
-    click.option(
-        "--mean",
-        default="0",
-        callback=_numbers,
-        metavar="R,G,B",
-        help="Subtract from pictures in [0, 1].",
-    ),
-    click.option(
-        "--std", default="1", callback=_numbers, metavar="R,G,B", help="Then divide them by this."
-    ),
-    click.option("--provider", default="cpu", show_default=True, help="The onnxruntime provider."),
+    _colours("--mean", default="0", help="Subtract from pictures in [0, 1]."),
+    _colours("--std", default="1", help="Then divide them by this."),
+    _shown("--provider", default="cpu", help="The onnxruntime provider."),
 )
 limits = _group(
     click.option("--rtol", type=float, help="Use this limit, relative to each channel's size."),
@@ -65,14 +63,14 @@ limits = _group(
 planning = _group(
     click.option("--keep", multiple=True, metavar="PATTERN", help="Leave these layers alone."),
     click.option("--adjacent-only", is_flag=True, help="Only fold into the layer just before."),
-    click.option("--no-merge", is_flag=True, help="Do not merge parallel branches."),
+    _switch_off("merge", "Do not merge parallel branches."),
 )
 freezing = click.option(
     "--freeze-initializers", is_flag=True, help="Fold initializers that an input can override."
 )
 writing = _group(
     click.option("-o", "--output", type=PATH, help="The default is NAME.folded.onnx or .pt2."),
-    click.option("--no-verify", is_flag=True, help="Skip the check."),
+    _switch_off("verify", "Skip the check."),
 )
 exporting = _group(
     click.option("--opset", type=int, help="The default is torch's."),
@@ -85,7 +83,11 @@ exporting = _group(
     ),
     click.option("--input-name", "input_names", multiple=True, help="Repeat it for each input."),
     click.option("--output-name", "output_names", multiple=True, help="Repeat it for each output."),
-    click.option("--no-fold", is_flag=True, help="Leave every BN in place."),
+    _switch_off("fold", "Leave every BN in place."),
+)
+timing = _group(
+    _shown("--threads", type=click.IntRange(min=0), default=1, help="0 uses every core."),
+    _shown("--runs", type=click.IntRange(min=1), default=50, help="Timed runs of each model."),
 )
 printing = _group(
     click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text."),

@@ -13,17 +13,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from bnfold.atomic import is_same_place, replacing, require_writable
+from bnfold.cli.text import printable
 from bnfold.errors import CheckError, InputError
 from bnfold.report import Report
 
 if TYPE_CHECKING:
     from bnfold.api import FoldResult
     from bnfold.api.sources import Named
-
-
-def printable(text: str) -> str:
-    """Names come from the model, so they must not be able to steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def fail(message: str, status: int) -> NoReturn:
@@ -79,9 +75,11 @@ class Output:
         if self.as_json:
             click.echo(report.to_json(), nl=False)
         elif not self.quiet:
-            more = [f"fold  {layer.name}" for layer in report.layers if layer.status == "folded"]
-            more += [f"kept  {x.name}  {x.reason}" for x in report.arithmetic if x.status == "kept"]
-            click.echo(printable("\n".join([*(more if every_layer else []), str(report)])))
+            lines = [f"fold  {layer.name}" for layer in report.layers if layer.status == "folded"]
+            kept = (x for x in (*report.layers, *report.arithmetic) if x.status == "kept")
+            lines += [f"kept  {layer.name}  {layer.reason}" for layer in kept]
+            summary = report.summary(with_layers=not every_layer)
+            click.echo(printable("\n".join([*(lines if every_layer else []), summary])))
 
     def _write_report(self, report: Report, result: FoldResult | None = None) -> None:
         if not self.report_path:
@@ -89,7 +87,7 @@ class Output:
         if self.report_path.suffix.lower() == ".json":
             text = report.to_json()
         else:
-            from bnfold.api.folding import weight_ranges
+            from bnfold.api.pipeline import weight_ranges
             from bnfold.cli.page import render_page
 
             text = render_page(self.title, report, weight_ranges(result) if result else [])

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from bnfold.cli.output import printable
 from bnfold.cli.plots import Mark, log_plot
+from bnfold.cli.text import printable
 from bnfold.report import Check, Layer, Report, WeightRange
 
 _STYLE = """

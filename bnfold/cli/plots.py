@@ -1,7 +1,5 @@
 """Inline SVG plots with a logarithmic axis."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -11,18 +11,15 @@ from bnfold.engine.change import (
     ZERO,
     Array,
     Part,
-    along,
     compact,
     per_channel,
     same,
     varying_axes,
 )
-from bnfold.engine.graph import Changes, Node, Remedy, Value
+from bnfold.engine.graph import Alternative, Changes, Node
 from bnfold.engine.precision import Precision
-from bnfold.errors import InputError
+from bnfold.engine.reasons import Cause, Reason
 from bnfold.report import Kind
-
-DIVIDES_BY_ZERO = "which would have to undo a scale of zero"
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Statistics:
     """What a BN knows of its input. They follow the input through every change to it."""
 
     mean: Array
-    spread: Array
+    deviation: Array
     epsilon: float
     channels: int
     axis: int
@@ -58,26 +55,26 @@ class Map:
     def axes(self) -> set[int]:
         axes = varying_axes(self.scale) | varying_axes(self.shift)
         if known := self.statistics:
-            axes |= {known.axis} | varying_axes(known.mean) | varying_axes(known.spread)
+            axes |= {known.axis} | varying_axes(known.mean) | varying_axes(known.deviation)
         return axes
 
     @property
     def input_size(self) -> Array:
         """The usual size of the input. Without statistics, one is the best guess."""
-        return np.hypot(self.statistics.mean, self.statistics.spread) if self.statistics else ONE
+        return np.hypot(self.statistics.mean, self.statistics.deviation) if self.statistics else ONE
 
     @property
     def output_size(self) -> Array:
         if not (known := self.statistics):
             return np.maximum(np.abs(self.scale), ONE)
-        return np.hypot(self.scale * known.spread, self.scale * known.mean + self.shift)
+        return np.hypot(self.scale * known.deviation, self.scale * known.mean + self.shift)
 
     def then(self, other: Map) -> Map:
         statistics = self.statistics
         if not statistics and (later := other.statistics):
             scale = np.where(self.scale == 0, 1.0, self.scale)
-            mean, spread = (later.mean - self.shift) / scale, later.spread / np.abs(scale)
-            statistics = replace(later, mean=mean, spread=spread)
+            mean, deviation = (later.mean - self.shift) / scale, later.deviation / np.abs(scale)
+            statistics = replace(later, mean=mean, deviation=deviation)
         shift = other.scale * self.shift + other.shift
         return Map(compact(other.scale * self.scale), compact(shift), statistics)
 
@@ -87,7 +84,7 @@ class Map:
             known = known and replace(known, mean=known.mean + of_input)
             return Map(self.scale, compact(self.shift + of_output - self.scale * of_input), known)
         known = known and replace(
-            known, mean=known.mean * of_input, spread=known.spread * np.abs(of_input)
+            known, mean=known.mean * of_input, deviation=known.deviation * np.abs(of_input)
         )
         gain = np.where(of_input == of_output, 1.0, of_output / of_input)
         return Map(compact(self.scale * gain), compact(self.shift * of_output), known)
@@ -96,7 +93,7 @@ class Map:
         """Gamma, beta, mean and variance."""
         known = self.statistics
         assert known
-        variance = np.maximum(known.spread**2 - known.epsilon, 0)
+        variance = np.maximum(known.deviation**2 - known.epsilon, 0)
         gamma = self.scale * np.sqrt(variance + known.epsilon)
         beta = self.shift + self.scale * known.mean
         gamma, beta, mean, variance = (
@@ -125,10 +122,10 @@ class Affine(Node):
     state: Map
     precision: Precision
     origins: list[Origin]
-    # A clause that says why it can be removed whole, but cannot take other numbers.
-    read_only: str | None = None
+    # It can be removed whole, but cannot take other numbers.
+    read_only: bool = False
     # Why it is still there.
-    reason: str | None = None
+    reason: Reason | None = None
 
     @property
     def node_count(self) -> int:
@@ -138,15 +135,15 @@ class Affine(Node):
         """A lone Mul cannot hold a shift, nor a lone Add a scale, without a second node."""
         return not self.state.statistics and not self.state.has(part)
 
-    def remedies(self, changes: Changes) -> list[Remedy]:
+    def alternatives(self, changes: Changes) -> list[Alternative]:
         if self.read_only:
-            raise self.barrier(changes, self.read_only)
+            raise self.barrier(changes, Cause("read_only"))
         (x,), (y,) = self.inputs, self.outputs
         axes = self.state.axes | varying_axes(changes[x]) | varying_axes(changes[y])
         if len(axes) > 1:
-            raise self.blocked("which acts along another axis")
+            raise self.blocked("other_axis")
         if any(not isinstance(x.dim(axis), int) for axis in axes):
-            raise self.blocked("whose channel count is not known")
+            raise self.blocked("unknown", "channel count")
         if not self.lets_pass(changes.part):
             return []
         gain = self.state.scale if changes.part is Part.SHIFT else ONE
@@ -155,7 +152,7 @@ class Affine(Node):
             return []
         behind = compact(np.where(changes[y] == 0, 0.0, changes[y] / gain))
         if changes.part is Part.SHIFT and not np.isfinite(behind).all():
-            raise self.blocked(DIVIDES_BY_ZERO)
+            raise self.blocked("undoes_zero")
         return [[(y, ahead), (x, behind)]]
 
     def absorbed(self, changes: Changes) -> Map:
@@ -168,47 +165,6 @@ class Affine(Node):
 
     def check(self) -> None:
         if not np.isfinite(self.state.scale).all() or not np.isfinite(self.state.shift).all():
-            raise self.blocked(DIVIDES_BY_ZERO)
+            raise self.blocked("undoes_zero")
         if not self.state.fits(self.precision):
-            raise self.blocked(f"whose parameters would not fit in {self.precision.dtype}")
-
-
-def batch_norm_map(name: str, x: Value, parameters: list[Array], epsilon: float) -> Map:
-    """`scale = gamma / sqrt(var + epsilon)` and `shift = beta - scale * mean`, along axis 1."""
-    assert x.shape is not None
-    axis = 1 - len(x.shape)
-    x.learn_dim(axis, parameters[0].size)
-    channels = parameters[0].size
-    for label, array in zip(("gamma", "beta", "mean", "variance"), parameters, strict=True):
-        if array.size != x.dim(axis):
-            raise InputError(
-                f"BN {name}: its {label} has length {array.size}, "
-                f"but its input has {x.dim(axis)} channels"
-            )
-        if not np.isfinite(array).all():
-            raise InputError(f"BN {name}: its {label} is not finite")
-    gamma, beta, mean, variance = (along(axis, array) for array in parameters)
-    if not (variance + epsilon > 0).all():
-        raise InputError(f"BN {name}: its variance plus epsilon is not positive")
-    spread = np.sqrt(variance + epsilon)
-    scale = gamma / spread
-    statistics = Statistics(mean, spread, epsilon, channels, axis)
-    return Map(compact(scale), compact(beta - scale * mean), statistics)
-
-
-def arithmetic_map(op: str, x: Value, constant: Array, *, constant_first: bool) -> Map | None:
-    """The map of Mul, Div, Add or Sub with a constant, or None if that is not per-channel."""
-    axes = varying_axes(constant)
-    may_broadcast = constant.ndim > len(x.shape or ()) or any(
-        x.dim(axis) != constant.shape[axis] for axis in axes
-    )
-    if len(axes) > 1 or may_broadcast or not constant.size or not np.isfinite(constant).all():
-        return None
-    constant = compact(constant)
-    if op == "Mul":
-        return Map(scale=constant)
-    if op == "Add":
-        return Map(shift=constant)
-    if op == "Sub":
-        return Map(-ONE, constant) if constant_first else Map(shift=np.asarray(-constant))
-    return None if constant_first or not constant.all() else Map(scale=compact(1 / constant))
+            raise self.blocked("overflow", "parameters", self.precision.dtype)

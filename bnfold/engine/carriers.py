@@ -1,7 +1,5 @@
 """Nodes that pass a change on to their other tensors. Each class is one rule."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -21,13 +19,9 @@ from bnfold.engine.change import (
     varying_axes,
     with_rank,
 )
-from bnfold.engine.graph import Barrier, Changes, Node, Remedy, Value
+from bnfold.engine.graph import Alternative, Barrier, Blocked, Changes, Node, Value
 from bnfold.engine.linear import Linear
-
-MIXES_CHANNELS = "which mixes channels"
-COUNTS_PADDING = "which averages over its padding"
-ADDS_UP = "which would add up a shift"
-CONFLICT = "whose tensors would need different changes"
+from bnfold.engine.reasons import Cause
 
 
 class Passage(Node):
@@ -39,7 +33,7 @@ class Passage(Node):
     def backward(self, change: Array, part: Part) -> list[Array]:
         raise NotImplementedError
 
-    def remedies(self, changes: Changes) -> list[Remedy]:
+    def alternatives(self, changes: Changes) -> list[Alternative]:
         (x,), (y,), part = self.inputs, self.outputs, changes.part
         ahead = self.forward(changes[x], part) if x in changes else part.neutral
         if same(ahead, changes[y]):
@@ -57,42 +51,23 @@ class Filter(Passage):
     axes: frozenset[int] = frozenset()
     # It compares values, so a negative scale would change which one wins.
     compares: bool = False
-    # Clauses that say why a shift, or a scale, does not come out as it went in.
-    no_shift: str | None = None
-    no_scale: str | None = None
+    # Why a shift, or a scale, does not come out as it went in.
+    no_shift: Cause | None = None
+    no_scale: Cause | None = None
 
     def forward(self, change: Array, part: Part) -> Array:
-        if clause := self.no_shift if part is Part.SHIFT else self.no_scale:
-            raise self.blocked(clause)
+        if cause := self.no_shift if part is Part.SHIFT else self.no_scale:
+            raise Blocked(self.obstacle(cause))
         if self.compares and part is Part.SCALE and (change < 0).any():
-            obstacle = self.describe("which a negative scale cannot cross")
-            raise Barrier(obstacle, self.inputs[0], only_negative=True)
+            raise Barrier(
+                self.obstacle(Cause("negative_scale")), self.inputs[0], only_negative=True
+            )
         if varying_axes(change) & self.axes:
-            raise self.blocked(MIXES_CHANNELS)
+            raise self.blocked("mixes_channels")
         return change
 
     def backward(self, change: Array, part: Part) -> list[Array]:
         return [self.forward(change, part)]
-
-
-def rectifier(name: str, op: str, inputs: list[Value], outputs: list[Value]) -> Filter:
-    """ReLU and its leaky kin."""
-    return Filter(name, op, inputs, outputs, compares=True, no_shift="which is not linear")
-
-
-def padding(
-    name: str,
-    op: str,
-    inputs: list[Value],
-    outputs: list[Value],
-    axes: frozenset[int],
-    fill: float | None,
-) -> Filter:
-    """`fill` is None where the padding repeats the input's own values."""
-    clause = None if fill is None else f"which pads with {f'{fill:g}' if fill else 'zeros'}"
-    return Filter(
-        name, op, inputs, outputs, axes, no_shift=clause, no_scale=clause if fill else None
-    )
 
 
 class SizedResize(Filter):
@@ -101,7 +76,7 @@ class SizedResize(Filter):
     def forward(self, change: Array, part: Part) -> Array:
         (x,), (y,) = self.inputs, self.outputs
         if any(x.dim(a) is None or x.dim(a) != y.dim(a) for a in varying_axes(change)):
-            raise self.blocked("which may resize the channel axis")
+            raise self.blocked("hidden_channels")
         return change
 
 
@@ -147,7 +122,7 @@ class Reshape(Passage):
             landed = reshaped(change, source.shape, target.shape)
             if landed is not None:
                 return landed
-        raise self.blocked("whose run-time sizes hide where the channels go")
+        raise self.blocked("hidden_channels")
 
 
 @dataclass(eq=False)
@@ -156,7 +131,7 @@ class PixelShuffle(Passage):
 
     area: int
     to_space: bool
-    # The channels of one block lie side by side, as in PyTorch, rather than evenly spread.
+    # The channels of one block lie side by side, as in PyTorch, rather than far apart.
     is_adjacent: bool = True
 
     def forward(self, change: Array, part: Part) -> Array:
@@ -169,13 +144,13 @@ class PixelShuffle(Passage):
         if not change.ndim:
             return change
         if varying_axes(change) != {-3}:
-            raise self.blocked(MIXES_CHANNELS)
+            raise self.blocked("mixes_channels")
         values = change.reshape(-1)
         if not to_space:
             return along(-3, (np.repeat if self.is_adjacent else np.tile)(values, self.area))
         blocks = values.reshape((-1, self.area), order="C" if self.is_adjacent else "F")
         if not same(blocks, blocks[:, :1]):
-            raise self.blocked(MIXES_CHANNELS)
+            raise self.blocked("mixes_channels")
         return compact(along(-3, blocks[:, 0]))
 
 
@@ -199,7 +174,7 @@ class Slice(Passage):
 
     def _positions(self, axis: int) -> list[int]:
         if not (cut := self.cuts[axis]):
-            raise self.blocked("which cuts the channels at a place that is not known")
+            raise self.blocked("hidden_channels")
         return list(cut)
 
     def _embed(self, change: Array, axes: set[int], part: Part) -> Array:
@@ -221,20 +196,19 @@ class Join(Node):
     axis: int
     splits: bool = False
 
-    def remedies(self, changes: Changes) -> list[Remedy]:
-        (whole,), pieces = (
-            (self.inputs, self.outputs) if self.splits else (self.outputs, self.inputs)
-        )
+    def alternatives(self, changes: Changes) -> list[Alternative]:
+        (whole,) = self.inputs if self.splits else self.outputs
+        pieces = self.outputs if self.splits else self.inputs
         along_axis = any(self.axis in varying_axes(changes[value]) for value in self.ports)
         if not along_axis and all(same(changes[whole], changes[piece]) for piece in pieces):
             return []
         uniform = None if along_axis else _same_everywhere(self.ports, changes)
-        remedies = [uniform] if uniform else []
+        alternatives = [uniform] if uniform else []
         sizes = [size for piece in pieces if isinstance(size := piece.dim(self.axis), int)]
         if len(sizes) < len(pieces) or 0 in sizes:
-            if not remedies:
-                raise self.blocked("whose pieces have sizes that are not known")
-            return remedies
+            if not alternatives:
+                raise self.blocked("hidden_channels")
+            return alternatives
         joined = self._joined([changes[piece] for piece in pieces], sizes)
         if same(joined, changes[whole]):
             return []
@@ -243,7 +217,7 @@ class Join(Node):
         piecewise = [(whole, joined), *zip(pieces, cut, strict=True)]
         # Piecewise suits a join of channels; a change along any other axis must reach every piece.
         is_scalar = not any(changes[value].ndim for value in self.ports)
-        return [piecewise, *remedies] if is_scalar else [*remedies, piecewise]
+        return [piecewise, *alternatives] if is_scalar else [*alternatives, piecewise]
 
     def _joined(self, pieces: list[Array], sizes: list[int]) -> Array:
         rank = max(-self.axis, *(piece.ndim for piece in pieces))
@@ -260,14 +234,14 @@ class Sum(Node):
 
     signs: list[int]
 
-    def remedies(self, changes: Changes) -> list[Remedy]:
+    def alternatives(self, changes: Changes) -> list[Alternative]:
         (y,) = self.outputs
         if changes.part is Part.SCALE:
             if all(same(changes[x], changes[y]) for x in self.inputs):
                 return []
-            if not (remedy := _same_everywhere(self.ports, changes)):
-                raise self.blocked(CONFLICT)
-            return [remedy]
+            if not (alternative := _same_everywhere(self.ports, changes)):
+                raise self.blocked("conflict")
+            return [alternative]
         factors = Counter({y: -1})
         for x, sign in zip(self.inputs, self.signs, strict=True):
             factors[x] += sign
@@ -286,20 +260,20 @@ class Sum(Node):
 class Product(Node):
     """Mul of two different tensors, as in a gate. A scale goes to any one of the three."""
 
-    def remedies(self, changes: Changes) -> list[Remedy]:
+    def alternatives(self, changes: Changes) -> list[Alternative]:
         (a, b), (y,) = self.inputs, self.outputs
         if changes.part is Part.SHIFT or a is b:
-            raise self.blocked("which multiplies two tensors")
+            raise self.blocked("multiplies")
         if same(changes[a] * changes[b], changes[y]):
             return []
         excess = changes[a] * changes[b] / changes[y]
         if np.isnan(excess).any():
-            raise self.blocked(CONFLICT)
+            raise self.blocked("conflict")
         excess = compact(np.where(close(excess, Part.SCALE.neutral), 1.0, excess))
         return [[(y, excess)], [(a, compact(1 / excess))], [(b, compact(1 / excess))]]
 
 
-def _same_everywhere(values: list[Value], changes: Changes) -> Remedy | None:
+def _same_everywhere(values: list[Value], changes: Changes) -> Alternative | None:
     shared = changes.part.neutral
     for value in values:
         if value in changes and changes[value] is not shared:

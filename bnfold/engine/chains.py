@@ -1,7 +1,5 @@
 """Treat affine nodes that follow one another as one."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from bnfold.engine.affine import Affine
@@ -10,7 +8,7 @@ from bnfold.engine.graph import Graph, merge_values, remove
 
 def join_chains(graph: Graph) -> None:
     """Join each chain into its last node. Its sources stay as they are until it is rewritten."""
-    for second in graph.live(Affine):
+    for second in graph.remaining(Affine):
         (between,) = second.inputs
         first = between.producer
         if not isinstance(first, Affine) or not _can_join(first, second):

@@ -5,8 +5,6 @@ along which it does not vary has length one, and leading axes of length one are 
 counted from the end throughout the engine, so a change means the same whatever the rank.
 """
 
-from __future__ import annotations
-
 import math
 from enum import Enum
 from typing import Literal

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from bnfold.engine.change import Array, Dim, Part, Shape
+from bnfold.engine.reasons import Cause, CauseKind, Obstacle
 
 
 @dataclass(eq=False)
@@ -15,8 +16,8 @@ class Value:
 
     name: str
     shape: Shape | None = None
-    # Why it must stay as it is, as in "the graph output y".
-    fixed: str | None = None
+    # Why it must stay as it is.
+    fixed: Obstacle | None = None
     producer: Node | None = field(default=None, repr=False)
     readers: list[Node] = field(default_factory=list, repr=False)
     # It no longer holds what it held in the original model, so it must not keep its name.
@@ -52,24 +53,26 @@ class Value:
 
 
 class Blocked(Exception):
-    """A change cannot be made. The message names the obstacle, to follow "blocked by"."""
+    """A change cannot be made."""
+
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
 
 
 class Barrier(Blocked):
     """An obstacle to every change of one tensor, or to every one with a negative entry."""
 
-    def __init__(self, obstacle: str, value: Value, *, only_negative: bool = False) -> None:
+    def __init__(self, obstacle: Obstacle, value: Value, *, only_negative: bool = False) -> None:
         super().__init__(obstacle)
         self.value = value
         self.only_negative = only_negative
 
 
 class NoRule(Exception):
-    """A reader cannot map a node to a rule. The message, if any, is a clause that says why."""
+    """A reader cannot map a node to a rule."""
 
-    def as_sentence(self) -> str:
-        first, _, rest = str(self).partition(" ")
-        return f"{'its' if first == 'whose' else 'it'} {rest}"
+    def __init__(self, kind: CauseKind = "no_rule", *details: object) -> None:
+        self.cause = Cause(kind, *details)
 
 
 class Changes(dict[Value, Array]):
@@ -84,7 +87,7 @@ class Changes(dict[Value, Array]):
 
 
 # Further changes that, made together, would satisfy a node.
-Remedy = list[tuple[Value, Array]]
+Alternative = list[tuple[Value, Array]]
 
 
 @dataclass(eq=False)
@@ -97,25 +100,24 @@ class Node:
     outputs: list[Value]
     # The nodes of the original model that this one stands for, in order.
     sources: list[Any] = field(default_factory=list, kw_only=True, repr=False)
-    # A clause that says why it blocks every change, as in "whose weight is computed at run time".
-    locked: str | None = field(default=None, kw_only=True)
+    # Why it blocks every change.
+    locked: Cause | None = field(default=None, kw_only=True)
     removed: bool = field(default=False, kw_only=True)
-    # The writer must write it anew rather than keep its sources.
+    # It has new parameters or operands, so its sources cannot stay as they are.
     rewritten: bool = field(default=False, kw_only=True)
 
-    def remedies(self, changes: Changes) -> list[Remedy]:
+    def alternatives(self, changes: Changes) -> list[Alternative]:
         """The ways to make up for `changes`, best first: none if nothing more has to change."""
         raise self.barrier(changes, self.locked)
 
-    def describe(self, clause: str | None = None) -> str:
-        return f"{self.name}, {clause}" if clause else f"{self.name} ({self.op})"
+    def obstacle(self, cause: Cause | None) -> Obstacle:
+        return Obstacle(cause or Cause("no_rule"), self.name, self.op)
 
-    def blocked(self, clause: str) -> Blocked:
-        return Blocked(self.describe(clause))
+    def blocked(self, kind: CauseKind, *details: object) -> Blocked:
+        return Blocked(self.obstacle(Cause(kind, *details)))
 
-    def barrier(self, changes: Changes, clause: str | None) -> Barrier:
-        value = next(value for value in self.ports if value in changes)
-        return Barrier(self.describe(clause), value)
+    def barrier(self, changes: Changes, cause: Cause | None) -> Barrier:
+        return Barrier(self.obstacle(cause), next(v for v in self.ports if v in changes))
 
     @property
     def ports(self) -> list[Value]:
@@ -125,8 +127,8 @@ class Node:
 class Observer(Node):
     """Reads only the shape or the type of its inputs."""
 
-    def remedies(self, changes: Changes) -> list[Remedy]:
-        return super().remedies(changes) if any(v in changes for v in self.outputs) else []
+    def alternatives(self, changes: Changes) -> list[Alternative]:
+        return super().alternatives(changes) if any(v in changes for v in self.outputs) else []
 
 
 NodeType = TypeVar("NodeType", bound=Node)
@@ -134,16 +136,21 @@ NodeType = TypeVar("NodeType", bound=Node)
 
 @dataclass
 class Graph:
-    """Nodes in the order they run. Removed ones stay in the list, for the writer."""
+    """Nodes in the order they run. Removed ones stay in the list, for the edits."""
 
     nodes: list[Node] = field(default_factory=list)
+    # The tensors of the original model.
+    values: dict[str, Value] = field(default_factory=dict)
+
+    def value(self, name: str, shape: Shape | None) -> Value:
+        return self.values.get(name) or self.values.setdefault(name, Value(name, shape))
 
     def add(self, node: NodeType) -> NodeType:
         self.nodes.append(node)
         connect(node)
         return node
 
-    def live(self, kind: type[NodeType]) -> Iterator[NodeType]:
+    def remaining(self, kind: type[NodeType]) -> Iterator[NodeType]:
         return (node for node in self.nodes if isinstance(node, kind) and not node.removed)
 
 

@@ -4,8 +4,6 @@ Along each axis, tap `j` of output `i` reads input `i * stride + j * dilation - 
 with one stride therefore add up on the grid of their offsets, `j * dilation - pad_before`.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 
@@ -13,8 +11,9 @@ import numpy as np
 
 from bnfold.engine.change import Array, per_channel
 from bnfold.engine.graph import Value
-from bnfold.engine.linear import Folded, Geometry, Linear, Weight
+from bnfold.engine.linear import Absorbed, Geometry, Linear, Weight
 from bnfold.engine.precision import PRECISIONS
+from bnfold.engine.reasons import Cause
 
 
 @dataclass(frozen=True)
@@ -66,16 +65,16 @@ def merge_kernels(
         outputs=[output],
         sources=[],
         weight=Weight(load, shape, groups=groups),
-        state=Folded(bias.reshape(-1)),
+        state=Absorbed(bias.reshape(-1)),
         geometry=geometry,
         before_merging=first.before_merging or first,
-        no_input_shift=padding_clause(geometry),
+        no_input_shift=padding_of(geometry),
     )
 
 
-def padding_clause(geometry: Geometry | None) -> str | None:
+def padding_of(geometry: Geometry | None) -> Cause | None:
     is_padded = not geometry or any(geometry.pads_before + geometry.pads_after)
-    return "which pads with zeros" if is_padded else None
+    return Cause("pads", "zeros") if is_padded else None
 
 
 def _offsets(conv: Linear) -> list[range]:

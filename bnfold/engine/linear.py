@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bnfold.engine.affine import DIVIDES_BY_ZERO
 from bnfold.engine.change import ONE, ZERO, Array, Part, per_channel, varying_axes
-from bnfold.engine.graph import Changes, Node, Remedy
+from bnfold.engine.graph import Alternative, Blocked, Changes, Node
 from bnfold.engine.precision import Precision
+from bnfold.engine.reasons import Cause
 
 # Weights pass through float64 in pieces of this many numbers, which stay in the CPU's cache.
 PIECE = 2**16
@@ -68,7 +68,7 @@ class Geometry:
 
 
 @dataclass(frozen=True)
-class Folded:
+class Absorbed:
     """The layer computes `out_scale * W(in_scale * x) + bias`. Each is a vector or a scalar."""
 
     bias: Array = field(default_factory=lambda: ZERO)
@@ -81,14 +81,14 @@ class Linear(Node):
     weight: Weight
     precision: Precision
     axis: int
-    state: Folded
+    state: Absorbed
     # Where the input's channels lie, if not on the same axis as the output's.
     input_axis: int | None = None
-    # Clauses that say why it cannot take a shift at its input, any change at its output, or a
-    # bias at all.
-    no_input_shift: str | None = None
-    no_output_change: str | None = None
-    no_bias: str | None = None
+    # Why it cannot take a shift at its input, or a bias at all.
+    no_input_shift: Cause | None = None
+    no_bias: Cause | None = None
+    # It is linear in its input, but its output is not.
+    is_recurrent: bool = False
     bias_costs_a_node: bool = False
     # Set for a plain convolution, which branch merging can use.
     geometry: Geometry | None = None
@@ -97,35 +97,37 @@ class Linear(Node):
 
     def __post_init__(self) -> None:
         self.inputs[0].learn_dim(self.input_axis or self.axis, self.weight.in_channels)
-        if not self.no_output_change:
+        if not self.is_recurrent:
             self.outputs[0].learn_dim(self.axis, self.weight.out_channels)
 
     @property
     def added_nodes(self) -> int:
         return int(self.bias_costs_a_node and self.state.bias.any())
 
-    def remedies(self, changes: Changes) -> list[Remedy]:
+    def alternatives(self, changes: Changes) -> list[Alternative]:
         x = self.inputs[0]
-        if self.no_output_change and any(y in changes for y in self.outputs):
-            raise self.blocked(self.no_output_change)
+        if self.is_recurrent and any(y in changes for y in self.outputs):
+            raise self.blocked("output_not_linear")
         if changes.part is Part.SHIFT:
             if self.no_input_shift and x in changes:
-                raise self.blocked(self.no_input_shift)
+                raise Blocked(self.obstacle(self.no_input_shift))
             if self.no_bias:
-                raise self.blocked(self.no_bias)
+                raise Blocked(self.obstacle(self.no_bias))
         for change, axis, channels in (
             (changes[x], self.input_axis or self.axis, self.weight.in_channels),
             (changes[self.outputs[0]], self.axis, self.weight.out_channels),
         ):
             if varying_axes(change) - {axis} or change.size not in (1, channels):
-                raise self.blocked("whose channels lie along another axis")
+                raise self.blocked("other_axis")
         return []
 
-    def absorbed(self, changes: Changes) -> Folded:
+    def absorbed(self, changes: Changes) -> Absorbed:
         old = self.state
         of_input, of_output = (changes[v].reshape(-1) for v in (self.inputs[0], self.outputs[0]))
         if changes.part is Part.SCALE:
-            return Folded(old.bias * of_output, old.in_scale / of_input, old.out_scale * of_output)
+            return Absorbed(
+                old.bias * of_output, old.in_scale / of_input, old.out_scale * of_output
+            )
         bias = old.bias + of_output
         if of_input.any():
             weight = self.weight.view(self.weight.load())
@@ -137,11 +139,11 @@ class Linear(Node):
     def check(self) -> None:
         state, precision = self.state, self.precision
         if not (np.isfinite(state.in_scale).all() and np.isfinite(state.out_scale).all()):
-            raise self.blocked(DIVIDES_BY_ZERO)
+            raise self.blocked("undoes_zero")
         if not math.isfinite(self.weight.peak):
-            raise self.blocked("whose weights are not finite")
+            raise self.blocked("not_finite")
         if not precision.holds(state.bias):
-            raise self.blocked(f"whose bias would overflow {precision.dtype}")
+            raise self.blocked("overflow", "bias", precision.dtype)
         ins, outs = np.abs(state.in_scale), np.abs(state.out_scale)
         floor = min(UNDERFLOW_MARGIN * precision.smallest_normal, self.weight.peak)
         low, high = (self.weight.peak * f(ins) * f(outs) for f in (np.min, np.max))
@@ -149,11 +151,11 @@ class Linear(Node):
             return
         peak = self.channel_peaks(state).max()
         if not peak <= precision.largest:
-            raise self.blocked(f"whose weights would overflow {precision.dtype}")
+            raise self.blocked("overflow", "weights", precision.dtype)
         if 0 < peak < floor:
-            raise self.blocked(f"whose weights would underflow {precision.dtype}")
+            raise self.blocked("underflow", precision.dtype)
 
-    def channel_peaks(self, state: Folded) -> Array:
+    def channel_peaks(self, state: Absorbed) -> Array:
         """The largest weight of each output channel, in absolute value."""
         peaks = self._by_group(ZERO, self.weight.out_channels).copy()
         for at, piece in self._scaled_pieces(state):
@@ -179,7 +181,7 @@ class Linear(Node):
     def _by_group(self, vector: Array, channels: int) -> Array:
         return per_channel(np.asarray(vector), channels).reshape(self.weight.groups, -1)
 
-    def _scaled_pieces(self, state: Folded) -> Iterator[tuple[tuple[slice, ...], Array]]:
+    def _scaled_pieces(self, state: Absorbed) -> Iterator[tuple[tuple[slice, ...], Array]]:
         weight = self.weight.view(self.weight.load())
         outs = self._by_group(state.out_scale, self.weight.out_channels)[:, :, None, None]
         ins = self._by_group(state.in_scale, self.weight.in_channels)[:, None, :, None]

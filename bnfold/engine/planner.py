@@ -1,10 +1,9 @@
-"""Decide which folds to make, in which order, and say why the other nodes stay."""
+"""Decide which folds to make, in which order, and record why the other nodes stay."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 
 import numpy as np
 
@@ -12,24 +11,24 @@ from bnfold.engine.affine import Affine
 from bnfold.engine.branches import merge_branches
 from bnfold.engine.chains import join_chains, shorten
 from bnfold.engine.change import Part
+from bnfold.engine.edits import Edit, list_edits
 from bnfold.engine.graph import Graph, Node, bypass
 from bnfold.engine.linear import Linear
-from bnfold.engine.moves import Attempt, Move, MoveFailed, Way
-from bnfold.engine.spread import Barriers, TooFar
-
-KEPT_ON_REQUEST = "which --keep names"
+from bnfold.engine.moves import MoveFailed, Plan, attempt
+from bnfold.engine.propagation import Barriers, TooFar
+from bnfold.engine.reasons import Cause, Move, Way
 
 _SCALE_BACK, _SCALE_FORWARD = (Part.SCALE, Way.BACK), (Part.SCALE, Way.FORWARD)
 _SHIFT_BACK, _SHIFT_FORWARD = (Part.SHIFT, Way.BACK), (Part.SHIFT, Way.FORWARD)
 # Within a plan, the order of the moves avoids dividing by the scale wherever that can be done.
 _BACK = (_SCALE_BACK, _SHIFT_BACK)
-_WHOLE_PLANS: tuple[tuple[Move, ...], ...] = (
+_WHOLE_PLANS: tuple[Plan, ...] = (
     _BACK,
     (_SHIFT_FORWARD, _SCALE_FORWARD),
     (_SHIFT_BACK, _SCALE_FORWARD),
     (_SCALE_BACK, _SHIFT_FORWARD),
 )
-_HALF_PLANS: tuple[tuple[Move, ...], ...] = (
+_HALF_PLANS: tuple[Plan, ...] = (
     (_SCALE_BACK,),
     (_SHIFT_FORWARD,),
     (_SCALE_FORWARD,),
@@ -39,11 +38,21 @@ _HALF_PLANS: tuple[tuple[Move, ...], ...] = (
 _NEARBY = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
-    keep: tuple[str, ...] = ()
+    keep: Sequence[str] = ()
     adjacent_only: bool = False
     merge: bool = True
+
+    def __post_init__(self) -> None:
+        self.keep = (self.keep,) if isinstance(self.keep, str) else tuple(self.keep)
+
+
+@dataclass(frozen=True)
+class Pass:
+    run: Callable[[Graph], bool]
+    is_wanted: Callable[[Options], bool]
+    starts_over: bool = True
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -51,39 +60,32 @@ def matches(name: str, pattern: str) -> bool:
     return name == pattern or any(fnmatchcase(name, pattern + tail) for tail in ("", "[./]*"))
 
 
-def fold_graph(graph: Graph, options: Options) -> None:
+def fold_graph(graph: Graph, options: Options) -> list[Edit]:
     """Fold until nothing more folds, so that folding the result again changes nothing."""
-    for node in graph.live(Node):
+    for node in graph.remaining(Node):
         if any(matches(node.name, pattern) for pattern in options.keep):
-            node.locked = KEPT_ON_REQUEST
+            node.locked = Cause("kept")
+    passes = [one for one in PASSES if one.is_wanted(options)]
     # Infinities stand for a division by a zero scale, and are caught where they land.
     with np.errstate(all="ignore"):
-        while True:
-            _sweep(graph, _fold_adjacent)
-            if options.adjacent_only:
-                break
-            if options.merge and merge_branches(graph):
-                continue
-            if not _sweep(graph, _fold_whole) and not _sweep(graph, _fold_half):
-                break
-    for affine in graph.live(Affine):
-        if options.adjacent_only and not affine.reason:
-            affine.reason = (
-                "it is not the only reader of a layer's output, and --adjacent-only is set"
-            )
+        while any(one.run(graph) and one.starts_over for one in passes):
+            pass
+    for affine in graph.remaining(Affine):
+        affine.reason = affine.locked or affine.reason or Cause("not_adjacent")
+    return list_edits(graph)
 
 
-def _sweep(graph: Graph, fold: Callable[[Affine, Barriers], bool]) -> bool:
+def _sweep(fold: Callable[[Affine, Barriers], bool], graph: Graph) -> bool:
     join_chains(graph)
     barriers, progress = Barriers(), False
-    for node in graph.live(Affine):
+    for node in graph.remaining(Affine):
         if node.locked:
             continue
         if not node.state.is_identity:
             progress |= fold(node, barriers)
         if node.state.is_identity:
             if node.inputs[0].fixed and node.outputs[0].fixed:
-                node.reason = f"it joins {node.inputs[0].fixed} to {node.outputs[0].fixed}"
+                node.reason = Cause("joins", node.inputs[0].fixed, node.outputs[0].fixed)
             else:
                 bypass(node)
                 progress = True
@@ -113,7 +115,7 @@ def _fold_half(node: Affine, barriers: Barriers) -> bool:
     return progress
 
 
-def _try(node: Affine, plans: tuple[tuple[Move, ...], ...], barriers: Barriers) -> bool:
+def _try(node: Affine, plans: tuple[Plan, ...], barriers: Barriers) -> bool:
     failures: dict[Move, MoveFailed] = {}
     untried = list(plans)
     for max_visits in (_NEARBY, None):
@@ -122,7 +124,7 @@ def _try(node: Affine, plans: tuple[tuple[Move, ...], ...], barriers: Barriers) 
             if any(move in failures and failures[move].for_any_values for move in plan):
                 continue
             try:
-                Attempt(node, barriers, max_visits).run(plan)
+                attempt(node, plan, barriers, max_visits)
                 return True
             except TooFar:
                 far.append(plan)
@@ -130,19 +132,19 @@ def _try(node: Affine, plans: tuple[tuple[Move, ...], ...], barriers: Barriers) 
                 failures[failure.move] = failure
         # A far scale is the costly move, so let the shifts fail first.
         untried = sorted(far, key=lambda plan: plan[0][0] is Part.SCALE)
-    node.reason = _explain(failures)
+    node.reason = {move: failure.obstacle for move, failure in failures.items()}
     return False
 
 
-def _explain(failures: dict[Move, MoveFailed]) -> str:
-    for part in (Part.SHIFT, Part.SCALE):
-        ahead, behind = (failures.get((part, way)) for way in (Way.FORWARD, Way.BACK))
-        if ahead and behind:
-            return (
-                f"the {part.value} is blocked ahead by {ahead.obstacle}, "
-                f"and behind by {behind.obstacle}"
-            )
-    return "; ".join(
-        f"the {part.value} is blocked {way.value} by {failure.obstacle}"
-        for (part, way), failure in failures.items()
-    )
+# Each pass keeps the invariant, and returns whether it made progress. All of them start over when
+# one does, so a later pass only gets what no earlier one could take.
+PASSES = (
+    # The classic fold. It opens no way for another of its kind, so it need not start over.
+    Pass(partial(_sweep, _fold_adjacent), lambda options: True, starts_over=False),
+    # Parallel linear branches become one layer, with no more arithmetic.
+    Pass(merge_branches, lambda options: options.merge and not options.adjacent_only),
+    # An affine node goes, its scale and its shift each in whichever direction is open.
+    Pass(partial(_sweep, _fold_whole), lambda options: not options.adjacent_only),
+    # A chain that cannot go is left as fewer nodes.
+    Pass(partial(_sweep, _fold_half), lambda options: not options.adjacent_only),
+)

@@ -1,7 +1,5 @@
 """What each floating-point format can take."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

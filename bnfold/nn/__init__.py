@@ -1,4 +1,7 @@
-"""A BatchNorm layer to train with, and tools that prepare a model's BatchNorms for folding."""
+"""A BatchNorm layer to train with, and tools that prepare a model's BatchNorms for folding.
+
+It imports `errors`, and torch's private names from `torch_model.internals`.
+"""
 
 from bnfold.errors import require_extra
 

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm as TorchBatchNorm
 
 from bnfold.errors import InputError
 from bnfold.nn.layers import NAMES_FROM_TORCH, BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d
+from bnfold.torch_model.internals import TorchBatchNorm, slots
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -110,7 +110,7 @@ def _plain_base(layer: nn.Module, bases: Collection[type], names: Collection[str
     if any(_adds_behaviour(cls) for cls in ancestors if cls not in base.__mro__):
         return None
     # Pruning and weight normalization replace a parameter by a value that a hook computes.
-    if not all(name in layer._parameters or name in layer._buffers for name in names):
+    if not all(name in slots(layer, "parameters") | slots(layer, "buffers") for name in names):
         return None
     return base
 
@@ -126,5 +126,5 @@ def _adds_behaviour(cls: type) -> bool:
 def _change_class(layer: nn.Module, target: type, new_names: dict[str, str]) -> None:
     layer.__class__ = target
     # The order is kept, since an optimizer's checkpoint finds parameters by position.
-    layer._parameters = {new_names.get(old, old): p for old, p in layer._parameters.items()}
-    layer._buffers = {new_names.get(old, old): b for old, b in layer._buffers.items()}
+    for held in slots(layer, "parameters"), slots(layer, "buffers"):
+        held.update([(new_names.get(old, old), held.pop(old)) for old in list(held)])

@@ -17,13 +17,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm as TorchBatchNorm
 from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import InputError
 from bnfold.nn.distributed import count_ranks
 from bnfold.nn.layers import BatchNorm
 from bnfold.nn.moments import channel_moments, pool_moments, values_per_channel
+from bnfold.torch_model.internals import TorchBatchNorm, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 Forward = Callable[[Any, Any], object]
@@ -59,7 +59,8 @@ def recalibrate(
             f"expected an iterable of batches, but got {type(batches).__name__}: "
             "pass a DataLoader, a list or tensor.split(batch_size)"
         )
-    inner = _unwrap(model)
+    # DistributedDataParallel's forward would wait for ranks that have fewer batches.
+    inner = unwrapped(model)
     layers = _find_layers(inner)
     if exact and isinstance(batches, Iterator):
         batches = list(batches)
@@ -228,14 +229,6 @@ class _Observer(TorchFunctionMode):
                     )
                 self.observe(layer, x)
         return func(*args, **(kwargs or {}))
-
-
-def _unwrap(model: nn.Module) -> nn.Module:
-    """DistributedDataParallel's forward would wait for ranks that have fewer batches."""
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return _unwrap(model.module)
-    compiled = dict(model.named_children()).get("_orig_mod")
-    return model if compiled is None else _unwrap(compiled)
 
 
 def _find_layers(model: nn.Module) -> list[_Layer]:

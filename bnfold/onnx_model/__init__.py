@@ -1,1 +1,4 @@
-"""ONNX files and protos, read into the engine's view and written back."""
+"""ONNX models: open one, read it into the engine's view, apply the edits, save it.
+
+It imports `engine` and the plain modules beside this package, and never torch.
+"""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import ChainMap
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from bnfold import protos
 from bnfold.errors import InputError, first_line
@@ -32,6 +33,8 @@ _EVALUATED = {
     "Softmax", "Softplus", "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Tanh", "Tile", "Transpose",
     "Unsqueeze", "Where",
 }  # fmt: skip
+# Why a tensor is no constant, and the operator at fault.
+NotConstant = tuple[Literal["run_time", "overridable", "quantized", "not_evaluated"], str]
 
 
 @dataclass(frozen=True)
@@ -48,15 +51,13 @@ class Constants:
         self._sources: ChainMap[str, TensorProto | NodeProto | None]
         self._sources = outer._sources.new_child() if outer else ChainMap()
         self._small: ChainMap[str, NDArray[Any]] = ChainMap()
-        # Why a tensor that looks constant is not, as in "is quantized".
-        self._obstacles: ChainMap[str, str] = outer._obstacles.new_child() if outer else ChainMap()
+        self._obstacles: ChainMap[str, NotConstant]
+        self._obstacles = outer._obstacles.new_child() if outer else ChainMap()
         inputs = {value.name for value in graph.input}
         self._sources.update(dict.fromkeys(inputs))
         for tensor in graph.initializer:
             if tensor.name in inputs and model.proto.ir_version >= 4:
-                self._obstacles[tensor.name] = (
-                    "can be overridden by an input; pass --freeze-initializers to fold it anyway"
-                )
+                self._obstacles[tensor.name] = ("overridable", "")
             else:
                 self._sources[tensor.name] = tensor
         for node in graph.node:
@@ -65,8 +66,8 @@ class Constants:
     def __contains__(self, name: str) -> bool:
         return self._sources.get(name) is not None
 
-    def obstacle(self, name: str) -> str:
-        return self._obstacles.get(name, "is computed at run time")
+    def obstacle(self, name: str) -> NotConstant:
+        return self._obstacles.get(name, ("run_time", ""))
 
     def header(self, name: str) -> Header:
         source = self._sources[name]
@@ -90,9 +91,7 @@ class Constants:
             if isinstance(source, TensorProto):
                 known[wanted] = self._model.array(source)
                 room += _VALUES_PER_STORED * known[wanted].size
-            elif missing := [
-                operand for operand in source.input if operand and operand not in known
-            ]:
+            elif missing := [n for n in source.input if n and n not in known]:
                 pending += [wanted, *missing]
             else:
                 results = self._evaluate(source, {n: known[n] for n in source.input if n}, room)
@@ -111,18 +110,12 @@ class Constants:
         elif op in _EVALUATED and operands and all(name in self for name in operands):
             # The node is copied, because the writer may rename or drop the original.
             is_alias = op == "Identity" and self.is_stored(operands[0])
-            source = (
-                self._sources[operands[0]]
-                if is_alias
-                else NodeProto.FromString(node.SerializeToString())
-            )
-        elif (
-            op == "DequantizeLinear" and operands and operands[0] in self
-        ) or op == "QuantizeLinear":
-            self._obstacles.update(dict.fromkeys(node.output, "is quantized"))
+            source = self._sources[operands[0]] if is_alias else copy.deepcopy(node)
+        elif op == "QuantizeLinear" or (op == "DequantizeLinear" and node.input[0] in self):
+            self._obstacles.update(dict.fromkeys(node.output, ("quantized", op)))
         elif operands and all(name in self or name in self._obstacles for name in operands):
             inherited = next((self._obstacles[n] for n in operands if n not in self), None)
-            obstacle = inherited or f"comes from {op}, which bnfold does not evaluate"
+            obstacle = inherited or ("not_evaluated", op)
             self._obstacles.update(dict.fromkeys(node.output, obstacle))
         self._sources.update(dict.fromkeys(node.output, source))
 
@@ -136,12 +129,8 @@ class Constants:
         try:
             if (size := _result_size(node, operands, opset)) > room:
                 raise InputError(f"{size:,} values are over the limit, which leaves {room:,}")
-            graph = helper.make_graph(
-                [node],
-                "constant",
-                [onnx.ValueInfoProto(name=name) for name in operands],
-                [onnx.ValueInfoProto(name=name) for name in node.output],
-            )
+            ins, outs = ([ValueInfoProto(name=n) for n in end] for end in (operands, node.output))
+            graph = helper.make_graph([node], "constant", ins, outs)
             results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, operands)
         except Exception as error:
             raise InputError(

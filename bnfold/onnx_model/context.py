@@ -1,7 +1,5 @@
 """One ONNX node with all that is known about its operands, as the reading rules see it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,6 +10,7 @@ from onnx import GraphProto, NodeProto, helper
 from bnfold import protos
 from bnfold.engine.change import Array
 from bnfold.engine.graph import Graph, NoRule, Value
+from bnfold.engine.operators import Head
 from bnfold.engine.precision import PRECISIONS, Precision
 from bnfold.onnx_model.constants import Constants
 from bnfold.onnx_model.shapes import TensorType
@@ -26,12 +25,9 @@ class Scope:
     types: dict[str, TensorType]
     opset: int
     view: Graph = field(default_factory=Graph)
-    values: dict[str, Value] = field(default_factory=dict)
 
     def value(self, name: str) -> Value:
-        if name not in self.values:
-            self.values[name] = Value(name, self.types.get(name, TensorType()).shape)
-        return self.values[name]
+        return self.view.value(name, self.types.get(name, TensorType()).shape)
 
 
 @dataclass
@@ -60,16 +56,16 @@ class Op:
         return [self.scope.value(name) for name in self.proto.output if name]
 
     @property
-    def head(self) -> tuple[str, str, list[Value], list[Value]]:
+    def head(self) -> Head:
         """The first arguments of a node that carries its first input to its only output."""
         if len(self.outputs) > 1:
-            raise NoRule("which has a second output")
+            raise NoRule("second_output")
         return self.name, self.proto.op_type, [self.x], [self.y]
 
     @property
     def rank(self) -> int:
         if self.x.shape is None:
-            raise NoRule("whose input has a rank that is not known")
+            raise NoRule("unknown", "input's rank")
         return len(self.x.shape)
 
     def from_end(self, axis: int) -> int:
@@ -83,15 +79,16 @@ class Op:
 
     def input(self, index: int) -> Value:
         if not self.has(index) or self.is_constant(index):
-            raise NoRule("which has a constant operand")
+            raise NoRule("unsupported", "constant")
         return self.scope.value(self.proto.input[index])
 
     def constant_name(self, index: int, role: str) -> str:
         if not self.has(index):
-            raise NoRule(f"whose {role} is missing")
+            raise NoRule("missing", role)
         name = self.proto.input[index]
         if name not in self.scope.constants:
-            raise NoRule(f"whose {role} {self.scope.constants.obstacle(name)}")
+            kind, op = self.scope.constants.obstacle(name)
+            raise NoRule(kind, role, op)
         return name
 
     def floats(self, index: int, role: str) -> Array:
@@ -110,7 +107,7 @@ class Op:
         elif elem_type := self.scope.types.get(name, TensorType()).elem_type:
             dtype = helper.tensor_dtype_to_np_dtype(elem_type)
         else:
-            raise NoRule("whose input has a type that is not known")
+            raise NoRule("unknown", "input's type")
         if dtype.name not in PRECISIONS:
-            raise NoRule(f"which works on {dtype}")
+            raise NoRule("unsupported", f"type, {dtype},")
         return PRECISIONS[dtype.name]

@@ -1,7 +1,5 @@
 """Convert an exported model to an older opset than torch writes."""
 
-from __future__ import annotations
-
 from onnx import AttributeProto, ModelProto, NodeProto, defs, helper, version_converter
 
 from bnfold import protos

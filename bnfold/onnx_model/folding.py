@@ -1,35 +1,47 @@
-"""Read an ONNX model, fold its views, and write them back."""
+"""Read an ONNX model, fold its views, and apply the edits."""
 
-from __future__ import annotations
-
-from onnx import ModelProto
+import logging
+from functools import partial
 
 from bnfold.engine.outcome import Outcome
 from bnfold.engine.planner import Options, fold_graph
+from bnfold.folded import Folded
 from bnfold.onnx_model.functions import Functions
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.pruning import remove_named
 from bnfold.onnx_model.reader import read
+from bnfold.onnx_model.saving import save
 from bnfold.onnx_model.validation import validate
 from bnfold.onnx_model.writer import write
 
+log = logging.getLogger(__name__)
 
-def fold_in_place(model: OnnxModel, options: Options, *, trust_shapes: bool = False) -> Outcome:
-    original, model.content = model.proto, None
-    model.proto = Functions(original).inlined()
-    if model.proto is not original:
-        validate(model.proto)
-    scopes = read(model, trust_declared_shapes=trust_shapes)
-    for scope in scopes:
-        fold_graph(scope.view, options)
+_IN_BODIES = "a fold inside If, Loop or Scan is only checked if an input reaches it"
+
+
+def fold(
+    model: OnnxModel, options: Options, *, checked: bool, freeze: bool = False, fresh: bool = False
+) -> Folded:
+    """`model` becomes the result. What a `fresh` export declares of its shapes can be trusted."""
+    log.info("Folding")
+    before, original = model.size(as_read=True), model.copy() if checked else None
+    if original:
+        original.content = model.content
+    as_read, model.content = model.proto, None
+    with model.named():
+        if freeze and as_read.ir_version >= 4:
+            remove_named(as_read.graph.input, {tensor.name for tensor in as_read.graph.initializer})
+        model.proto = Functions(as_read).inlined()
+        if model.proto is not as_read:
+            validate(model.proto)
+        scopes = read(model, trust_declared_shapes=fresh)
+        edited = [(scope, fold_graph(scope.view, options)) for scope in scopes]
+        if any(edits for _, edits in edited):
+            write(model, edited)
+        else:
+            model.proto = as_read
     outcome = Outcome([scope.view for scope in scopes])
-    if outcome.is_changed:
-        write(model, scopes)
-    else:
-        model.proto = original
-    return outcome
-
-
-def freeze_initializers(model: ModelProto) -> None:
-    if model.ir_version >= 4:
-        remove_named(model.graph.input, {tensor.name for tensor in model.graph.initializer})
+    warnings = [_IN_BODIES] * (checked and not fresh and outcome.changed_subgraphs)
+    hints = {"boundaries": outcome.boundaries, "are_covered": not outcome.changed_subgraphs}
+    sizes, write_to = (before, model.size()), partial(save, model)
+    return Folded(original, model, write_to, outcome, outcome.fates, sizes, warnings, hints)

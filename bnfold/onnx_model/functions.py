@@ -1,7 +1,5 @@
 """A model's own functions: what they expand to, and inlining those that a fold may need."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from onnx import FunctionProto, ModelProto, checker, inliner

@@ -1,7 +1,5 @@
 """Find the constants that onnxruntime needs in place to fuse GELU, SiLU or LayerNorm."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from onnx import NodeProto
@@ -13,7 +11,7 @@ _ARITHMETIC = ("Mul", "Add", "Div")
 
 
 class Fusions:
-    """`protected` maps the output of each such node to a clause that names its pattern."""
+    """`protected` maps the output of each such node to the name of its pattern."""
 
     def __init__(self, scope: Scope) -> None:
         self._constants = scope.constants
@@ -32,8 +30,7 @@ class Fusions:
                 self.layer_norms.add(node.output[0])
 
     def _protect(self, nodes: list[NodeProto], pattern: str) -> None:
-        clause = f"which is part of a {pattern} that onnxruntime fuses"
-        self.protected |= {node.output[0]: clause for node in nodes}
+        self.protected |= {node.output[0]: pattern for node in nodes}
 
     def _next(self, node: NodeProto | None, *ops: str) -> NodeProto | None:
         readers = self._readers[node.output[0]] if node else []

@@ -1,7 +1,5 @@
 """Open an ONNX file, or say why it cannot be opened."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path, PureWindowsPath

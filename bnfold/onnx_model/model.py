@@ -104,7 +104,7 @@ class OnnxModel:
         tensor.ClearField("external_data")
         self.pending.pop(tensor.name, None)
 
-    def complete_proto(self) -> ModelProto:
+    def native(self) -> ModelProto:
         """The model with all its data in memory. The caller may change it."""
         for tensor in protos.tensors(self.proto):
             if self.is_elsewhere(tensor):

@@ -1,7 +1,5 @@
 """Remove what a fold left unused. What was unused before is not ours to remove."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 
@@ -24,10 +22,8 @@ def prune(model: ModelProto, used_before: set[str]) -> None:
         uses = Counter(name for node in graph.node for name in protos.reads(node))
         uses.update(value.name for value in graph.output)
         for index in reversed(range(len(graph.node))):
-            outputs = list(graph.node[index].output)
-            if not any(uses[n] for n in outputs) and not used_before.isdisjoint(
-                filter(None, outputs)
-            ):
+            outputs = set(filter(None, graph.node[index].output))
+            if outputs & used_before and not any(uses[name] for name in outputs):
                 uses.subtract(protos.reads(graph.node[index]))
                 del graph.node[index]
         inputs = {value.name for value in graph.input} if model.ir_version >= 4 else set()

@@ -1,37 +1,20 @@
 """Read the ONNX nodes that a scale or a shift can travel through."""
 
-from __future__ import annotations
-
 import math
+from typing import Any
 
-from bnfold.engine.carriers import (
-    ADDS_UP,
-    COUNTS_PADDING,
-    Filter,
-    Join,
-    PixelShuffle,
-    Reduction,
-    Reshape,
-    SizedResize,
-    Slice,
-    Sum,
-    Transpose,
-    padding,
-    rectifier,
-)
-from bnfold.engine.graph import Node, NoRule, Observer
+from bnfold.engine import operators
+from bnfold.engine.carriers import Filter, Join, PixelShuffle, SizedResize, Transpose
+from bnfold.engine.graph import Node, NoRule
+from bnfold.engine.operators import PLAIN
 from bnfold.onnx_model.context import Op
 from bnfold.onnx_model.shapes import TensorType
-
-
-def identity(op: Op) -> Node:
-    return Filter(*op.head)
 
 
 def cast(op: Op) -> Node:
     if op.scope.types.get(op.x.name, TensorType()).elem_type != op.attributes["to"]:
         raise NoRule
-    return identity(op)
+    return PLAIN["copy"](op)
 
 
 def gather(op: Op) -> Node:
@@ -39,56 +22,46 @@ def gather(op: Op) -> Node:
     if op.scope.constants.header(op.constant_name(1, "index")).shape:
         raise NoRule
     axis = op.from_end(op.attributes.get("axis", 0))
-    return Reduction(*op.head, frozenset([axis]), rank=op.rank)
+    return operators.reduction(op.head, [axis], "mean", keeps_axes=False)
 
 
 def dropout(op: Op) -> Node:
     if any(op.setting("training mode", 2, [])):
-        raise NoRule("which is in training mode")
+        raise NoRule("training", "chance")
     return Filter(op.name, "Dropout", [op.x], [op.y])
 
 
-def relu(op: Op) -> Node:
-    return rectifier(*op.head)
-
-
 def clip(op: Op) -> Node:
-    bounds = [op.setting(name, index, default) for name, index, default in _CLIP_BOUNDS]
+    bounds = op.setting("min", 1, -math.inf), op.setting("max", 2, math.inf)
     low, high = (bound[0] if isinstance(bound, list) else bound for bound in bounds)
     if low != 0 or high < 3.4e38:
         raise NoRule
-    return relu(op)
-
-
-_CLIP_BOUNDS = ("min", 1, -math.inf), ("max", 2, math.inf)
+    return PLAIN["rectifier"](op)
 
 
 def pool(op: Op) -> Node:
     settings = op.attributes
     count = len(settings["kernel_shape"]) if "kernel_shape" in settings else op.rank - 2
-    node = Filter(*op.head, frozenset(range(-count, 0)), compares="Max" in op.proto.op_type)
     is_padded = any(settings.get("pads", [])) or b"SAME" in settings.get("auto_pad", b"")
-    if settings.get("count_include_pad") and (is_padded or settings.get("ceil_mode")):
-        node.no_shift = COUNTS_PADDING
-    return node
+    counts = bool(settings.get("count_include_pad") and (is_padded or settings.get("ceil_mode")))
+    return operators.pooling(
+        op.head, count, is_max="Max" in op.proto.op_type, counts_padding=counts
+    )
 
 
 def reduce(op: Op) -> Node:
     listed = op.setting("axes", 1, [])
     if not listed and op.attributes.get("noop_with_empty_axes"):
-        return identity(op)
-    axes = frozenset(map(op.from_end, listed or range(op.rank)))
-    compares = op.proto.op_type in ("ReduceMax", "ReduceMin")
-    no_shift = ADDS_UP if op.proto.op_type == "ReduceSum" else None
-    if op.attributes.get("keepdims", 1):
-        return Filter(*op.head, axes, compares, no_shift)
-    return Reduction(*op.head, axes, compares, no_shift, rank=op.rank)
+        return PLAIN["copy"](op)
+    axes, name = map(op.from_end, listed or range(op.rank)), op.proto.op_type
+    kind: Any = {"ReduceMean": "mean", "ReduceSum": "sum"}.get(name, "extreme")
+    return operators.reduction(op.head, axes, kind, keeps_axes=op.attributes.get("keepdims", 1))
 
 
 def resize(op: Op) -> Node:
     settings = op.attributes
     if settings.get("coordinate_transformation_mode", b"").startswith(b"tf_crop"):
-        raise NoRule("which may read a fill value")
+        raise NoRule("pads", "a fill value")
     if op.has(3):
         if settings.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
             raise NoRule
@@ -102,29 +75,21 @@ def pad(op: Op) -> Node:
     amounts = op.setting("pads", 1)
     count = len(amounts) // 2
     axes = map(op.from_end, op.setting("axes", 3, range(-count, 0)))
-    padded = frozenset(a for i, a in enumerate(axes) if amounts[i] or amounts[i + count])
+    padded = [a for i, a in enumerate(axes) if amounts[i] or amounts[i + count]]
     fill = None
     if op.attributes.get("mode", b"constant") == b"constant" and max(amounts, default=0) > 0:
         given = op.setting("value", 2, 0.0)
         fill = sum(given) if isinstance(given, list) else given
-    return padding(*op.head, padded, fill)
+    return operators.padding(op.head, padded, fill)
 
 
 def transpose(op: Op) -> Node:
     return Transpose(*op.head, tuple(op.attributes.get("perm") or reversed(range(op.rank))))
 
 
-def reshape(op: Op) -> Node:
-    return Reshape(*op.head)
-
-
 def pixel_shuffle(op: Op) -> Node:
     area, to_space = op.attributes["blocksize"] ** 2, op.proto.op_type == "DepthToSpace"
     return PixelShuffle(*op.head, area, to_space, op.attributes.get("mode") == b"CRD")
-
-
-def negation(op: Op) -> Node:
-    return Sum(*op.head, [-1])
 
 
 def concat(op: Op) -> Node:
@@ -142,16 +107,8 @@ def split(op: Op) -> Node:
 def slice_(op: Op) -> Node:
     if op.has(1) and not (op.is_constant(1) and op.is_constant(2)):
         axes = op.setting("axes", 3, range(op.rank))
-        return Slice(*op.head, dict.fromkeys(map(op.from_end, axes)))
+        return operators.slicing(op.head, [(op.from_end(axis), None) for axis in axes])
     starts, ends = op.setting("starts", 1), op.setting("ends", 2)
     axes = map(op.from_end, op.setting("axes", 3, range(len(starts))))
     steps = op.setting("steps", 4, [1] * len(starts))
-    cuts: dict[int, range | None] = {}
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        size = op.x.dim(axis)
-        cuts[axis] = range(size)[start:end:step] if isinstance(size, int) else None
-    return Slice(*op.head, cuts)
-
-
-def observer(op: Op) -> Node:
-    return Observer(*op.head)
+    return operators.slicing(op.head, list(zip(axes, map(slice, starts, ends, steps), strict=True)))

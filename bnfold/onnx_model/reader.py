@@ -1,7 +1,5 @@
 """Build the engine's view of every graph in an ONNX model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,8 +9,9 @@ from bnfold import protos
 from bnfold.engine.affine import Affine
 from bnfold.engine.change import Part, varying_axes
 from bnfold.engine.graph import Node, NoRule, remove
-from bnfold.engine.linear import Folded, Linear
-from bnfold.engine.outcome import RUN_TIME_STATISTICS
+from bnfold.engine.linear import Absorbed, Linear
+from bnfold.engine.operators import PLAIN, run_time_norm
+from bnfold.engine.reasons import Cause, Obstacle
 from bnfold.errors import InputError, first_line
 from bnfold.onnx_model import read_carriers as carriers
 from bnfold.onnx_model import read_layers as layers
@@ -31,24 +30,24 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "LSTM GRU RNN": layers.recurrent,
     "GroupNormalization InstanceNormalization LayerNormalization": layers.run_time_norm,
     "RMSNormalization MeanVarianceNormalization": layers.run_time_norm,
-    "Identity": carriers.identity,
+    "Identity": PLAIN["copy"],
     "Cast": carriers.cast,
     "Gather": carriers.gather,
     "Dropout": carriers.dropout,
-    "Relu LeakyRelu PRelu": carriers.relu,
+    "Relu LeakyRelu PRelu": PLAIN["rectifier"],
     "Clip": carriers.clip,
     "AveragePool MaxPool GlobalAveragePool GlobalMaxPool": carriers.pool,
     "ReduceMean ReduceMax ReduceMin ReduceSum": carriers.reduce,
     "Resize Upsample": carriers.resize,
     "Pad": carriers.pad,
     "Transpose": carriers.transpose,
-    "Reshape Flatten Squeeze Unsqueeze": carriers.reshape,
+    "Reshape Flatten Squeeze Unsqueeze": PLAIN["reshape"],
     "DepthToSpace SpaceToDepth": carriers.pixel_shuffle,
-    "Neg": carriers.negation,
+    "Neg": PLAIN["negation"],
     "Concat": carriers.concat,
     "Split": carriers.split,
     "Slice": carriers.slice_,
-    "Shape Size": carriers.observer,
+    "Shape Size": PLAIN["observer"],
 }
 RULES = {op: rule for ops, rule in _TABLE.items() for op in ops.split()}
 
@@ -86,32 +85,33 @@ def _read_graph(
         ):
             yield from _read_graph(model, body, outline, Constants(model, body, constants), types)
         for name in protos.reads(proto)[sum(map(bool, proto.input)) :]:
-            scope.value(name).fixed = f"{op.name}, whose body reads {name}"
-    for value in scope.values.values():
+            scope.value(name).fixed = node.obstacle(Cause("captured", name))
+    for value in scope.view.values.values():
         if not value.producer:
-            value.fixed = f"the graph input {value.name}"
+            value.fixed = Obstacle(Cause("graph_end", "input", value.name))
     for output in graph.output:
-        scope.value(output.name).fixed = f"the graph output {output.name}"
+        scope.value(output.name).fixed = Obstacle(Cause("graph_end", "output", output.name))
     _attach_biases(scope)
 
 
 def _read_node(op: Op, fusions: Fusions) -> Node:
     first_output = next(iter(op.proto.output), "")
-    clause = fusions.protected.get(first_output)
+    pattern = fusions.protected.get(first_output)
+    cause = Cause("fused", pattern) if pattern else None
     if first_output in fusions.layer_norms:
-        return layers.unfoldable(op, "run_time_norm", f"LayerNorm: {RUN_TIME_STATISTICS}")
-    if not clause and (rule := RULES.get(protos.op_of(op.proto))):
+        return run_time_norm(op.name, "LayerNorm", op.outputs)
+    if not cause and (rule := RULES.get(protos.op_of(op.proto))):
         try:
             return rule(op)
         except NoRule as refusal:
-            clause = str(refusal) or None
+            cause = refusal.cause
         except InputError:
             raise
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(
                 f"{op.name} is a malformed {op.proto.op_type}: {first_line(error)}"
             ) from error
-    return Node(op.name, op.proto.op_type, [], op.outputs, locked=clause)
+    return Node(op.name, op.proto.op_type, [], op.outputs, locked=cause)
 
 
 def _block_other_tensors(op: Op, node: Node) -> None:
@@ -127,18 +127,16 @@ def _block_other_tensors(op: Op, node: Node) -> None:
 
 def _attach_biases(scope: Scope) -> None:
     """The Add after a MatMul is that layer's bias."""
-    for add in scope.view.live(Affine):
+    for add in scope.view.remaining(Affine):
         (product,) = add.inputs
         layer = product.producer
-        is_candidate = (
-            isinstance(layer, Linear) and layer.op == "MatMul" and len(layer.sources) == 1
-        )
-        if not is_candidate or add.op != "Add" or product.fixed or product.users != [add]:
+        if not isinstance(layer, Linear) or (layer.op, add.op) != ("MatMul", "Add"):
             continue
-        assert isinstance(layer, Linear)
+        if len(layer.sources) > 1 or product.fixed or product.users != [add]:
+            continue
         if varying_axes(add.state.shift) <= {layer.axis} and not add.state.has(Part.SCALE):
             remove(add)
-            layer.state = Folded(add.state.shift.reshape(-1))
+            layer.state = Absorbed(add.state.shift.reshape(-1))
             layer.outputs, layer.bias_costs_a_node = add.outputs, False
             layer.outputs[0].producer = layer
             layer.sources, add.sources, add.origins = layer.sources + add.sources, [], []

@@ -1,17 +1,18 @@
 """Write an ONNX model so that an earlier one at the same path stays whole until the last step."""
 
-from __future__ import annotations
-
 import glob
 import hashlib
 import mmap
 import os
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from bnfold import protos
 from bnfold.atomic import is_same_place, replacing, require_writable, scratch_beside
 from bnfold.errors import InputError
+from bnfold.onnx_model.loading import load
 from bnfold.onnx_model.model import MIN_EXTERNAL_BYTES, OnnxModel, point_to
 
 # Runtimes can map a tensor into memory if it starts on such a boundary.
@@ -40,6 +41,22 @@ def save(model: OnnxModel, path: Path) -> None:
             # The output is complete by now, so a file that cannot be removed is no failure.
             with suppress(OSError):
                 file.unlink()
+
+
+@contextmanager
+def on_disk(model: OnnxModel) -> Iterator[OnnxModel]:
+    """The model as a runtime can read it: one that needs a data file gets a temporary one."""
+    with ExitStack() as stack:
+        if model.needs_data_file and (model.pending or not model.folder):
+            try:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="bnfold-"))
+                save(model, path := Path(folder) / "model.onnx")
+            except (OSError, InputError) as error:
+                raise InputError(
+                    f"the check needs a temporary copy of the model, and TMPDIR says where: {error}"
+                ) from error
+            model = load(path)
+        yield model
 
 
 def _write_with_data(model: OnnxModel, path: Path) -> Path | None:

@@ -4,8 +4,6 @@ What the file declares about its inner tensors is not trusted: it is often stale
 would send a change to the wrong channels.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator
@@ -15,7 +13,6 @@ import onnx
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from bnfold import protos
-from bnfold.engine.change import Shape
 from bnfold.errors import InputError, first_line
 from bnfold.onnx_model.constants import Constants
 from bnfold.onnx_model.model import OnnxModel
@@ -31,7 +28,7 @@ _SHAPED_BY_OPERANDS = {
 @dataclass(frozen=True)
 class TensorType:
     elem_type: int = TensorProto.UNDEFINED
-    shape: Shape | None = None
+    shape: tuple[int | str | None, ...] | None = None
 
 
 def infer(model: OnnxModel, constants: Constants, *, trust_declared: bool) -> GraphProto:
@@ -131,9 +128,7 @@ def _layer_hints(node: NodeProto, constants: Constants) -> Iterator[ValueInfoPro
         return
     elem_type = helper.np_dtype_to_tensor_dtype(weight.dtype)
     groups = protos.attributes(node).get("group", 1)
-    for name, channels in (
-        (node.input[0], weight.shape[1] * groups),
-        (node.output[0], weight.shape[0]),
-    ):
+    ends = {node.input[0]: weight.shape[1] * groups, node.output[0]: weight.shape[0]}
+    for name, channels in ends.items():
         dims = [None, channels] + [None] * (len(weight.shape) - 2)
         yield helper.make_tensor_value_info(name, elem_type, dims)

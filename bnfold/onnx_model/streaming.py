@@ -4,8 +4,6 @@ protobuf would need all weights in the message, and then two more copies of them
 the message is serialized without them, and they are spliced in. The bytes come out the same.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 
 from onnx import GraphProto, ModelProto, TensorProto

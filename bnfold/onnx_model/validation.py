@@ -1,7 +1,5 @@
 """The structure that folding relies on. onnx.checker would also refuse many models that run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cache
 from graphlib import CycleError, TopologicalSorter

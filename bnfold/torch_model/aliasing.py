@@ -3,14 +3,13 @@
 `y = relu_(x)` is `y = relu(x)` if nothing looks at x's memory again, other than through y.
 """
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from collections.abc import Collection
 
 from torch import fx
-from torch._ops import OpOverload
+
+from bnfold.torch_model.internals import OpOverload, schema
 
 # In eval mode these return their input, though their schemas do not say so.
 _SILENT_VIEWS = frozenset(
@@ -29,7 +28,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     if not isinstance(node.target, OpOverload):
         return []
     written: list[fx.Node] = []
-    for index, argument in enumerate(node.target._schema.arguments):
+    for index, argument in enumerate(schema(node.target).arguments):
         if argument.alias_info and argument.alias_info.is_write:
             given = node.args[index] if index < len(node.args) else node.kwargs.get(argument.name)
             fx.map_arg(given, written.append)
@@ -76,7 +75,7 @@ def _base(node: fx.Node) -> fx.Node | None:
     if written := written_by(node):
         return written[0]
     is_view = isinstance(node.target, OpOverload) and any(
-        result.alias_info for result in node.target._schema.returns
+        result.alias_info for result in schema(node.target).returns
     )
     if is_view or node.target is operator.getitem or op_name(node) in _SILENT_VIEWS:
         return next(iter(node.all_input_nodes), None)

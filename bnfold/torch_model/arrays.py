@@ -1,7 +1,5 @@
 """Tensors to NumPy and back. NumPy has no bfloat16 of its own, so that goes as raw bits."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import ml_dtypes

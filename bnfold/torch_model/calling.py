@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from bnfold.errors import InputError
+from bnfold.torch_model.internals import pytree
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _TRACED = (Tensor, torch.SymInt, torch.SymFloat)
@@ -85,7 +85,7 @@ class Calling:
         declared = inspect.signature(module.forward).parameters.values()
         return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in declared)
 
-    def spread(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def unflatten(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         items = list(self.nest.filled(tensors).items())
         args = tuple(value for _, value in items[: self.positional_count])
         return args, dict(items[self.positional_count :])
@@ -147,7 +147,7 @@ class Flat(nn.Module):
         self.calling = calling
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[Nest, list[Tensor]]:
-        args, kwargs = self.calling.spread(tensors)
+        args, kwargs = self.calling.unflatten(tensors)
         return Nest.of(self.model(*args, **kwargs), "the output")
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -1,7 +1,5 @@
 """Trace a module with torch.export, with as many dynamic dimensions as it allows."""
 
-from __future__ import annotations
-
 import io
 import logging
 import traceback
@@ -17,7 +15,8 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from bnfold.errors import InputError, first_line
-from bnfold.torch_model.calling import Calling, Flat, Nest
+from bnfold.torch_model.calling import Flat, Nest
+from bnfold.torch_model.internals import conditions_so_far, guards_of
 from bnfold.torch_model.preparing import repeatable
 
 log = logging.getLogger(__name__)
@@ -66,10 +65,21 @@ class Capture:
                     break
         return found
 
+    def other_path_warnings(self) -> list[str]:
+        return [
+            f"the model's code goes another way for some sizes, such as "
+            f"{'x'.join(map(str, first))}; check those that you use with verify"
+            for first, *_ in self.untraced_shapes()[:1]
+        ]
+
     def batch_warnings(self) -> list[str]:
-        batch = next(iter(self.shapes[0]), None)
-        fixed = f"the batch is fixed at {batch}, because the model's code depends on it"
-        return [fixed] if isinstance(batch, int) else []
+        is_fixed = isinstance(next(iter(self.shapes[0]), None), int)
+        return fixed_batch_warning(self.example) if is_fixed else []
+
+
+def fixed_batch_warning(example: list[Tensor]) -> list[str]:
+    batches = example[0].shape[:1]
+    return [f"the batch is fixed at {n}, because the model's code depends on it" for n in batches]
 
 
 def dimension(size: Any) -> int | str:
@@ -90,15 +100,12 @@ def no_axes(tensors: Sequence[Tensor]) -> Axes:
     return [() for _ in tensors]
 
 
-def capture(
-    module: nn.Module, calling: Calling, example: list[Tensor], choices: Sequence[Axes]
-) -> Capture:
+def capture(flat: Flat, example: list[Tensor], choices: Sequence[Axes]) -> Capture:
     """Use the first choice of dynamic axes that gives a faithful trace."""
     log.info("Capturing the model")
-    flat = Flat(module, calling)
     with torch.no_grad(), quietly():
         try:
-            with repeatable(module):
+            with repeatable(flat):
                 returns, outputs = flat.run([tensor.clone() for tensor in example])
                 expected = [output.clone() for output in outputs]
         except InputError:
@@ -125,7 +132,7 @@ def _simple_sizes_only(flat: Flat) -> Iterator[None]:
     def watch(module: nn.Module, args: tuple[Any, ...]) -> None:
         sizes: list[Any] = [size for x in args if isinstance(x, Tensor) for size in x.shape]
         if symbolic := [size for size in sizes if isinstance(size, torch.SymInt)]:
-            guards = getattr(symbolic[0].node.shape_env, "guards", [])
+            guards = conditions_so_far(symbolic[0])
             lengths.extend(len(str(guard.expr)) for guard in guards[len(lengths) :])
             if sum(lengths) > _MAX_GUARD_CHARACTERS:
                 raise InputError("its conditions on dynamic sizes are too intricate")
@@ -165,9 +172,9 @@ def _trace(
         with repeatable(runnable):
             results = list(runnable(*(tensor.clone() for tensor in example)))
             torch.testing.assert_close(results, expected, rtol=1e-2, atol=1e-2, equal_nan=True)
-    return Capture(
-        flat, program, returns, example, traced, runnable.get_submodule("_guards_fn").forward
-    )
+    guards = guards_of(runnable)
+    assert guards
+    return Capture(flat, program, returns, example, traced, guards)
 
 
 def explain(error: BaseException) -> str:
@@ -190,12 +197,8 @@ def explain(error: BaseException) -> str:
 @contextmanager
 def quietly() -> Iterator[None]:
     """torch's tracers print graphs and advice about attempts that we recover from."""
-    loggers = [logging.getLogger(name) for name in ("onnxscript", "onnx_ir", "torch")]
-    loggers += [
-        logging.getLogger(name)
-        for name in list(logging.root.manager.loggerDict)
-        if name.startswith("torch.")
-    ]
+    inner = [name for name in list(logging.root.manager.loggerDict) if name.startswith("torch.")]
+    loggers = [logging.getLogger(name) for name in ("onnxscript", "onnx_ir", "torch", *inner)]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)

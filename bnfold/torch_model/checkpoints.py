@@ -1,7 +1,5 @@
 """Read weights as people save them, without running code from the file unless it is trusted."""
 
-from __future__ import annotations
-
 import argparse
 import pickle
 import zipfile
@@ -13,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from bnfold.errors import InputError, first_line, naming, require_extra
+from bnfold.torch_model.internals import COMPILED_CHILD
 from bnfold.torch_model.preparing import TORCHSCRIPT_ADVICE
 
 NEEDS_TRUST = "opening it would run code from the file; pass --trust if you trust its source"
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
-_WRAPPER_PARTS = ("module", "_orig_mod")
+_WRAPPER_PARTS = ("module", COMPILED_CHILD)
 
 State = dict[str, Tensor]
 
@@ -62,11 +61,8 @@ def read_state(path: Path, *, trust: bool) -> State:
         if isinstance(content, nn.Module):
             return content.state_dict()
         keys = list(content) if isinstance(content, Mapping) else []
-        nested = [
-            key
-            for key in _CONTAINERS
-            if key in keys and isinstance(content[key], Mapping | nn.Module)
-        ]
+        known = [key for key in _CONTAINERS if key in keys]
+        nested = [key for key in known if isinstance(content[key], Mapping | nn.Module)]
         nested = nested or [key for key in keys if _is_state(content[key])]
         if not nested or (len(nested) > 1 and nested[0] not in _CONTAINERS):
             raise InputError(f"{path}: it is not clear where the weights are among its keys {keys}")

@@ -1,7 +1,5 @@
 """One node of a captured graph with all that is known about it, as the reading rules see it."""
 
-from __future__ import annotations
-
 import operator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,14 +7,15 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, fx
-from torch._ops import OpOverload
 
-from bnfold.engine.change import Array
+from bnfold.engine.change import Array, Shape
 from bnfold.engine.graph import Graph, NoRule, Value
+from bnfold.engine.operators import Head
 from bnfold.engine.precision import PRECISIONS, Precision
 from bnfold.torch_model.aliasing import op_name
 from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.capture import dimension
+from bnfold.torch_model.internals import OpOverload, schema
 from bnfold.torch_model.names import Names
 from bnfold.torch_model.program import Program
 
@@ -30,18 +29,18 @@ class Scope:
 
     def value(self, node: fx.Node) -> Value:
         if node not in self.values:
-            self.values[node] = _new_value(node.name, node.meta.get("val"))
+            self.values[node] = self.view.value(node.name, _shape(node.meta.get("val")))
         return self.values[node]
 
 
-def _new_value(name: str, traced: Any) -> Value:
-    return Value(name, tuple(map(dimension, traced.shape)) if isinstance(traced, Tensor) else None)
+def _shape(traced: Any) -> Shape | None:
+    return tuple(map(dimension, traced.shape)) if isinstance(traced, Tensor) else None
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """All arguments of an ATen call by name, defaults included."""
     assert isinstance(node.target, OpOverload)
-    declared = node.target._schema.arguments
+    declared = schema(node.target).arguments
     given = {argument.name: value for argument, value in zip(declared, node.args, strict=False)}
     return {argument.name: argument.default_value for argument in declared} | given | node.kwargs
 
@@ -76,7 +75,7 @@ class Op:
         return self.scope.value(self.node)
 
     @property
-    def head(self) -> tuple[str, str, list[Value], list[Value]]:
+    def head(self) -> Head:
         return self.name, self.kind, [self.x], [self.y]
 
     @property
@@ -90,7 +89,7 @@ class Op:
         if len(picks) < len(self.node.users):
             raise NoRule
         return [
-            self.scope.value(picks[index]) if index in picks else _new_value(self.name, traced)
+            self.scope.value(picks[index]) if index in picks else Value(self.name, _shape(traced))
             for index, traced in enumerate(self.node.meta["val"])
         ]
 
@@ -100,7 +99,7 @@ class Op:
         types = {str(getattr(node.meta.get("val"), "dtype", "")) for node in tensors}
         name = types.pop().removeprefix("torch.")
         if types or name not in PRECISIONS:
-            raise NoRule("which does not work on one type of float")
+            raise NoRule("unsupported", "mix of types")
         return PRECISIONS[name]
 
     def from_end(self, axis: int) -> int:
@@ -108,12 +107,12 @@ class Op:
 
     def input(self, operand: Any) -> Value:
         if not is_variable(operand) or not isinstance(operand.meta.get("val"), Tensor):
-            raise NoRule("which has an operand that is no run-time tensor")
+            raise NoRule("unsupported", "operand")
         return self.scope.value(operand)
 
     def constant(self, operand: Any, role: str) -> Any:
         if is_variable(operand):
-            raise NoRule(f"whose {role} is computed or changed at run time")
+            raise NoRule("run_time", role)
         return self.scope.program.evaluate(operand) if isinstance(operand, fx.Node) else operand
 
     def floats(self, operand: Any, role: str) -> Array:
@@ -121,7 +120,7 @@ class Op:
         return np.asarray(to_numpy(value) if isinstance(value, Tensor) else value, np.float64)
 
     def setting(self, name: str) -> Any:
-        value = self.arguments[name]
+        value = self.arguments.get(name)
         if isinstance(value, list | tuple):
             return [self.constant(item, name) for item in value]
         return self.constant(value, name)

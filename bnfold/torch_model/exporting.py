@@ -1,137 +1,119 @@
-"""Turn a captured module into a tidy ONNX model with every BN still in place."""
+"""An export: to ONNX, then the ONNX fold, with the PyTorch model as the reference."""
 
-from __future__ import annotations
-
-import ast
-import logging
-import re
-from collections.abc import Sequence
-
-import onnx
-import onnxscript
-import torch
-from onnx import ModelProto
-from onnxscript import ir
-from onnxscript.rewriter import onnx_fusions
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from bnfold import protos
-from bnfold.errors import InputError, first_line
-from bnfold.torch_model.capture import Capture, quietly
-from bnfold.torch_model.context import arguments
-from bnfold.torch_model.names import Names, user_path
+from bnfold.engine.operators import Unfoldable
+from bnfold.engine.outcome import Fate
+from bnfold.engine.planner import Options
+from bnfold.engine.reasons import Cause
+from bnfold.errors import InputError
+from bnfold.folded import Folded
+from bnfold.onnx_model import folding, saving
+from bnfold.onnx_model.downgrading import downgrade
+from bnfold.onnx_model.model import OnnxModel
+from bnfold.torch_model.calling import output_names
+from bnfold.torch_model.capture import (
+    Capture,
+    all_axes,
+    batch_axes,
+    capture,
+    fixed_batch_warning,
+    no_axes,
+)
+from bnfold.torch_model.model import TorchModel
+from bnfold.torch_model.program import Program
+from bnfold.torch_model.reader import read
+from bnfold.torch_model.to_onnx import drop_node_names, finish, to_onnx
 
-log = logging.getLogger(__name__)
-
-# torch writes nothing older. Lower opsets are reached by converting afterwards.
-_OLDEST_NATIVE_OPSET = 18
-_HIDDEN = "bnfold.hidden"
-
-
-def to_onnx(
-    capture: Capture, opset: int | None, inputs: Sequence[str], outputs: Sequence[str]
-) -> ModelProto:
-    """Nodes are named after their modules, so several may share a name until `finish`."""
-    log.info("Exporting to ONNX")
-    newest = onnx.defs.onnx_opset_version()
-    if opset is not None and not 7 <= opset <= newest:
-        raise InputError(f"opset {opset} cannot be written: choose one from 7 to {newest}")
-    _spell_instance_norms_as_batch_norms(capture.program)
-    try:
-        with quietly():
-            program = torch.onnx.export(
-                capture.program,
-                dynamo=True,
-                optimize=False,
-                verbose=False,
-                opset_version=opset and max(opset, _OLDEST_NATIVE_OPSET),
-                input_names=inputs,
-                output_names=outputs,
-            )
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise InputError(f"torch cannot export the model to ONNX: {first_line(cause)}") from error
-    assert program
-    if opset and program.model.opset_imports[""] < opset:
-        raise InputError(f"opset {opset} cannot be written: torch's exporter does not reach it")
-    _tidy(program.model)
-    names = Names(capture.flat.model)
-    for node in ir.traversal.RecursiveGraphIterator(program.model.graph):
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        if len(scopes) > 1:
-            node.name = names.of(user_path(scopes[-2]), scopes[-1])
-    model = ir.to_proto(program.model)
-    _name_dimensions(model)
-    return model
+Dynamic = str | Sequence[int] | Mapping[str, Sequence[int]]
 
 
-def finish(model: ModelProto) -> ModelProto:
-    """Tidy what the fold left, and remove what tells of the user's machine."""
-    tidied = ir.from_proto(model)
-    _tidy(tidied)
-    model = ir.to_proto(tidied)
-    for graph in protos.graphs(model.graph):
-        described = (
-            *graph.node,
-            *graph.input,
-            *graph.output,
-            *graph.value_info,
-            *graph.initializer,
+@dataclass(frozen=True)
+class Exporting:
+    fold: bool = True
+    opset: int | None = None
+    dynamic: Dynamic = "batch"
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+
+
+def export(model: TorchModel, options: Options, how: Exporting, *, checked: bool) -> Folded:
+    inputs = _names(how.input_names, model.flat.calling.nest.names, "input")
+    captured = _capture(model, how.dynamic, inputs)
+    scope, untraced = read(Program(captured)), captured.untraced_shapes()
+    outputs = _names(how.output_names, output_names(captured.returns), "output", taken=inputs)
+    exported = OnnxModel(to_onnx(captured, how.opset, inputs, outputs))
+    folded = folding.fold(
+        exported, options if how.fold else Options(("*",)), checked=True, fresh=True
+    )
+    drop_node_names((unfolded := folded.original).proto)
+    proto = finish(exported.native())
+    if how.opset and how.opset < protos.opset_of(proto):
+        proto = downgrade(proto, how.opset)
+
+    fates = [fate for fate in folded.fates if fate.kind != "run_time_norm"]
+    fates = fates if how.fold else [replace(fate, reason=Cause("folding_off")) for fate in fates]
+    # torch writes some normalizations as plain arithmetic, so those are read off its own graph.
+    listed = {fate.name for fate in fates if fate.kind == "batch_norm"}
+    norms = (n for n in scope.view.remaining(Unfoldable) if n.name not in listed)
+    fates = scope.names.by_module(fates + [Fate(n.name, n.kind, n.reason) for n in norms])
+
+    is_batch_fixed = how.dynamic == "batch" and captured.batch_warnings()
+    warnings = scope.names.untrained_warnings() + (is_batch_fixed or [])
+    warnings += [] if checked else captured.other_path_warnings()
+    warnings += [f"forward changes {n}, which ONNX holds constant" for n in scope.program.state]
+    hints = folded.hints | {
+        "unfolded": unfolded,
+        "risky_shapes": [dict(zip(inputs, shapes, strict=True)) for shapes in untraced],
+        "has_chosen_axes": how.dynamic not in ("batch", "none"),
+    }
+
+    def with_fixed_batch() -> Folded:
+        """ONNX has no guards, so code that treats some batch sizes differently needs this."""
+        fixed = export(model, options, replace(how, dynamic="none"), checked=checked)
+        return replace(fixed, warnings=fixed.warnings + fixed_batch_warning(model.example))
+
+    result = OnnxModel(proto)
+    narrower = with_fixed_batch if how.dynamic == "batch" and not is_batch_fixed else None
+    sizes, save = (unfolded.size(), result.size()), partial(saving.save, result)
+    return Folded(model, result, save, folded.outcome, fates, sizes, warnings, hints, narrower)
+
+
+def _names(
+    given: Sequence[str], defaults: Sequence[str], what: str, taken: Sequence[str] = ()
+) -> list[str]:
+    given = [given] if isinstance(given, str) else list(given or ())
+    if len(given) > len(defaults):
+        raise InputError(f"{len(given)} {what} names were given for {len(defaults)} {what}s")
+    names = given + [f"{name}_out" if name in taken else name for name in defaults[len(given) :]]
+    if len({*names, *taken}) < len(names) + len(taken) or not all(names):
+        raise InputError(
+            f"inputs and outputs need different names, not {', '.join([*taken, *names])}"
         )
-        for item in (graph, *described):
-            item.ClearField("metadata_props")
-            item.ClearField("doc_string")
-    return model
+    return names
 
 
-def _spell_instance_norms_as_batch_norms(program: torch.export.ExportedProgram) -> None:
-    """With running statistics they are the same, but torch would tile them over the batch."""
-    aten = torch.ops.aten
-    for node in program.graph.find_nodes(op="call_function", target=aten.instance_norm.default):
-        if not arguments(node)["use_input_stats"]:
-            node.target = aten.batch_norm.default
-    program.graph_module.recompile()
-
-
-def drop_node_names(model: ModelProto) -> None:
-    """onnxruntime refuses nodes that share a name."""
-    for node in protos.nodes(model):
-        node.ClearField("name")
-
-
-def _tidy(model: ir.Model) -> None:
-    """torch's own clean-up, with the BNs out of its sight: its rules for them are not safe."""
-    norms = [
-        n
-        for n in ir.traversal.RecursiveGraphIterator(model.graph)
-        if n.op_type == "BatchNormalization"
-    ]
-    model.opset_imports[_HIDDEN] = 1
-    for node in norms:
-        node.domain = _HIDDEN
-    with quietly():
-        onnxscript.optimizer.optimize_ir(model)
-        onnx_fusions.fuse(model)
-    for node in norms:
-        node.domain = ""
-    model.opset_imports.pop(_HIDDEN, None)
-    model.opset_imports.setdefault("", _OLDEST_NATIVE_OPSET)
-
-
-def _name_dimensions(model: ModelProto) -> None:
-    """`batch`, rather than the tracer's `s77`."""
-    names: dict[str, str] = {}
-    for value in model.graph.input:
-        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-            if dim.dim_param.isidentifier():
-                is_batch = axis == 0 and "batch" not in names.values()
-                stem = re.sub(r"\W", "_", value.name)
-                names.setdefault(dim.dim_param, "batch" if is_batch else f"{stem}_dim{axis}")
-    for graph in protos.graphs(model.graph):
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            for dim in value.type.tensor_type.shape.dim:
-                if dim.dim_param.isdecimal():
-                    dim.dim_value = int(dim.dim_param)
-                elif dim.dim_param:
-                    dim.dim_param = re.sub(r"\w+", lambda m: names.get(m[0], m[0]), dim.dim_param)
+def _capture(model: TorchModel, dynamic: Dynamic, names: list[str]) -> Capture:
+    flat, tensors = model.flat, model.example
+    presets = {"batch": (batch_axes, no_axes), "all": (all_axes,), "none": (no_axes,)}
+    if isinstance(dynamic, str):
+        if dynamic not in presets:
+            raise InputError(f"dynamic is batch, all, none or a list of axes, not {dynamic!r}")
+        return capture(flat, tensors, [axes(tensors) for axes in presets[dynamic]])
+    wanted = dynamic if isinstance(dynamic, Mapping) else dict.fromkeys(names, dynamic)
+    for name, axes in wanted.items():
+        if name not in names or not set(axes) <= set(range(tensors[names.index(name)].dim())):
+            raise InputError(
+                f"no input {name} has the axes {list(axes)}; the inputs are {', '.join(names)}"
+            )
+    captured = capture(flat, tensors, [[wanted.get(n, ()) for n in names]])
+    for name, shape in zip(names, captured.shapes, strict=True):
+        if fixed := [axis for axis in wanted.get(name, ()) if isinstance(shape[axis], int)]:
+            raise InputError(
+                f"axis {fixed[0]} of {name} cannot be dynamic: the model, or an example size of "
+                f"one, fixes it at {shape[fixed[0]]}"
+            )
+    return captured

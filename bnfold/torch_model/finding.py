@@ -1,7 +1,5 @@
 """Find a PyTorch model by the name it is given on the command line."""
 
-from __future__ import annotations
-
 import inspect
 import logging
 import runpy
@@ -45,9 +43,8 @@ def find(name: str, weights: Path | None, *, trust: bool) -> Found:
     except BnfoldError:
         raise
     except Exception as error:
-        advice = "\nFor weights that cannot be downloaded, pass --weights" * (
-            hub in _HUBS and not state
-        )
+        advice = "\nFor weights that cannot be downloaded, pass --weights"
+        advice *= hub in _HUBS and not state
         cause = explain(error).partition("\n")[0] if hub in _HUBS else explain(error)
         raise InputError(f"{name} cannot be loaded: {cause}{advice}") from error
     if weights and state:

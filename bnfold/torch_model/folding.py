@@ -1,10 +1,9 @@
 """Capture a module, fold its view, and write the result as a graph or into the user's class."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,86 +11,74 @@ from torch import Tensor, nn
 from torch.export import Dim, ShapesCollection
 
 from bnfold.atomic import replacing
-from bnfold.engine.graph import Value
+from bnfold.engine.edits import Remove, Replace, TensorName
 from bnfold.engine.outcome import Outcome
 from bnfold.engine.planner import Options, fold_graph
 from bnfold.errors import InputError
+from bnfold.folded import Folded
 from bnfold.report import Size
 from bnfold.torch_model.aliasing import op_name
 from bnfold.torch_model.calling import Flat, output_names
-from bnfold.torch_model.capture import Capture, explain, quietly
-from bnfold.torch_model.context import Scope
+from bnfold.torch_model.capture import (
+    Capture,
+    all_axes,
+    batch_axes,
+    capture,
+    explain,
+    no_axes,
+    quietly,
+)
+from bnfold.torch_model.class_writer import ClassWriter
 from bnfold.torch_model.folded_module import FoldedModule
+from bnfold.torch_model.model import Taps, TorchModel
 from bnfold.torch_model.preparing import eval_copy
 from bnfold.torch_model.program import Program, Tapped
 from bnfold.torch_model.reader import read
-from bnfold.torch_model.write_back import WriteBack
 from bnfold.torch_model.writer import write
 
 log = logging.getLogger(__name__)
 
-# Runs a model on flat inputs, and returns its inner tensors by name.
-Taps = Callable[[Sequence[Tensor]], dict[str, Tensor]]
 
-
-@dataclass
-class Folded:
-    model: nn.Module
-    outcome: Outcome
-    before: Size
-    after: Size
-    checkpoints: list[str]
-    covers_every_fold: bool
-    original_taps: Taps
-    taps: Taps
-
-
-def fold_captured(capture: Capture, options: Options, *, keep_class: bool) -> Folded:
+def fold(model: TorchModel, options: Options, *, keep_class: bool) -> Folded:
+    flat, example = model.flat, model.example
+    captured = capture(flat, example, [axes(example) for axes in (all_axes, batch_axes, no_axes)])
     log.info("Folding")
-    scope = read(Program(capture))
-    before = _size(scope.program, capture.flat.model)
-    write_back = WriteBack(scope) if keep_class else None
-    if write_back:
-        write_back.restrict()
-    fold_graph(scope.view, replace(options, merge=options.merge and not keep_class))
-    outcome = Outcome([scope.view])
-    if write_back:
-        return _into_class(capture, write_back, outcome, before)
-    return _into_graph(capture, scope, outcome, before)
-
-
-def _into_graph(capture: Capture, scope: Scope, outcome: Outcome, before: Size) -> Folded:
-    names = set(outcome.checkpoints)
-    labels: dict[Value, str] = {}
-    taken = set(output_names(capture.returns))
-    for node, value in scope.values.items():
-        if value.name in names:
+    scope = read(Program(captured))
+    before, taken = _size(scope.program, flat.model), set(output_names(captured.returns))
+    if class_writer := keep_class and ClassWriter(scope):
+        class_writer.restrict()
+    edits = fold_graph(scope.view, replace(options, merge=options.merge and not keep_class))
+    outcome, warnings = Outcome([scope.view]), scope.names.untrained_warnings()
+    module: nn.Module
+    if class_writer:
+        class_writer.write(module := eval_copy(flat.model), edits)
+        found = [class_writer.observable(name) for name in outcome.boundaries]
+        paths = [path for path in dict.fromkeys(found) if path and path not in taken]
+        hints = {"boundaries": paths, "are_covered": all(found)}
+        taps = [_hooked(side, paths) for side in (flat, Flat(module, flat.calling))]
+        gone = [e for e in edits if isinstance(e, Remove | Replace)]
+        fewer = sum(len(edit.sources) - isinstance(edit, Replace) for edit in gone)
+        after = replace(before, nodes=before.nodes - fewer, bytes=_byte_count(module))
+        warnings += captured.other_path_warnings()
+    else:
+        labels, boundaries = {}, set(outcome.boundaries)
+        for node in (node for node in scope.values if node.name in boundaries):
             label = scope.names.of_node(node)
-            labels[value] = f"{label} ({node.name})" if label in taken else label
+            labels[node.name] = f"{label} ({node.name})" if label in taken else label
             taken.add(label)
-    nodes = write(scope)
-    graph = scope.program.to_module()
-    ranks = [tensor.dim() for tensor in capture.example]
-    model = FoldedModule(graph, capture.flat.calling, capture.returns, ranks, capture.guards)
-    original = Tapped(Program(capture).to_module(), {v.name: label for v, label in labels.items()})
-    taps = Tapped(graph, {nodes[value].name: label for value, label in labels.items()})
-    after = _size(scope.program, model)
-    return Folded(model, outcome, before, after, list(labels.values()), True, original, taps)
-
-
-def _into_class(capture: Capture, write_back: WriteBack, outcome: Outcome, before: Size) -> Folded:
-    model = eval_copy(capture.flat.model)
-    write_back.write(model)
-    found = [write_back.observable(name) for name in outcome.checkpoints]
-    paths = [p for p in dict.fromkeys(found) if p and p not in output_names(capture.returns)]
-    removed = sum(
-        len(node.sources) - node.rewritten * (not node.removed)
-        for node in outcome.nodes
-        if node.removed or node.rewritten
+        nodes, graph = write(scope.program, edits), scope.program.to_module()
+        ranks = [tensor.dim() for tensor in example]
+        module = FoldedModule(graph, flat.calling, captured.returns, ranks, captured.guards)
+        moved = {nodes[TensorName(name)].name: label for name, label in labels.items()}
+        taps = [Tapped(Program(captured).to_module(), labels), Tapped(graph, moved)]
+        hints, after = {"boundaries": list(labels.values())}, _size(scope.program, module)
+        warnings += captured.batch_warnings()
+    original = TorchModel(flat, example, captured.shapes, taps=taps[0])
+    result = replace(
+        original, flat=Flat(module, flat.calling), guards=captured.guards, taps=taps[1]
     )
-    after = replace(before, nodes=before.nodes - removed, bytes=_byte_count(model))
-    taps = [_hooked(flat, paths) for flat in (capture.flat, Flat(model, capture.flat.calling))]
-    return Folded(model, outcome, before, after, paths, all(found), *taps)
+    fates, save = scope.names.by_module(outcome.fates), partial(_save, module, captured)
+    return Folded(original, result, save, outcome, fates, (before, after), warnings, hints)
 
 
 def _hooked(flat: Flat, paths: list[str]) -> Taps:
@@ -124,12 +111,14 @@ def _byte_count(module: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
-def save_program(model: nn.Module, capture: Capture, path: Path) -> None:
+def _save(model: nn.Module, capture: Capture, path: Path) -> None:
     """Write a .pt2 that is called like the example, with the dimensions that were dynamic."""
+    if path.suffix.lower() != ".pt2":
+        raise InputError(f"cannot write {path}: a PyTorch model is saved as .pt2 or .onnx")
     dynamic = ShapesCollection()
     for tensor, shape in zip(capture.traced, capture.shapes, strict=True):
         dynamic[tensor] = {axis: Dim.AUTO for axis, n in enumerate(shape) if isinstance(n, str)}
-    args, kwargs = capture.flat.calling.spread(capture.traced)
+    args, kwargs = capture.flat.calling.unflatten(capture.traced)
     try:
         with torch.no_grad(), quietly():
             program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic, strict=False)

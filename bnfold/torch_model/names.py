@@ -1,14 +1,13 @@
 """Say things in the user's own module paths."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import fx, nn
 
-from bnfold.report import Layer
+from bnfold.engine.outcome import Fate
 from bnfold.torch_model.calling import Flat
+from bnfold.torch_model.internals import slots
 
 
 def user_path(path: str) -> str:
@@ -27,9 +26,11 @@ def module_path(node: fx.Node) -> str:
 
 def is_batch_norm(module: nn.Module) -> bool:
     """A module of any class that holds a mean and a variance, or calls itself a BN."""
-    held = " ".join([*module._buffers, *module._parameters, *vars(module)]).lower()
+    held = " ".join(
+        [*slots(module, "buffers"), *slots(module, "parameters"), *vars(module)]
+    ).lower()
     is_named = any("batchnorm" in kind.__name__.lower() for kind in type(module).__mro__)
-    return is_named or ("mean" in held and "var" in held and not module._modules)
+    return is_named or ("mean" in held and "var" in held and not slots(module, "modules"))
 
 
 class Names:
@@ -40,7 +41,7 @@ class Names:
     def of(self, path: str, operation: str) -> str:
         """A layer goes by its path, and an operation in a container by that plus its name."""
         module = self.modules.get(path)
-        is_layer = module is not None and set(module._modules) <= {"parametrizations"}
+        is_layer = module is not None and set(slots(module, "modules")) <= {"parametrizations"}
         if path in self.batch_norms or (path and is_layer):
             return path
         return f"{path}.{operation}" if path else operation
@@ -55,14 +56,14 @@ class Names:
             return stored[0]
         return self.of(path, node.name)
 
-    def by_module(self, layers: Iterable[Layer]) -> list[Layer]:
+    def by_module(self, fates: Iterable[Fate]) -> list[Fate]:
         """One entry for each BN module, however many calls and operations it was traced as."""
-        merged: dict[object, Layer] = {}
-        for index, layer in enumerate(layers):
-            if layer.name not in self.batch_norms:
-                merged[index] = layer
-            elif layer.name not in merged or merged[layer.name].status == "folded":
-                merged[layer.name] = replace(layer, kind="batch_norm")
+        merged: dict[object, Fate] = {}
+        for index, fate in enumerate(fates):
+            if fate.name not in self.batch_norms:
+                merged[index] = fate
+            elif fate.name not in merged or merged[fate.name].reason is None:
+                merged[fate.name] = replace(fate, kind="batch_norm")
         return list(merged.values())
 
     def untrained_warnings(self) -> list[str]:

@@ -1,7 +1,5 @@
 """Private copies of a user's module, so that the module itself is never touched."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from bnfold.errors import InputError, first_line
+from bnfold.torch_model.internals import forget_compilation, slots, unwrapped, version
 
 TORCHSCRIPT_ADVICE = (
     "TorchScript cannot be captured. Pass the Python model (FILE.py:FACTORY with --weights), "
     "or write ONNX with torch.onnx.export(..., dynamo=False) and fold that"
 )
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def eval_copy(module: nn.Module) -> nn.Module:
     """A deep copy in eval mode, without the wrappers for parallelism and compilation."""
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError(TORCHSCRIPT_ADVICE)
-    module = _unwrapped(module)
+    module = unwrapped(module)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise InputError(f"{name} has no values: it is lazy, or on the meta device")
@@ -37,14 +35,13 @@ def eval_copy(module: nn.Module) -> nn.Module:
             memo[id(group)] = group
     try:
         for inner in reversed(list(module.modules())):
-            if (wrapped := _unwrapped(inner)) is not inner:
+            if (wrapped := unwrapped(inner)) is not inner:
                 memo[id(inner)] = copy.deepcopy(wrapped, memo)
         duplicate = copy.deepcopy(module, memo)
     except Exception as error:
         raise InputError(f"the module cannot be copied: {first_line(error)}") from error
     for inner in duplicate.modules():
-        # Module.compile() leaves a function that is bound to the original.
-        inner._compiled_call_impl = None
+        forget_compilation(inner)
     try:
         duplicate.eval()
     except NotImplementedError:
@@ -57,24 +54,18 @@ def eval_copy(module: nn.Module) -> nn.Module:
 @contextmanager
 def repeatable(module: nn.Module) -> Iterator[None]:
     """A run without gradients that leaves no trace in the buffers, or in the random state."""
-    held = [(inner, dict(inner._buffers)) for inner in module.modules()]
-    contents = [(buffer, buffer._version, buffer.clone()) for buffer in module.buffers()]
+    held = [(inner, dict(slots(inner, "buffers"))) for inner in module.modules()]
+    contents = [(buffer, version(buffer), buffer.clone()) for buffer in module.buffers()]
     gpus = {t.device for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
     with torch.no_grad(), torch.random.fork_rng(gpus):
         try:
             yield
         finally:
             for inner, buffers in held:
-                inner._buffers.update(buffers)
-            for buffer, version, content in contents:
-                if buffer._version != version:
+                slots(inner, "buffers").update(buffers)
+            for buffer, seen, content in contents:
+                if version(buffer) != seen:
                     buffer.copy_(content)
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:
-        module = module.get_submodule("module" if isinstance(module, _WRAPPERS) else "_orig_mod")
-    return module
 
 
 def typical_tensor(module: nn.Module) -> Tensor:

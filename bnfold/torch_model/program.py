@@ -1,7 +1,5 @@
 """A captured graph that can be edited and run: its tensors by name, and its constants."""
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._ops import OpOverload
 
 from bnfold.torch_model.aliasing import Memory, op_name
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.capture import Capture
+from bnfold.torch_model.internals import OpOverload
 from bnfold.torch_model.preparing import typical_tensor
 
 # An empty buffer that follows the module's .to(), and tells the graph its type and device.
@@ -65,7 +63,8 @@ class Program:
         self._follow_the_anchor()
         used = {str(node.target) for node in self.graph.find_nodes(op="get_attr")}
         module = fx.GraphModule({name: self.attributes[name] for name in sorted(used)}, self.graph)
-        module._non_persistent_buffers_set.add(_ANCHOR)
+        if _ANCHOR in used:
+            module.register_buffer(_ANCHOR, self.attributes[_ANCHOR], persistent=False)
         return module.eval()
 
     def _index(self, stored: fx.Node) -> fx.Node:
@@ -155,10 +154,8 @@ class Tapped(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         result = super().run_node(n)
-        if n.name in self._names:
-            self._taps[self._names[n.name]] = (
-                result[0] if isinstance(result, tuple) else result
-            ).clone()
+        if label := self._names.get(n.name):
+            self._taps[label] = (result[0] if isinstance(result, tuple) else result).clone()
         return result
 
     def __call__(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:

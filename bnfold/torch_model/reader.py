@@ -1,22 +1,19 @@
 """Build the engine's view of a captured graph."""
 
-from __future__ import annotations
-
 import operator
 
 from torch import fx
 
-from bnfold.engine.affine import Affine
 from bnfold.engine.graph import Node, NoRule, Observer
 from bnfold.engine.linear import Linear
-from bnfold.engine.outcome import Unfoldable
+from bnfold.engine.operators import Unfoldable
+from bnfold.engine.reasons import Cause, Obstacle
 from bnfold.torch_model.aliasing import op_name
 from bnfold.torch_model.context import Op, Scope, is_variable
 from bnfold.torch_model.names import Names
 from bnfold.torch_model.program import Program
 from bnfold.torch_model.rules import RULES
 
-_UNSTABLE = "whose tensor is also changed in place, through a view or another name"
 # These read nothing but the shape or the type of their second operand.
 _LOOK_AT_OTHER = ("reshape_as", "view_as", "type_as", "expand_as")
 
@@ -32,11 +29,12 @@ def read(program: Program) -> Scope:
             _report_inner_norms(program.attributes[fx_node.target], scope)
     for fx_node, value in scope.values.items():
         if not value.producer:
-            value.fixed = "the model's input" if fx_node.op == "placeholder" else value.name
+            end = "input" if fx_node.op == "placeholder" else f"tensor {value.name}"
+            value.fixed = Obstacle(Cause("model_end", end))
         elif fx_node in program.unstable:
-            value.fixed = value.producer.describe(_UNSTABLE)
+            value.fixed = value.producer.obstacle(Cause("in_place"))
     for fx_node in filter(is_variable, program.graph.output_node().all_input_nodes):
-        scope.value(fx_node).fixed = "the model's output"
+        scope.value(fx_node).fixed = Obstacle(Cause("model_end", "output"))
     return scope
 
 
@@ -47,15 +45,13 @@ def _add(op: Op) -> None:
             raise NoRule
         node = RULES[op.kind](op)
     except NoRule as refusal:
-        node = Node(op.name, op.kind, [], [op.y], locked=str(refusal) or None)
+        node = Node(op.name, op.kind, [], [op.y], locked=refusal.cause)
     if not scope.program.unstable.isdisjoint([op.node, *op.node.all_input_nodes]):
         # Such a read or write must happen when it did, so this node is not removed or merged.
         if isinstance(node, Linear):
             node.geometry = None
         else:
-            node.locked = _UNSTABLE
-        if isinstance(node, Affine):
-            node.reason = NoRule(_UNSTABLE).as_sentence()
+            node.locked = Cause("in_place")
     node.sources = [op.node]
     scope.view.add(node)
     operands: list[fx.Node] = []
@@ -70,7 +66,7 @@ def _add(op: Op) -> None:
 
 def _report_inner_norms(attribute: object, scope: Scope) -> None:
     if isinstance(attribute, fx.GraphModule):
-        reason = "it is inside torch.cond, autocast or enable_grad, whose bodies are not folded"
+        reason = Cause("in_body")
         for body in attribute.modules():
             for node in body.graph.nodes if isinstance(body, fx.GraphModule) else ():
                 if "batch_norm" in op_name(node):

@@ -1,7 +1,5 @@
 """Switch TF32 off for a while: it keeps ten bits of a float32, which would drown any comparison."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any

@@ -6,15 +6,17 @@ import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from bnfold.report import Check, Comparison, Verdict
 from bnfold.verification.evidence import NOISY, Finding, Tolerance
-from bnfold.verification.generated import INTEGER_KINDS, KINDS, LOUD, Kind, generate
-from bnfold.verification.samples import Sample
-from bnfold.verification.sizes import first_choices, second_choices
-from bnfold.verification.subject import CannotRun, Shapes, Subject, Tensors, coarsest, format_shape
+from bnfold.verification.generated import INTEGER_SIGNALS, LOUD, SIGNALS, Signal, generate
+from bnfold.verification.runner import CannotRun, Runner, Shapes, Tensors, coarsest, format_shape
+from bnfold.verification.samples import Sample, as_arrays, pictures_for, read_samples
+from bnfold.verification.settings import Settings
+from bnfold.verification.sizes import assign_shapes, first_choices, second_choices
 from bnfold.verification.trial import Mismatch, Trials
 
 log = logging.getLogger(__name__)
@@ -25,11 +27,12 @@ class Folds:
     """What bnfold knows when the candidate is its own work."""
 
     # Tensors that mean the same in both models, in running order.
-    checkpoints: Sequence[str] = ()
+    boundaries: Sequence[str] = ()
     # Every difference between the models shows in one of them.
     are_covered: bool = True
-    # Then only the outputs link the checkpoints to the reference, so they must be steady.
-    is_export: bool = False
+    # For an export, its model before the fold. Only the outputs link that to the reference.
+    unfolded: Any = None
+    has_chosen_axes: bool = False
     # Shapes at which the candidate is likeliest to be wrong.
     risky_shapes: Sequence[Shapes] = ()
 
@@ -44,15 +47,25 @@ class Plan:
     atol: float | None = None
     folds: Folds | None = None
 
+    @staticmethod
+    def of(settings: Settings, reference: Runner, folds: Folds | None = None) -> Plan:
+        samples = []
+        if settings.inputs is not None:
+            usual = next((x.shape for x in (reference.example or {}).values()), None)
+            pictures = pictures_for(settings, usual)
+            samples = read_samples(as_arrays(settings.inputs), reference.inputs, pictures)
+        shapes = assign_shapes(reference.inputs, settings.shapes) if settings.shapes else []
+        return Plan(samples, shapes, settings.rtol, settings.atol, folds)
 
-def check(reference: Subject, candidate: Subject, plan: Plan) -> Check:
+
+def check(reference: Runner, candidate: Runner, plan: Plan) -> Check:
     # A model's values may overflow. That is for the verdict to say, not for numpy.
     with np.errstate(all="ignore"):
         return _Checker(reference, candidate, plan).run()
 
 
 class _Checker:
-    def __init__(self, reference: Subject, candidate: Subject, plan: Plan) -> None:
+    def __init__(self, reference: Runner, candidate: Runner, plan: Plan) -> None:
         self._reference, self._candidate, self._plan = reference, candidate, plan
         self._labels: list[str] = []
         self._closest: dict[str, Comparison] = {}
@@ -72,14 +85,16 @@ class _Checker:
                 self._try_generated()
             for shapes in self._plan.folds.risky_shapes if self._plan.folds else ():
                 with suppress(CannotRun):
-                    self._first_that_runs([shapes], KINDS[0])
+                    self._first_that_runs([shapes], SIGNALS[0])
         except CannotRun as error:
             return self._verdict("undecided", str(error))
         except MemoryError:
             return self._verdict("undecided", "there is not enough memory to run both models")
         except Mismatch as mismatch:
             self._record(mismatch.findings, is_final=True)
-            return self._verdict("different", str(mismatch), mismatch.tensor)
+            advice = "; the model's code may depend on a size: make fewer axes dynamic"
+            is_apt = self._plan.folds and self._plan.folds.has_chosen_axes and self._labels[1:]
+            return self._verdict("different", f"{mismatch}{advice * bool(is_apt)}", mismatch.tensor)
         if doubt := self._remaining_doubt():
             advice = "pass inputs that exercise it with --inputs"
             return self._verdict("undecided", f"{doubt} on every input tried; {advice}")
@@ -94,8 +109,8 @@ class _Checker:
             copied = {self._candidate.precision} & {"float32"}
             return Tolerance(coarsest({self._reference.precision} | copied), plan.rtol, plan.atol)
 
-        checkpoints = plan.folds.checkpoints if plan.folds else None
-        return Trials(self._reference, self._candidate, checkpoints, tolerance, self._notes)
+        boundaries = plan.folds.boundaries if plan.folds else None
+        return Trials(self._reference, self._candidate, boundaries, tolerance, self._notes)
 
     def _try_generated(self) -> None:
         specs, example = self._reference.inputs, self._reference.example
@@ -104,27 +119,27 @@ class _Checker:
             first = {name: x.shape for name, x in example.items()}
             self._try("example", example)
         else:
-            first = self._first_that_runs(first_choices(specs, given), KINDS[0])
+            first = self._first_that_runs(first_choices(specs, given), SIGNALS[0])
         for shapes in more:
-            self._first_that_runs(first_choices(specs, shapes), KINDS[1])
+            self._first_that_runs(first_choices(specs, shapes), SIGNALS[1])
         # Given shapes may be all that someone else's candidate was made for.
         if not more and (not given or self._plan.folds):
             self._try_second_shape(first)
         # A live output may still hide a branch that a flag selects, or a clipped range.
         required = (
-            list(INTEGER_KINDS)
+            list(INTEGER_SIGNALS)
             if any(spec.dtype.kind in "ib" for spec in specs) and not example
             else []
         )
         has_room = self._reference.precision in ("float32", "float64") and self._plan.atol is None
         if has_room and not self._plan.folds:
             required.append(LOUD)
-        for kind in KINDS:
-            is_new = _label(kind.name, first) not in self._labels
-            is_tried = any(label.startswith(kind.name) for label in self._labels)
-            if (kind in required and not is_tried) or (is_new and not self._is_settled()):
+        for signal in SIGNALS:
+            is_new = _label(signal.name, first) not in self._labels
+            is_tried = any(label.startswith(signal.name) for label in self._labels)
+            if (signal in required and not is_tried) or (is_new and not self._is_settled()):
                 with suppress(CannotRun):
-                    self._try(kind.name, generate(specs, first, kind, example))
+                    self._try(signal.name, generate(specs, first, signal, example))
 
     def _try_sample(self, sample: Sample) -> None:
         try:
@@ -140,23 +155,23 @@ class _Checker:
 
     def _try_second_shape(self, first: Shapes) -> None:
         choices = list(second_choices(self._reference.inputs, first))
-        for kind in (KINDS[1], KINDS[0]) if choices else ():
+        for signal in (SIGNALS[1], SIGNALS[0]) if choices else ():
             try:
-                self._first_that_runs(choices, kind)
+                self._first_that_runs(choices, signal)
                 return
             except CannotRun:
                 continue
         if choices:
             self._notes.append("no second shape was found that runs; pass one with --shape")
 
-    def _first_that_runs(self, choices: Iterable[Shapes], kind: Kind) -> Shapes:
+    def _first_that_runs(self, choices: Iterable[Shapes], signal: Signal) -> Shapes:
         errors: list[CannotRun] = []
         for shapes in choices:
-            feed = generate(self._reference.inputs, shapes, kind, self._reference.example)
+            feed = generate(self._reference.inputs, shapes, signal, self._reference.example)
             try:
                 if not self._candidate.accepts(feed):
                     raise CannotRun(f"the candidate was not captured for {_label('', shapes)}")
-                self._try(kind.name, feed)
+                self._try(signal.name, feed)
                 return shapes
             except CannotRun as error:
                 errors.append(error)
@@ -216,11 +231,11 @@ class _Checker:
         if not unproven:
             return None
         doubt = f"output {unproven[0]} {doubts[unproven[0]]}"
-        if folds and folds.is_export and any(doubts[name] == NOISY for name in unproven):
+        if folds and folds.unfolded and any(doubts[name] == NOISY for name in unproven):
             return doubt
         # A tensor that was never finite was never compared, so it is not among them.
         proven = {name for name, found in doubts.items() if found is None}
-        if folds and folds.are_covered and proven.issuperset(folds.checkpoints):
+        if folds and folds.are_covered and proven.issuperset(folds.boundaries):
             self._notes.append(f"{doubt}, but every fold was checked where it happened")
             return None
         return doubt
@@ -238,7 +253,7 @@ def _label(name: str, shapes: Shapes) -> str:
     return f"{name} {' and '.join(map(format_shape, shapes.values()))}".strip()
 
 
-def _interface_difference(reference: Subject, candidate: Subject) -> str | None:
+def _interface_difference(reference: Runner, candidate: Runner) -> str | None:
     ours, theirs = ({spec.name: spec for spec in s.inputs} for s in (reference, candidate))
     if ours.keys() != theirs.keys():
         return f"the inputs are {', '.join(theirs)} instead of {', '.join(ours)}"

@@ -5,15 +5,13 @@
 The noise is how far the reference itself moves when its input moves by a rounding error.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from bnfold.report import Comparison
-from bnfold.verification.subject import Tensor, epsilon, format_shape, is_float
+from bnfold.verification.runner import Tensor, epsilon, format_shape, is_float
 
 NOISE_MULTIPLE = 10
 # The tolerance for each type, and the limit above which an input proves nothing.
@@ -160,8 +158,8 @@ class Evidence:
             return (settings.atol or 0) + (settings.rtol or 0) * sizes
         noise = np.where(is_measured, noise, np.maximum(noise, _typical(noise)))
         # An offset that all values share does not make room for errors.
-        spread = max(float(np.ptp(self._value)) if self._value.size else 0, self._response.max())
-        sizes = np.clip(spread, sizes / 10, sizes) if spread and self._role != "inner" else sizes
+        span = max(float(np.ptp(self._value)) if self._value.size else 0, self._response.max())
+        sizes = np.clip(span, sizes / 10, sizes) if span and self._role != "inner" else sizes
         # Runtimes compute Sigmoid and Tanh to a rounding error of 1, however small the result.
         rounding = 4 * epsilon(settings.precision) * np.maximum(peaks, self._is_squashed())
         return (

@@ -1,16 +1,15 @@
 """Float32 copies of models in the types that onnxruntime cannot run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import EncodeError
-from onnx import AttributeProto, ModelProto, TensorProto, external_data_helper, numpy_helper
+from onnx import AttributeProto, ModelProto, TensorProto, numpy_helper
 
 from bnfold import protos
-from bnfold.verification.subject import CannotRun
+from bnfold.onnx_model.model import OnnxModel
+from bnfold.verification.runner import CannotRun
 
 _NAMES: dict[int, str] = {
     TensorProto.BFLOAT16: "bfloat16",
@@ -30,12 +29,8 @@ def float_types(model: ModelProto) -> set[str]:
 
 
 def float32_copy(content: bytes, folder: Path | None) -> bytes:
-    copy = ModelProto.FromString(content)
+    copy = OnnxModel(ModelProto.FromString(content), folder).native()
     for tensor in protos.tensors(copy):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-            tensor.ClearField("data_location")
-            tensor.ClearField("external_data")
         if tensor.data_type in _NAMES:
             values = numpy_helper.to_array(tensor).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))

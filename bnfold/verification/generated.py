@@ -1,7 +1,5 @@
 """Seeded inputs of several kinds, since any one kind leaves some model dead."""
 
-from __future__ import annotations
-
 import math
 import string
 from collections.abc import Callable
@@ -12,7 +10,7 @@ from numpy.random import Generator
 from PIL import Image, ImageDraw, ImageFont
 
 from bnfold.errors import InputError
-from bnfold.verification.subject import (
+from bnfold.verification.runner import (
     CannotRun,
     InputSpec,
     Shapes,
@@ -30,7 +28,7 @@ Pattern = Callable[[Generator, tuple[int, ...]], Tensor]
 
 
 @dataclass(frozen=True)
-class Kind:
+class Signal:
     name: str
     pattern: Pattern
     # The pattern's 0 and 1 become these.
@@ -90,18 +88,18 @@ def _blocks(rng: Generator, width: int, height: int) -> Image.Image:
     return canvas
 
 
-LOUD = Kind("loud noise", _normal, 0, 30)
-KINDS = (
-    Kind("signed noise", _normal, 0, 1),
-    Kind("text in [-1, 1]", _picture(_text), -1, 1, 10),
-    Kind("smooth picture in [0, 1]", _picture(_clouds), 0, 1, 100),
-    Kind("standardized shapes", _picture(_blocks), -2.1, 2.6, 1000),
-    Kind("faint noise", _normal, 0, 0.05),
-    Kind("shapes in [0, 255]", _picture(_blocks), 0, 255, 256),
+LOUD = Signal("loud noise", _normal, 0, 30)
+SIGNALS = (
+    Signal("signed noise", _normal, 0, 1),
+    Signal("text in [-1, 1]", _picture(_text), -1, 1, 10),
+    Signal("smooth picture in [0, 1]", _picture(_clouds), 0, 1, 100),
+    Signal("standardized shapes", _picture(_blocks), -2.1, 2.6, 1000),
+    Signal("faint noise", _normal, 0, 0.05),
+    Signal("shapes in [0, 255]", _picture(_blocks), 0, 255, 256),
     LOUD,
 )
 # These have ever wider integers.
-INTEGER_KINDS = KINDS[:4]
+INTEGER_SIGNALS = SIGNALS[:4]
 
 
 def require_generable(name: str, shape: tuple[int, ...]) -> None:
@@ -113,22 +111,24 @@ def require_generable(name: str, shape: tuple[int, ...]) -> None:
 
 
 def generate(
-    specs: list[InputSpec], shapes: Shapes, kind: Kind, example: Tensors | None = None
+    specs: list[InputSpec], shapes: Shapes, signal: Signal, example: Tensors | None = None
 ) -> Tensors:
-    rng = np.random.default_rng(KINDS.index(kind))
+    rng = np.random.default_rng(SIGNALS.index(signal))
     feed = {}
     for spec in specs:
         shape = shapes[spec.name]
         values: Tensor
         require_generable(spec.name, shape)
         if is_float(spec.dtype):
-            values = kind.low + (kind.high - kind.low) * kind.pattern(rng, shape)
+            values = signal.low + (signal.high - signal.low) * signal.pattern(rng, shape)
         elif spec.dtype == np.uint8:
-            values = np.clip(kind.pattern(rng, shape) * 255, 0, 255)
+            values = np.clip(signal.pattern(rng, shape) * 255, 0, 255)
         elif example:
             values = _like(example[spec.name], shape, rng)
         elif spec.dtype.kind in "iub":
-            values = _integers(2 if spec.dtype == bool else kind.integer_limit, shape, kind, rng)
+            values = _integers(
+                2 if spec.dtype == bool else signal.integer_limit, shape, signal, rng
+            )
         else:
             raise CannotRun(f"no values can be generated for input {spec.name}; pass --inputs")
         feed[spec.name] = np.asarray(values).astype(spec.dtype)
@@ -142,11 +142,11 @@ def _like(example: Tensor, shape: tuple[int, ...], rng: Generator) -> Tensor:
     return rng.integers(0, int(example.max(initial=1)) + 1, shape)
 
 
-def _integers(limit: int, shape: tuple[int, ...], kind: Kind, rng: Generator) -> Tensor:
+def _integers(limit: int, shape: tuple[int, ...], signal: Signal, rng: Generator) -> Tensor:
     if math.prod(shape) > 2:
         return rng.integers(0, limit, shape)
     # A flag or a count is too few draws to leave to chance: it goes 1, 0, 3, 2 and so on.
-    return np.full(shape, (KINDS.index(kind) ^ 1) % limit)
+    return np.full(shape, (SIGNALS.index(signal) ^ 1) % limit)
 
 
 def nudged(feed: Tensors, step: float, round_: int) -> Tensors:

@@ -1,7 +1,5 @@
 """Open onnxruntime sessions on the provider that was asked for, and on no other."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections import Counter
@@ -14,7 +12,7 @@ from typing import Any
 import onnxruntime as ort
 
 from bnfold.errors import InputError, first_line
-from bnfold.verification.subject import CannotRun
+from bnfold.verification.runner import CannotRun
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"

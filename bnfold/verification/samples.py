@@ -1,9 +1,8 @@
 """The user's own inputs: arrays, ONNX test data, or pictures."""
 
-from __future__ import annotations
-
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +15,8 @@ from PIL import Image, ImageOps
 
 from bnfold.errors import InputError, first_line, naming
 from bnfold.verification.generated import require_generable
-from bnfold.verification.subject import InputSpec, Tensor, Tensors, format_shape, is_float
+from bnfold.verification.runner import InputSpec, Tensor, Tensors, format_shape, is_float
+from bnfold.verification.settings import Settings
 
 _PICTURE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
@@ -36,6 +36,25 @@ class Pictures:
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     shape: tuple[int, ...] | None = None
+
+
+def pictures_for(settings: Settings, usual_shape: tuple[int, ...] | None = None) -> Pictures:
+    shape = settings.shapes[0][1] if settings.shapes else usual_shape
+    return Pictures(settings.mean, settings.std, shape)
+
+
+def as_arrays(inputs: Any) -> Any:
+    """Tensors as arrays, in the same containers."""
+    if isinstance(inputs, Mapping):
+        return {name: as_arrays(item) for name, item in inputs.items()}
+    if isinstance(inputs, list | tuple):
+        items = [as_arrays(item) for item in inputs]
+        return items if isinstance(inputs, list) else tuple(items)
+    if "torch" in sys.modules and isinstance(inputs, sys.modules["torch"].Tensor):
+        from bnfold.torch_model.arrays import to_numpy
+
+        return to_numpy(inputs)
+    return inputs
 
 
 def read_samples(given: Any, specs: list[InputSpec], pictures: Pictures) -> list[Sample]:
@@ -160,11 +179,8 @@ def _matched(arrays: Any, specs: list[InputSpec]) -> Tensors:
     names = [spec.name for spec in specs]
     if not specs:
         items = arrays if isinstance(arrays, tuple) else (arrays,)
-        return (
-            dict(arrays)
-            if isinstance(arrays, Mapping)
-            else {f"arr_{i}": x for i, x in enumerate(items)}
-        )
+        by_position = {f"arr_{index}": x for index, x in enumerate(items)}
+        return dict(arrays) if isinstance(arrays, Mapping) else by_position
     if isinstance(arrays, Mapping) and not all(name in arrays for name in names):
         if not _is_positional(arrays):
             raise InputError(f"the model takes {', '.join(names)}, not {', '.join(arrays)}")

@@ -1,13 +1,11 @@
 """Sizes to try for dynamic dimensions."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator, Sequence
 
 from bnfold.errors import InputError
-from bnfold.verification.subject import CannotRun, InputSpec, Shapes, format_shape
+from bnfold.verification.runner import CannotRun, InputSpec, Shapes, format_shape
 
 # The last dynamic axis takes the second number, and the others the first.
 _USUAL = (

@@ -1,12 +1,18 @@
 """Latency of several models, measured in turns so that a busy moment hits all of them alike."""
 
-from __future__ import annotations
-
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
+
+from bnfold.errors import UndecidedError
+from bnfold.verification.pairing import runners_for, running_feed
+from bnfold.verification.runner import CannotRun, format_shape
+from bnfold.verification.settings import Settings
 
 _WARM_UP_RUNS = 3
 
@@ -18,6 +24,42 @@ class Latency:
     spread_ms: float
     # How many times as fast as the first model: the median of the ratios within each turn.
     speedup: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    provider: str
+    shape: str
+    latency: Latency
+
+
+def time_models(
+    models: Sequence[Any], titles: Sequence[str], settings: Settings, threads: int, runs: int
+) -> list[Timing]:
+    calls: list[Callable[[], object]] = []
+    with runners_for(models, settings) as (runners, settings):
+        for title, runner in zip(titles, runners, strict=True):
+            with _running(title):
+                run = runner.open_for_timing(threads)
+                if not calls:
+                    feed = running_feed(runner, run, settings)
+                # Models from different tools may name the same inputs differently.
+                names = [spec.name for spec in runner.inputs]
+                by_position = dict(zip(names, feed.values(), strict=False))
+                calls.append(partial(run, feed if set(names) == feed.keys() else by_position))
+                calls[-1]()
+        with _running("a model"):
+            latencies = time_in_turns(calls, runs)
+    shape = " and ".join(format_shape(x.shape) for x in feed.values())
+    return [Timing(r.provider, shape, found) for r, found in zip(runners, latencies, strict=True)]
+
+
+@contextmanager
+def _running(title: str) -> Iterator[None]:
+    try:
+        yield
+    except CannotRun as error:
+        raise UndecidedError(f"{title} could not be run: {error}") from error
 
 
 def time_in_turns(calls: Sequence[Callable[[], object]], runs: int) -> list[Latency]:

@@ -1,7 +1,5 @@
 """Compare two models on one input."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -9,7 +7,7 @@ import numpy as np
 
 from bnfold.verification.evidence import Evidence, Finding, Role, Tolerance
 from bnfold.verification.generated import nudged, shaken
-from bnfold.verification.subject import CannotRun, Run, Subject, Tensors, epsilon, is_float
+from bnfold.verification.runner import CannotRun, Run, Runner, Tensors, epsilon, is_float
 
 # One sample of the noise can be small by luck, so a suspect tensor gets more. In units of the
 # last place:
@@ -98,15 +96,15 @@ class Trials:
 
     def __init__(
         self,
-        reference: Subject,
-        candidate: Subject,
-        checkpoints: Sequence[str] | None,
+        reference: Runner,
+        candidate: Runner,
+        boundaries: Sequence[str] | None,
         tolerance: Callable[[], Tolerance],
         notes: list[str],
     ) -> None:
         self._reference, self._candidate, self._notes = reference, candidate, notes
-        self._is_own_work = checkpoints is not None
-        self._inner = [name for name in checkpoints or () if name not in (candidate.outputs or ())]
+        self._is_own_work = boundaries is not None
+        self._inner = [name for name in boundaries or () if name not in (candidate.outputs or ())]
         self._squashed = [
             name
             for name, logits in reference.logits.items()
@@ -148,13 +146,13 @@ class Trials:
         self._judge_deployed(trial, outputs, label, feed, findings)
         return findings
 
-    def _open(self, subject: Subject, title: str) -> Run:
-        ahead = [subject.logits[name] for name in self._squashed]
+    def _open(self, runner: Runner, title: str) -> Run:
+        ahead = [runner.logits[name] for name in self._squashed]
         try:
-            run = subject.open([*self._inner, *(logits.name for logits in ahead)])
+            run = runner.open([*self._inner, *(logits.name for logits in ahead)])
         except CannotRun as error:
             raise CannotRun(f"onnxruntime cannot load {title}: {error}") from error
-        unwanted = {logits.name for logits in ahead} - {*self._inner, *(subject.outputs or ())}
+        unwanted = {logits.name for logits in ahead} - {*self._inner, *(runner.outputs or ())}
 
         def run_with_logits(feed: Tensors) -> Tensors:
             results = run(feed)
@@ -220,9 +218,9 @@ class Trials:
         return next(((name, difference) for name, difference in starts if difference), None)
 
 
-def _deployed(subject: Subject) -> Run | None:
+def _deployed(runner: Runner) -> Run | None:
     try:
-        return subject.open_deployed()
+        return runner.open_deployed()
     except CannotRun as error:
         return _refusing(error)
 

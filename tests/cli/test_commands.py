@@ -79,6 +79,24 @@ def test_inspect_lists_every_layer_and_writes_nothing(cli, model):
     assert [path.name for path in Path().iterdir()] == ["m.onnx"]
 
 
+def test_kept_layers_are_grouped_by_cause_and_inspect_names_them_all(cli):
+    def make(n):
+        y = n.Relu(n.image())
+        for index in range(5):
+            y = n.Relu(n.bn(y, name=f"bn{index}"))
+        return n.bn(n.Tanh(y, name="squash"), name="odd")
+
+    onnx.save(build(make), "m.onnx")
+    assert (
+        "kept  5  the shift is blocked ahead and behind by a Relu, which is not linear\n"
+        "         bn0, bn1, and 3 more\n"
+        "kept  odd  the shift is blocked ahead by the graph output"
+    ) in cli("fold", "m.onnx").stdout
+    lines = cli("inspect", "m.onnx").stdout.splitlines()
+    kept = [line.split()[1] for line in lines if line.startswith("kept")]
+    assert kept == ["bn0", "bn1", "bn2", "bn3", "bn4", "odd"]
+
+
 def test_bench_gives_a_row_for_each_model(cli, model):
     report = json.loads(
         cli("bench", "m.onnx", "m.onnx", "--runs", 3, "--shape", "2x4x8x8", "--json").stdout

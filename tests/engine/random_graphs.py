@@ -6,6 +6,17 @@ import numpy as np
 
 from tests.nets import Net
 
+# Each keeps the shape, and lets any scale and any shift pass both ways.
+OPEN = (
+    lambda n, x, c: n.Neg(n.Dropout(x)),
+    lambda n, x, c: n.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4),
+    lambda n, x, c: n.Slice(x, [-1], [-c - 1], [1], [-1]),
+    lambda n, x, c: n.Slice(n.Pad(x, [0, 0, 0, 1, 0, 0, 0, 0], mode="edge"), [0], [-1], [3]),
+    lambda n, x, c: n.Transpose(n.Transpose(x, perm=[0, 2, 3, 1]), perm=[0, 3, 1, 2]),
+    lambda n, x, c: n.Squeeze(n.Unsqueeze(x, [2]), [2]),
+    lambda n, x, c: n.ReduceMean(n.Concat(y := n.Unsqueeze(x, [4]), y, axis=4), [4], keepdims=0),
+)
+
 
 class RandomGraph:
     def __init__(self, seed):
@@ -14,6 +25,8 @@ class RandomGraph:
         shape = (2, self.pick(2, 4), self.pick(2, 4), 4)
         declared = ("n", *shape[1:]) if self.pick(True, False) else shape
         self.shapes = {self.net.input(*declared): shape}
+        # The BNs that are known to have an exact fold.
+        self.foldable = []
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -58,6 +71,17 @@ class RandomGraph:
     def bn(self):
         x, shape = self.any()
         return {self.net.bn(x, shape[1], self.factors(shape[1])): shape}
+
+    def planted(self):
+        """A BN and a layer with nothing but open nodes between them, in either order."""
+        x, (batch, channels, *sides) = self.image()
+        net, is_behind = self.net, self.pick(True, False)
+        self.foldable.append(name := net.fresh("planted"))
+        y = net.conv(x, channels, channels) if is_behind else net.bn(x, channels, name=name)
+        for _ in range(self.pick(0, 1, 2, 3)):
+            y = self.pick(*OPEN)(net, y, channels)
+        y = net.bn(y, channels, name=name) if is_behind else net.pointwise(y, channels, channels)
+        return {net.Tanh(y): (batch, channels, *sides)}
 
     def arithmetic(self):
         x, shape = self.any()
@@ -228,12 +252,13 @@ class RandomGraph:
 STEPS = (
     *["bn"] * 5, *["conv"] * 4, *["arithmetic", "combine", "dense"] * 2, "conv_transpose",
     "branches", "recurrent", "unary", "concat", "cut", "pool", "reduce", "resize", "pad",
-    "pixel_shuffle", "transpose", "reshape",
+    "pixel_shuffle", "transpose", "reshape", "planted", "planted",
 )  # fmt: skip
 
 
 def random_model(seed, steps):
+    """A model, and the names of the BNs in it that must fold."""
     graph = RandomGraph(seed)
     for step in ("conv", *steps):
         graph.grow(step)
-    return graph.model()
+    return graph.model(), graph.foldable

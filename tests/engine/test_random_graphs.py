@@ -17,5 +17,7 @@ from tests.nets import fold
     suppress_health_check=[HealthCheck.too_slow],
 )
 @given(st.integers(0, 2**32), st.lists(st.sampled_from(STEPS), min_size=4, max_size=24))
-def test_folding_keeps_the_outputs_and_is_idempotent(weights_seed, steps):
-    fold(random_model(weights_seed, steps), tolerance=1e-4, sizes=(2, 3), verify=False)
+def test_folding_keeps_the_outputs_is_idempotent_and_makes_the_known_folds(weights_seed, steps):
+    model, foldable = random_model(weights_seed, steps)
+    report = fold(model, tolerance=1e-4, sizes=(2, 3), verify=False).report
+    assert {layer.name for layer in report.layers if layer.status == "folded"} >= set(foldable)

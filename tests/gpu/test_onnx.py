@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 import bnfold
 from bnfold.onnx_model.model import OnnxModel
-from bnfold.verification.onnx_subject import OnnxSubject
+from bnfold.verification.onnx_runner import OnnxRunner
 from bnfold.verification.providers import CUDA
 from tests.engine.test_folds import FOLDS
 from tests.gpu import needs_cuda_provider, on_gpus
@@ -41,12 +41,12 @@ def test_one_channel_that_is_off_by_a_thousandth_is_found():
 
 def test_tf32_is_off_for_the_check_and_on_for_timing():
     model = build(lambda n: n.Gemm(n.input(256, 256), n.weight(256, 256)))
-    subject = OnnxSubject(model, OnnxModel(model).serialized(), None, CUDA)
+    runner = OnnxRunner(OnnxModel(model), CUDA)
     feed = noise(model, 1)
     (want,) = run(model, feed)
     plain, deployed, timed = (
         np.abs(opened(feed)[model.graph.output[0].name] - want).max()
-        for opened in (subject.open(), subject.open_deployed(), subject.open_for_timing(1))
+        for opened in (runner.open(), runner.open_deployed(), runner.open_for_timing(1))
     )
     assert max(plain, deployed) < 2e-5
     assert timed > 1e-4

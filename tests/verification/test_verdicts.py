@@ -7,8 +7,8 @@ from onnx import TensorProto, helper, numpy_helper
 import bnfold
 from bnfold.engine.linear import Linear
 from bnfold.testing import assert_equivalent
-from bnfold.verification.onnx_subject import OnnxSubject
-from bnfold.verification.subject import CannotRun
+from bnfold.verification.onnx_runner import OnnxRunner
+from bnfold.verification.runner import CannotRun
 from tests import modules
 from tests.nets import Net, block, build, noise, run
 
@@ -103,13 +103,13 @@ def test_an_input_that_is_not_finite_proves_no_fold(value):
 
 
 def test_a_fold_that_does_not_load_is_only_blamed_if_the_original_runs(monkeypatch):
-    def spoil(subject, inner=()):
-        if "BatchNormalization" not in str(onnx.load_from_string(subject._content)):
+    def spoil(runner, inner=()):
+        if "BatchNormalization" not in str(onnx.load_from_string(runner._content)):
             raise CannotRun("spoiled")
-        return opened(subject, inner)
+        return opened(runner, inner)
 
-    opened = OnnxSubject.open
-    monkeypatch.setattr(OnnxSubject, "open", spoil)
+    opened = OnnxRunner.open
+    monkeypatch.setattr(OnnxRunner, "open", spoil)
     model = build(lambda n: n.bn(n.conv(n.input("n", 4, "h", "w"), pad=False)))
     with pytest.raises(bnfold.NotEquivalentError, match="spoiled"):
         bnfold.fold(model)
@@ -145,7 +145,7 @@ def test_own_folds_of_modules_are_checked_where_they_happened(monkeypatch, keep_
 
 def test_a_broken_engine_exits_1_and_writes_no_model(cli, monkeypatch, tmp_path):
     onnx.save(build(lambda n: n.conv(n.bn(n.image()))), "m.onnx")
-    monkeypatch.setattr("bnfold.onnx_model.read_layers.padding_clause", lambda geometry: None)
+    monkeypatch.setattr("bnfold.engine.operators.padding_of", lambda geometry: None)
     assert "No model was written" in cli("fold", "m.onnx", status=1).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
 
@@ -244,14 +244,14 @@ def test_metrics():
 
 @pytest.mark.parametrize("spoils_reference", [False, True])
 def test_the_optimizer_is_blamed_only_if_it_spoils_the_reference_too(monkeypatch, spoils_reference):
-    opened, real = [], OnnxSubject.open_deployed
+    opened, real = [], OnnxRunner.open_deployed
 
     def open_deployed(self):
         run, factor = real(self), 2 if spoils_reference or not opened else 1
         opened.append(self)
         return lambda feed: {name: factor * y for name, y in run(feed).items()}
 
-    monkeypatch.setattr(OnnxSubject, "open_deployed", open_deployed)
+    monkeypatch.setattr(OnnxRunner, "open_deployed", open_deployed)
     check = bnfold.verify(block(), block())
     assert bool(check) == spoils_reference
     assert (

@@ -1,59 +1,34 @@
-"""Give a PyTorch model an example, and present it to the check. Imported only when there is one."""
-
-from __future__ import annotations
+"""A PyTorch module, run by PyTorch. Imported only when there is one."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from bnfold.api.checking import Settings, as_arrays
 from bnfold.errors import InputError
 from bnfold.torch_model.arrays import from_numpy, to_numpy
 from bnfold.torch_model.calling import Calling, Flat, output_names
 from bnfold.torch_model.capture import explain
 from bnfold.torch_model.finding import Found
 from bnfold.torch_model.folded_module import FoldedModule
-from bnfold.torch_model.folding import Taps
+from bnfold.torch_model.internals import guards_of, pytree
+from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.preparing import eval_copy, repeatable, typical_tensor
 from bnfold.torch_model.tf32 import full_precision
-from bnfold.verification.samples import first_arrays
-from bnfold.verification.subject import (
-    CannotRun,
-    InputSpec,
-    Run,
-    Subject,
-    Tensors,
-    coarsest,
-    format_shape,
-)
-
-
-def prepare(found: Found, example: Any, settings: Settings) -> tuple[Flat, list[Tensor]]:
-    """A private copy in eval mode, and the tensors of an example call."""
-    module = eval_copy(found.module)
-    example = _implied_example(found, settings) if example is None else example
-    typical = typical_tensor(module)
-
-    def as_tensor(array: Any) -> Tensor:
-        tensor = from_numpy(array).to(typical.device)
-        return tensor.to(typical.dtype) if tensor.is_floating_point() else tensor
-
-    example = dict(example) if isinstance(example, Mapping) else example
-    calling, tensors = Calling.of(module, pytree.tree_map_only(np.ndarray, as_tensor, example))
-    return Flat(module, calling), tensors
+from bnfold.verification.runner import CannotRun, InputSpec, Run, Runner, Tensors, coarsest
+from bnfold.verification.samples import as_arrays, first_arrays, pictures_for
+from bnfold.verification.settings import Settings
 
 
 def has_example(found: Found, settings: Settings) -> bool:
     return bool(found.shape or settings.shapes) or not (found.example is settings.inputs is None)
 
 
-def _implied_example(found: Found, settings: Settings) -> Any:
+def implied_example(found: Found, settings: Settings) -> Any:
     if not has_example(found, settings):
         raise InputError(
             "a PyTorch model needs an example: pass example_inputs, or --shape or --inputs"
@@ -61,7 +36,7 @@ def _implied_example(found: Found, settings: Settings) -> Any:
     if (given := settings.inputs) is not None:
         given = given[0] if isinstance(given, list) and given else given
         is_file = isinstance(given, str | os.PathLike)
-        return first_arrays(given, settings.pictures(found.shape)) if is_file else given
+        return first_arrays(given, pictures_for(settings, found.shape)) if is_file else given
     if found.example is not None and not settings.shapes:
         return found.example
     rng = np.random.default_rng(0)
@@ -71,14 +46,6 @@ def _implied_example(found: Found, settings: Settings) -> Any:
     # More shapes than the model has inputs are further sizes to check.
     count = Calling.required_count(found.module) or len(shapes)
     return tuple(rng.standard_normal(shape) for _, shape in shapes[:count])
-
-
-def other_path_warnings(untraced: list[list[tuple[int, ...]]]) -> list[str]:
-    return [
-        f"the model's code goes another way for some sizes, such as {format_shape(shapes[0])}; "
-        "check those that you use with verify"
-        for shapes in untraced[:1]
-    ]
 
 
 def device_for(provider: str) -> torch.device | None:
@@ -92,23 +59,21 @@ def device_for(provider: str) -> torch.device | None:
     return torch.device("cuda") if name == "cuda" else None
 
 
-class TorchSubject(Subject):
-    """`shapes` marks dynamic sizes with names. Without it, any size is tried."""
-
-    def __init__(
-        self,
-        flat: Flat,
-        example: list[Tensor],
-        shapes: Sequence[tuple[int | str, ...]] | None = None,
-        taps: Taps | None = None,
-    ) -> None:
-        self._flat, self._tensors, self._taps = flat, example, taps
+class TorchRunner(Runner):
+    def __init__(self, model: TorchModel, device: torch.device | None = None) -> None:
+        """It runs where it is, or as a copy on `device`."""
+        flat, example, shapes = model.flat, model.example, model.shapes
+        if device:
+            flat = Flat(eval_copy(flat.model).to(device), flat.calling)
+            example = [tensor.to(device) for tensor in example]
+        self._flat, self._tensors, self._taps, self._guards = (
+            flat,
+            example,
+            model.taps,
+            model.guards,
+        )
         self._output_names: list[str] | None = None
         self._by_position = False
-        # An ONNX export of it, which stands in for its inner tensors.
-        self.stand_in: Subject | None = None
-        # Raises AssertionError for shapes that it was not made for.
-        self.guards: Callable[..., None] | None = None
         arrays = [to_numpy(tensor) for tensor in example]
         batch = arrays[0].shape[:1]
         shapes = shapes or [
@@ -129,17 +94,7 @@ class TorchSubject(Subject):
             example=dict(zip(names, arrays, strict=True)),
         )
 
-    @classmethod
-    def on(
-        cls, device: torch.device | None, flat: Flat, example: list[Tensor], *rest: Any
-    ) -> TorchSubject:
-        """The model where it is, or a copy of it on `device`."""
-        if device:
-            flat = Flat(eval_copy(flat.model).to(device), flat.calling)
-            example = [tensor.to(device) for tensor in example]
-        return cls(flat, example, *rest)
-
-    def take_names_from(self, other: Subject, *, by_position: bool = False) -> None:
+    def take_names_from(self, other: Runner, *, by_position: bool = False) -> None:
         """Tensors are paired by name where both sides have the same ones, and else by position."""
         assert self.example is not None
         if len(other.inputs) == len(self.inputs):
@@ -150,9 +105,7 @@ class TorchSubject(Subject):
                 replace(own, name=spec.name, shape=spec.shape)
                 for own, spec in zip(self.inputs, theirs, strict=True)
             ]
-            self.example = dict(
-                zip((s.name for s in self.inputs), self.example.values(), strict=True)
-            )
+            self.example = {s.name: x for s, x in zip(theirs, self.example.values(), strict=True)}
         self._output_names, self._by_position = other.outputs, by_position
 
     def renamed(self, shapes: Sequence[tuple[str | None, tuple[int, ...]]]) -> list[str]:
@@ -173,12 +126,12 @@ class TorchSubject(Subject):
     def accepts(self, feed: Tensors) -> bool:
         model, tensors = self._flat.model, self._as_tensors(feed)
         try:
-            if self.guards:
-                self.guards(*tensors)
+            if self._guards:
+                self._guards(*tensors)
             elif isinstance(model, FoldedModule):
                 model.require_captured(tensors)
-            elif guards := model._modules.get("_guards_fn"):
-                guards(*pytree.tree_leaves(self._flat.calling.spread(tensors)))
+            elif guards := guards_of(model):
+                guards(*pytree.tree_leaves(self._flat.calling.unflatten(tensors)))
         except (InputError, AssertionError):
             return False
         return True
@@ -215,10 +168,8 @@ class TorchSubject(Subject):
             try:
                 with torch.no_grad():
                     # Fetching the results waits for a GPU to finish.
-                    return {
-                        str(i): to_numpy(y)
-                        for i, y in enumerate(self._flat(*self._as_tensors(feed)))
-                    }
+                    results = self._flat(*self._as_tensors(feed))
+                    return {str(index): to_numpy(y) for index, y in enumerate(results)}
             except Exception as error:
                 raise CannotRun(explain(error)) from error
 

@@ -1,23 +1,21 @@
 """An ONNX model, run by onnxruntime."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from bnfold import protos
+from bnfold.onnx_model.model import OnnxModel
 from bnfold.verification.float32 import float32_copy, float_types
 from bnfold.verification.providers import Tuning, failure, open_session
-from bnfold.verification.subject import (
+from bnfold.verification.runner import (
     CannotRun,
     InputSpec,
     Logits,
     Run,
-    Subject,
+    Runner,
     Tensor,
     Tensors,
     coarsest,
@@ -27,12 +25,11 @@ _SATURATING = ("Sigmoid", "Tanh", "Softmax")
 _KEEP_ORDER = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast")
 
 
-class OnnxSubject(Subject):
-    def __init__(self, proto: ModelProto, content: bytes, folder: Path | None, provider: str):
-        graph = proto.graph
+class OnnxRunner(Runner):
+    def __init__(self, model: OnnxModel, provider: str):
+        proto, graph = model.proto, model.proto.graph
         stored = {tensor.name for tensor in graph.initializer}
-        # Nothing is kept of the proto, which the caller may go on to fold.
-        self._content, self._folder = content, folder
+        self._content, self._folder = model.serialized(), model.folder
         self._output_types = {
             v.name: _dtype(v) for v in graph.output if v.type.tensor_type.elem_type
         }

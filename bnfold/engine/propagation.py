@@ -1,18 +1,14 @@
 """Work out everything else that has to change when one tensor does. Nothing is modified here."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from bnfold.engine.carriers import CONFLICT, Filter, Join, Sum
+from bnfold.engine.carriers import Filter, Join, Sum
 from bnfold.engine.change import Array, Part, combine, same, varying_axes
-from bnfold.engine.graph import Barrier, Blocked, Changes, Node, Remedy, Value
+from bnfold.engine.graph import Alternative, Barrier, Blocked, Changes, Node, Value
 
 # Choices at Add nodes multiply, so the search gives up after this many wrong turns.
 MAX_DEAD_ENDS = 200
-# Where a size is not known, this only shows later, as arrays that do not broadcast.
-_BROADCASTS = "which broadcasts one value over the channels"
 
 
 class TooFar(Exception):
@@ -43,19 +39,19 @@ class Barriers(dict[Value, Barrier]):
     def check(self, value: Value, scale: Array) -> None:
         known = self.get(value)
         if known and (not known.only_negative or (scale < 0).any()):
-            raise Barrier(str(known), value, only_negative=known.only_negative)
+            raise Barrier(known.obstacle, value, only_negative=known.only_negative)
 
 
 @dataclass
 class _Choice:
     node: Node
-    untried: list[Remedy]
+    untried: list[Alternative]
     trail_length: int
     postponed: list[Node]
 
 
 @dataclass
-class Spread:
+class Propagation:
     """A depth-first search for changes that satisfy every node but `origin`."""
 
     origin: Node
@@ -71,11 +67,11 @@ class Spread:
     def run(self, start: Value, change: Array) -> Changes:
         """Return all the changes that go with this one, or raise the first obstacle met."""
         self._changes = Changes(self.part)
-        node, remedy = self.origin, [(start, change)]
+        node, alternative = self.origin, [(start, change)]
         first: Blocked | None = None
         for _ in range(MAX_DEAD_ENDS):
             try:
-                self._apply(node, remedy)
+                self._apply(node, alternative)
                 self._settle()
                 return self._changes
             except Blocked as obstacle:
@@ -84,7 +80,7 @@ class Spread:
                 first = first or obstacle
             if not self._choices:
                 break
-            node, remedy = self._backtrack()
+            node, alternative = self._backtrack()
         assert first
         raise first
 
@@ -99,20 +95,21 @@ class Spread:
             if node.locked:
                 raise node.barrier(self._changes, node.locked)
             try:
-                remedies = node.remedies(self._changes)
+                alternatives = node.alternatives(self._changes)
             except ValueError:
-                raise node.blocked(_BROADCASTS) from None
-            if len(remedies) > 1:
+                # Where a size is not known, this only shows as arrays that do not broadcast.
+                raise node.blocked("broadcasts") from None
+            if len(alternatives) > 1:
                 if not may_choose:
                     self._postponed.append(node)
                     continue
                 self._choices.append(
-                    _Choice(node, remedies[1:], len(self._trail), self._postponed.copy())
+                    _Choice(node, alternatives[1:], len(self._trail), self._postponed.copy())
                 )
-            if remedies:
-                self._apply(node, remedies[0])
+            if alternatives:
+                self._apply(node, alternatives[0])
 
-    def _backtrack(self) -> tuple[Node, Remedy]:
+    def _backtrack(self) -> tuple[Node, Alternative]:
         choice = self._choices[-1]
         while len(self._trail) > choice.trail_length:
             value, earlier = self._trail.pop()
@@ -122,25 +119,25 @@ class Spread:
                 self._changes[value] = earlier
         self._queue.clear()
         self._postponed = choice.postponed.copy()
-        remedy = choice.untried.pop(0)
+        alternative = choice.untried.pop(0)
         if not choice.untried:
             self._choices.pop()
-        return choice.node, remedy
+        return choice.node, alternative
 
-    def _apply(self, node: Node, remedy: Remedy) -> None:
+    def _apply(self, node: Node, alternative: Alternative) -> None:
         steps_before = len(self._trail)
-        for value, wanted in remedy:
+        for value, wanted in alternative:
             held = self._changes[value]
             change = combine(held, wanted, self.part)
             if change is None:
-                raise node.blocked(CONFLICT)
+                raise node.blocked("conflict")
             if not same(change, held):
                 self._admit(node, value, change)
                 self._trail.append((value, self._changes.get(value)))
                 self._changes[value] = change
                 self._wake(value)
         if len(self._trail) == steps_before:
-            raise node.blocked(CONFLICT)
+            raise node.blocked("conflict")
 
     def _wake(self, value: Value) -> None:
         for node in [value.producer, *value.users]:
@@ -154,7 +151,7 @@ class Spread:
         if value.fixed:
             raise Barrier(value.fixed, value)
         if node is not self.origin and value in self.origin.ports:
-            raise node.blocked("which leads back to the layer itself")
+            raise node.blocked("cycle")
         if self.part is Part.SCALE:
             self.barriers.check(value, change)
         if value.shape is not None and (
@@ -164,4 +161,4 @@ class Spread:
                 for axis in varying_axes(change)
             )
         ):
-            raise node.blocked(_BROADCASTS)
+            raise node.blocked("broadcasts")

@@ -51,7 +51,7 @@ class Logits:
 
 
 @dataclass
-class Subject:
+class Runner:
     inputs: list[InputSpec]
     # The coarsest float type that it computes in.
     precision: str
@@ -64,6 +64,8 @@ class Subject:
     parents: dict[str, list[str]] = field(default_factory=dict)
     example: Tensors | None = None
     notes: list[str] = field(default_factory=list)
+    # An ONNX export of it, which stands in for its inner tensors.
+    stand_in: Runner | None = None
 
     def open(self, inner: Sequence[str] = ()) -> Run:
         """Run it as written, and return these inner tensors beside its outputs."""

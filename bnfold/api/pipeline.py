@@ -1,0 +1,135 @@
+"""Open, fold, check, report, save: every job is these five steps."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bnfold.api.sources import open_model
+from bnfold.engine.planner import Options
+from bnfold.errors import InputError, NotEquivalentError, UndecidedError, require_extra
+from bnfold.folded import Folded
+from bnfold.onnx_model import folding
+from bnfold.onnx_model.model import OnnxModel
+from bnfold.report import Check, Report, WeightRange
+from bnfold.verification.settings import Settings
+from bnfold.wording import as_layer
+
+log = logging.getLogger(__name__)
+
+Record = TypeVar("Record")
+
+
+class FoldResult:
+    """A folded model, and the report of what was done to it."""
+
+    def __init__(self, report: Report, folded: Folded, export: Callable[[], FoldResult] | None):
+        self.report = report
+        self._folded, self._export = folded, export
+
+    @property
+    def model(self) -> Any:
+        """An `onnx.ModelProto` or an `nn.Module`. Any external data is read in on first use."""
+        return self._folded.result.native()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model whole or not at all. A PyTorch model goes to .pt2 or to .onnx."""
+        if self._export and Path(path).suffix.lower() == ".onnx":
+            return self._export().save(path)
+        log.info("Writing %s", path)
+        return self._folded.save(Path(path))
+
+
+def weight_ranges(result: FoldResult) -> list[WeightRange]:
+    """For the HTML page. It is no method, because those are promised to users."""
+    return result._folded.outcome.weight_ranges()
+
+
+def pick(kind: type[Record], given: Mapping[str, Any]) -> Record:
+    """A record of options, from the keywords of the public functions that bear their names."""
+    return kind(**{f.name: given[f.name] for f in fields(kind) if f.name in given})  # type: ignore[arg-type]
+
+
+def run(model: Any, example_inputs: Any = None, **given: Any) -> FoldResult:
+    """`given` holds the keywords of `fold`, or `to_onnx=True` and those of `export`."""
+    settings, opened = pick(Settings, given), open_model(model)
+    if isinstance(opened, OnnxModel):
+        if given.get("to_onnx"):
+            raise InputError("this is an ONNX model already: use fold")
+        if given.get("keep_class"):
+            raise InputError("keep_class is for PyTorch modules, and this is an ONNX model")
+        inputs = example_inputs if settings.inputs is None else settings.inputs
+        return _finish(opened, given | {"inputs": inputs})
+    from bnfold.torch_model.model import TorchModel
+    from bnfold.verification.torch_runner import implied_example
+
+    _require_provider(given, for_onnx=given.get("to_onnx", False))
+    example = implied_example(opened, settings) if example_inputs is None else example_inputs
+    return _finish(TorchModel.of(opened.module, example), given)
+
+
+def _finish(model: Any, given: dict[str, Any]) -> FoldResult:
+    options, folded = pick(Options, given), _fold(model, given)
+    check = _check(folded, given)
+    if check is not None and check.verdict == "different" and check.inputs and folded.narrower:
+        folded = folded.narrower()
+        check = _check(folded, given)
+    layers = [as_layer(fate) for fate in folded.fates]
+    unmatched = [f"--keep {p} matches no layer" for p in folded.outcome.unmatched(options.keep)]
+    report = Report(
+        tuple(layer for layer in layers if layer.kind != "arithmetic"),
+        tuple(layer for layer in layers if layer.kind == "arithmetic"),
+        *folded.sizes,
+        check,
+        (*folded.warnings, *unmatched),
+    )
+    if check is not None and check.verdict == "different":
+        raise NotEquivalentError(f"the result is not equivalent: {check.reason}", report)
+    if check is not None and not check:
+        advice = "To skip the check, pass --no-verify (verify=False)"
+        raise UndecidedError(f"the result could not be checked: {check.reason}. {advice}", report)
+    export = partial(_finish, model, given | {"to_onnx": True})
+    is_onnx = isinstance(folded.result, OnnxModel)
+    return FoldResult(report, replace(folded, original=None, hints={}), None if is_onnx else export)
+
+
+def _fold(model: Any, given: dict[str, Any]) -> Folded:
+    options, checked = pick(Options, given), given["verify"]
+    if isinstance(model, OnnxModel):
+        _require_provider(given, for_onnx=True)
+        return folding.fold(model, options, checked=checked, freeze=given["freeze_initializers"])
+    if given.get("to_onnx"):
+        require_extra("torch", "onnxscript")
+        from bnfold.torch_model.exporting import Exporting, export
+
+        return export(model, options, pick(Exporting, given), checked=checked)
+    from bnfold.torch_model.folding import fold
+
+    return fold(model, options, keep_class=given.get("keep_class", False))
+
+
+def _require_provider(given: dict[str, Any], *, for_onnx: bool) -> None:
+    """Fail before the work starts. The check loads late, to keep a fold without one quick."""
+    if given["verify"] and for_onnx:
+        from bnfold.verification.providers import resolve_provider
+
+        resolve_provider(given["provider"])
+    elif given["verify"]:
+        from bnfold.verification.torch_runner import device_for
+
+        device_for(given["provider"])
+
+
+def _check(folded: Folded, given: dict[str, Any]) -> Check | None:
+    if not given["verify"]:
+        return None
+    from bnfold.verification.check import Folds
+    from bnfold.verification.pairing import check_models
+
+    models = folded.original, folded.result
+    return check_models(models, pick(Settings, given), Folds(**folded.hints))

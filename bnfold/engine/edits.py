@@ -1,0 +1,136 @@
+"""What a fold does to a model, in terms that need no knowledge of how it was planned."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bnfold.engine.affine import Affine
+from bnfold.engine.carriers import Sum
+from bnfold.engine.change import Array, Part
+from bnfold.engine.graph import Graph, Node, Value
+from bnfold.engine.linear import Geometry, Linear
+
+
+class TensorName(NamedTuple):
+    name: str
+    # Zero for a tensor of the original model. Any other needs a new name, made from `name`.
+    version: int = 0
+
+
+class Parameter(NamedTuple):
+    """Computed on demand, so that a writer need hold only one at a time."""
+
+    role: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    compute: Callable[[], NDArray[Any]]
+
+
+class Step(NamedTuple):
+    """A new node. Its first operand is the result of the step before."""
+
+    op: Literal["BatchNorm", "Conv", "Mul", "Add", "Sub", "Identity"]
+    operands: tuple[TensorName | Parameter, ...] = ()
+    epsilon: float = 0.0
+    geometry: Geometry | None = None
+    groups: int = 1
+    # The node of the original model whose weight a new one is modelled on.
+    template: Any = None
+
+
+class Rename(NamedTuple):
+    old: str
+    new: TensorName
+
+
+class Remove(NamedTuple):
+    sources: list[Any]
+
+
+class Reweigh(NamedTuple):
+    """A layer stays where it is, with other parameters."""
+
+    name: str
+    sources: list[Any]
+    weight: Parameter
+    bias: Parameter
+    is_scaled: bool
+    has_bias: bool
+    bias_needs_a_node: bool
+
+
+class Replace(NamedTuple):
+    """Steps from `x` to `y` replace the sources, if there are any, and go where `place` stood."""
+
+    name: str
+    sources: list[Any]
+    place: Any
+    x: TensorName
+    y: TensorName
+    steps: list[Step]
+
+
+Edit = Rename | Remove | Reweigh | Replace
+
+
+def list_edits(graph: Graph) -> list[Edit]:
+    """The renames, and then the other edits in running order."""
+    versions: dict[Value, int] = {}
+
+    def name_of(value: Value) -> TensorName:
+        value = value.final
+        version = versions.setdefault(value, len(versions) + 1) if value.altered else 0
+        return TensorName(value.name, version)
+
+    edits: list[Edit] = [
+        Rename(name, name_of(value))
+        for name, value in graph.values.items()
+        if value.merged_into or (value.altered and value.producer and not value.producer.removed)
+    ]
+    for index, node in enumerate(graph.nodes):
+        if node.removed:
+            edits += [Remove(node.sources)] if node.sources else []
+        elif node.rewritten and isinstance(node, Linear) and node.sources:
+            facts = node.is_scaled, bool(node.state.bias.any()), bool(node.added_nodes)
+            edits.append(Reweigh(node.name, node.sources, *_weight_and_bias(node), *facts))
+        elif node.rewritten:
+            # A merged node has no place of its own, and goes before the sum that it replaces.
+            later = (graph.nodes[at] for at in range(index, len(graph.nodes)))
+            place = next(other.sources[-1] for other in later if other.sources)
+            x, y = name_of(node.inputs[0]), name_of(node.outputs[0])
+            edits.append(Replace(node.name, node.sources, place, x, y, _steps(node, name_of)))
+    return edits
+
+
+def _weight_and_bias(layer: Linear) -> tuple[Parameter, Parameter]:
+    weight, dtype = layer.weight, layer.precision.dtype
+    return (
+        Parameter("weight", weight.shape, dtype, layer.folded_weight),
+        Parameter("bias", (weight.out_channels,), dtype, layer.folded_bias),
+    )
+
+
+def _steps(node: Node, name_of: Callable[[Value], TensorName]) -> list[Step]:
+    if isinstance(node, Sum):
+        operands = zip(node.inputs[1:], node.signs[1:], strict=True)
+        return [Step("Add" if sign > 0 else "Sub", (name_of(x),)) for x, sign in operands]
+    if isinstance(node, Linear):
+        assert node.before_merging
+        layout = node.geometry, node.weight.groups, node.before_merging.sources[0]
+        return [Step("Conv", _weight_and_bias(node), 0.0, *layout)]
+    assert isinstance(node, Affine)
+    state, precision = node.state, node.precision
+
+    def stored(role: str, values: Array) -> Parameter:
+        return Parameter(role, values.shape, precision.dtype, lambda: precision.round(values))
+
+    if state.statistics:
+        parameters = map(
+            stored, ("gamma", "beta", "mean", "variance"), state.batch_norm_parameters()
+        )
+        return [Step("BatchNorm", tuple(parameters), state.statistics.epsilon)]
+    steps = [Step("Mul", (stored("scale", state.scale),))] * state.has(Part.SCALE)
+    steps += [Step("Add", (stored("shift", state.shift),))] * state.has(Part.SHIFT)
+    return steps or [Step("Identity")]

@@ -1,0 +1,27 @@
+"""What a fold of either format hands to the pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bnfold.engine.outcome import Fate, Outcome
+from bnfold.report import Size
+
+
+@dataclass
+class Folded:
+    # Each is an OnnxModel or a TorchModel. Without a check, the original need not be kept.
+    original: Any
+    result: Any
+    save: Callable[[Path], None]
+    outcome: Outcome
+    fates: list[Fate]
+    sizes: tuple[Size, Size]
+    warnings: list[str] = field(default_factory=list)
+    # Keyword arguments for the check's `Folds`.
+    hints: dict[str, Any] = field(default_factory=dict)
+    # The same fold for fewer sizes, to fall back on if this one turns out to be different.
+    narrower: Callable[[], Folded] | None = None

@@ -1,0 +1,145 @@
+"""The layout that docs/design.md describes."""
+
+import ast
+import re
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from bnfold.engine.reasons import CauseKind
+from bnfold.onnx_model.reader import RULES as ONNX_RULES
+from bnfold.torch_model.rules import RULES as TORCH_RULES
+from bnfold.wording import WORDS
+
+ROOT = Path(__file__).parent.parent
+
+
+def parsed(package):
+    return {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+            path.read_text()
+        )
+        for path in (ROOT / package).rglob("*.py")
+    }
+
+
+TREES = parsed("bnfold")
+
+
+def imports(tree):
+    """Wherever they stand: in a function, or for the type checker alone."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in TREES else node.module for name in names)
+
+
+IMPORTS = {name: set(imports(tree)) & TREES.keys() for name, tree in TREES.items()}
+MODELS = "engine errors report protos atomic folded"
+MAY_IMPORT = {
+    "cli": "api errors report atomic",
+    "api": f"{MODELS} onnx_model torch_model verification wording",
+    "engine": "errors report",
+    "onnx_model": MODELS,
+    "torch_model": f"{MODELS} onnx_model",
+    "verification": "errors report protos onnx_model torch_model",
+    "nn": "errors torch_model",
+}
+
+
+def members(package):
+    return [name for name in TREES if name.split(".")[1:2] == [package]]
+
+
+def reached_from(modules):
+    reached, pending = set(), list(modules)
+    while pending:
+        new = IMPORTS[pending.pop()] - reached
+        reached |= new
+        pending += new
+    return reached
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_imports_point_one_way(package):
+    used = {name.split(".")[1] for module in members(package) for name in IMPORTS[module]}
+    assert used <= {package, *MAY_IMPORT[package].split()}
+    assert "import" in ast.get_docstring(TREES[f"bnfold.{package}"])
+
+
+def test_there_is_no_import_circle():
+    assert len(list(TopologicalSorter(IMPORTS).static_order())) == len(TREES)
+
+
+def test_the_check_does_not_reach_the_engine_even_by_way_of_others():
+    assert reached_from(members("verification")).isdisjoint(members("engine"))
+
+
+def test_the_engine_knows_no_format_and_no_flag():
+    for tree in map(TREES.get, members("engine")):
+        assert {name.split(".")[0] for name in imports(tree)}.isdisjoint(["onnx", "torch", "click"])
+        assert not re.search(r"--[a-z]|keep_class", ast.unparse(tree))
+
+
+def test_every_cause_has_words():
+    assert WORDS.keys() == set(get_args(CauseKind))
+
+
+def test_torchs_private_names_are_in_one_file():
+    def is_private(node, own):
+        if isinstance(node, ast.ImportFrom):
+            paths = (f"{node.module}.{alias.name}" for alias in node.names)
+            return any(re.match(r"torch\b.*\._[a-zA-Z]", path) for path in paths)
+        is_foreign = isinstance(node, ast.Attribute) and node.attr not in own
+        return is_foreign and re.fullmatch(r"_[a-z]\w*", node.attr) and node.attr != "_replace"
+
+    def own_names(tree):
+        nodes = list(ast.walk(tree))
+        stored = (n for n in nodes if isinstance(n, ast.Attribute | ast.Name))
+        stored = (ast.unparse(n) for n in stored if isinstance(n.ctx, ast.Store))
+        functions = {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
+        return functions | {name.removeprefix("self.") for name in stored}
+
+    own = {name: own_names(tree) for name, tree in TREES.items()}
+    users = {n for n, tree in TREES.items() if any(is_private(x, own[n]) for x in ast.walk(tree))}
+    assert users == {"bnfold.torch_model.internals"}
+
+
+def test_benchmarks_do_not_import_tests():
+    used = {name for tree in parsed("benchmarks").values() for name in imports(tree)}
+    assert "bnfold" in used
+    assert not [name for name in used if name.split(".")[0] == "tests"]
+
+
+# ONNX operators, and the ATen operations that do the same.
+TWINS = {
+    "BatchNormalization InstanceNormalization": "batch_norm instance_norm",
+    "GroupNormalization LayerNormalization RMSNormalization": r"(native_)?(group|layer|rms)_norm",
+    "Add Sum Sub Mul Div Neg": "add r?sub mul div neg",
+    "Conv ConvTranspose": r"convolution conv(_transpose)?\dd",
+    "Gemm MatMul": "linear matmul mm",
+    "LSTM GRU RNN": r"lstm gru rnn_\w+",
+    "Identity Cast Dropout": "alias clone contiguous detach to type_as (feature_)?dropout",
+    "Relu LeakyRelu PRelu": "(leaky_|p)?relu",
+    "AveragePool MaxPool GlobalAveragePool GlobalMaxPool": r"(adaptive_)?(avg|max)_pool\dd",
+    "ReduceMean ReduceMax ReduceMin ReduceSum Gather": "mean a?max a?min sum select",
+    "Resize Upsample": r"upsample_\w+",
+    "Pad": "pad constant_pad_nd",
+    "Transpose": "permute transpose swap(axes|dims) move(dim|axis) t mT numpy_T",
+    "Reshape Flatten Squeeze Unsqueeze": "(_unsafe_)?view (view|reshape)_as reshape (un)?flatten",
+    "Squeeze Unsqueeze": "(un)?squeeze",
+    "DepthToSpace SpaceToDepth": "pixel_(un)?shuffle",
+    "Concat Split Slice": "(con)?cat split(_with_sizes)? chunk slice",
+    "Shape Size": "sym_size sym_numel",
+}
+
+
+def test_the_operators_that_only_one_format_has():
+    onnx_ops, patterns = (" ".join(side).split() for side in (TWINS, TWINS.values()))
+    assert ONNX_RULES.keys() ^ set(onnx_ops) == {"Clip", "MeanVarianceNormalization"}
+    assert [op for op in TORCH_RULES if not any(re.fullmatch(p, op) for p in patterns)] == []
+    assert [p for p in patterns if not any(re.fullmatch(p, op) for op in TORCH_RULES)] == []
