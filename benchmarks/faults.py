@@ -19,8 +19,8 @@ from models.graphs import run
 FAULTS = ("dropped shift", "wrong epsilon", "one wrong channel")
 
 
-def faulty_copies(model: onnx.ModelProto, fault: str) -> Iterator[onnx.ModelProto]:
-    """One copy for each BN."""
+def faulty_copies(model: onnx.ModelProto, fault: str) -> Iterator[tuple[onnx.ModelProto, float]]:
+    """One copy for each BN, with the largest change to one of its numbers."""
     for index, node in enumerate(model.graph.node):
         if node.op_type != "BatchNormalization":
             continue
@@ -31,12 +31,13 @@ def faulty_copies(model: onnx.ModelProto, fault: str) -> Iterator[onnx.ModelProt
         tensors |= {tensor.name: tensor for tensor in copy.graph.initializer}
         if fault == "wrong epsilon":
             next(a for a in copy.graph.node[index].attribute if a.name == "epsilon").f = 1e-3
+            yield copy, 1e-3
         else:
             tensor = tensors[node.input[2 if fault == "dropped shift" else 1]]
-            values = numpy_helper.to_array(tensor).copy()
+            values = (before := numpy_helper.to_array(tensor)).copy()
             values[slice(None) if fault == "dropped shift" else values.argmax()] = 0
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-        yield copy
+            yield copy, float(np.abs(values - before).max())
 
 
 def planted(model: Model, fault: str) -> list[object]:
@@ -45,13 +46,15 @@ def planted(model: Model, fault: str) -> list[object]:
     (want,) = run(original, feed)
     large: Counter[str] = Counter()
     small: Counter[str] = Counter()
-    for copy in faulty_copies(original, fault):
+    missed = []
+    for copy, change in faulty_copies(original, fault):
         is_large = np.abs(run(copy, feed)[0] - want).max() > 1e-3 * np.ptp(want)
         verdicts = dict.fromkeys(
             bnfold.verify(original, copy, given).verdict for given in (None, x)
         )
         (large if is_large else small)[" then ".join(verdicts)] += 1
-    return [model.name, fault, _tally(large), _tally(small)]
+        missed += [change] * ("equivalent" in verdicts)
+    return [model.name, fault, _tally(large), _tally(small), f"{max(missed):.0e}" if missed else ""]
 
 
 def _tally(counts: Counter[str]) -> str:
@@ -59,25 +62,27 @@ def _tally(counts: Counter[str]) -> str:
 
 
 def false_alarms(tool: str) -> list[object]:
-    generated, given = Counter[str](), Counter[str]()
+    generated, given, errors = Counter[str](), Counter[str](), []
     with tempfile.TemporaryDirectory() as folder:
         for model in ZOO + TRAINED:
             folded = Path(folder) / "out.onnx"
             if not run_tool(tool, model.path, folded).succeeded:
                 raise RuntimeError(f"{tool} failed on {model.name}")
-            generated[bnfold.verify(model.path, folded).verdict] += 1
-            given[bnfold.verify(model.path, folded, model.live_input()).verdict] += 1
-    return [tool, _tally(generated), _tally(given)]
+            for counts, inputs in (generated, None), (given, model.live_input()):
+                check = bnfold.verify(model.path, folded, inputs)
+                counts[check.verdict if check else f"{check.verdict} ({model.name})"] += 1
+                errors += [t.max_rel_error for t in check.tensors if check and t.role == "inner"]
+    return [tool, _tally(generated), _tally(given), f"{max(errors):.0e}"]
 
 
 def main() -> None:
     print_table(
-        ["Model", "Fault", "Output moves by over 1e-3", "By less"],
+        ["Model", "Fault", "Output moves by over 1e-3", "By less", "Largest change missed"],
         (planted(BY_NAME[name], fault) for name in ("ocr3_det", "ocr_cls") for fault in FAULTS),
     )
     print_table(
-        ["Correct folds by", "Generated inputs", "A live input"],
-        map(false_alarms, ("onnxruntime", "bnfold --no-verify")),
+        ["Correct folds by", "Generated inputs", "A live input", "Largest error of a region"],
+        map(false_alarms, ("bnfold --no-verify", "onnxruntime", "onnxslim")),
     )
 
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -48,3 +48,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         if path.exists():
             shutil.copymode(path, scratch)
         scratch.replace(path)
+
+
+@contextmanager
+def turn_in(folder: Path) -> Iterator[None]:
+    """Wait for other writers to the folder. The lock needs no file, and ends with the process."""
+    with ExitStack() as stack:
+        # Windows and some network file systems cannot lock a folder.
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield

@@ -21,7 +21,9 @@ class Folded:
     fates: list[Fate]
     sizes: tuple[Size, Size]
     warnings: list[str] = field(default_factory=list)
-    # Keyword arguments for the check's `Folds`.
-    hints: dict[str, Any] = field(default_factory=dict)
+    # For an export, the OnnxModel before the fold.
+    unfolded: Any = None
+    # For a result that cannot refuse a size, the `Assumptions` of the trace that it came from.
+    assumptions: Any = None
     # The same fold for fewer sizes, to fall back on if this one turns out to be different.
     narrower: Callable[[], Folded] | None = None

@@ -28,6 +28,16 @@ def attributes(node: NodeProto) -> dict[str, Any]:
     return {item.name: helper.get_attribute_value(item) for item in node.attribute}
 
 
+def slice_of(start: int, end: int, step: int, size: int) -> slice | None:
+    """Python's slice for ONNX's, which starts at the first position where Python would take none.
+
+    None if runtimes disagree: onnxruntime reads the largest end as "all the way" backwards too.
+    """
+    if step < 0 and end in (2**31 - 1, 2**63 - 1):
+        return None
+    return slice(max(start, -size) if step < 0 else start, end, step)
+
+
 def opset_of(model: ModelProto) -> int:
     return next((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), 1)
 
@@ -70,6 +80,12 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
     for function in model.functions:
         yield from _tensors_of_attributes(function.attribute_proto)
         yield from _tensors_of_attributes(item for node in function.node for item in node.attribute)
+
+
+def tensors_in(holder: GraphProto | AttributeProto) -> Iterator[TensorProto]:
+    if isinstance(holder, GraphProto):
+        return _tensors_of_graph(holder)
+    return _tensors_of_attributes([holder])
 
 
 def _tensors_of_graph(graph: GraphProto) -> Iterator[TensorProto]:

@@ -65,6 +65,28 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Skipped:
+    """A region that differs and was not shown to agree, by the first tensor that it writes."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Regions:
+    """The parts between the tensors that both models share. Those that are the same need no run."""
+
+    total: int
+    changed: int
+    run: int
+    not_run: tuple[Skipped, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [f"regions: {self.changed} of {self.total} differ, {self.run} of them run"]
+        return "\n    ".join(lines + [f"not run: {s.name}: {s.reason}" for s in self.not_run[:5]])
+
+
+@dataclass(frozen=True)
 class Check:
     """The result of comparing two models. It is true only if they are equivalent."""
 
@@ -75,6 +97,9 @@ class Check:
     inputs: tuple[str, ...] = ()
     tensors: tuple[Comparison, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
+    regions: Regions | None = None
+    # The sizes outside which the candidate is, or may be, wrong.
+    holds_for: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.verdict == "equivalent"
@@ -84,10 +109,8 @@ class Check:
         for tensor in self.tensors:
             if tensor.role == "output":
                 lines.append(_describe_output(tensor))
-        if self.inputs:
-            inner = sum(tensor.role != "output" for tensor in self.tensors)
-            also = f", with {inner} inner tensor{'s' * (inner > 1)}" if inner else ""
-            lines.append(f"ran on {self.provider}{also}: {'; '.join(self.inputs)}")
+        lines += [str(self.regions)] if self.regions else []
+        lines += [f"ran on {self.provider}: {'; '.join(self.inputs)}"] if self.inputs else []
         return "\n  ".join(lines + [f"note: {note}" for note in self.notes])
 
 

@@ -45,7 +45,9 @@ def test_arguments():
         "module, example_inputs, path, *, fold=True, opset=None, dynamic='batch', input_names=(), "
         f"output_names=(), {PLANNING}, verify=True, inputs=None, {CHECKING}"
     )
-    assert signature(bnfold.verify) == f"reference, candidate, inputs=None, *, {CHECKING}"
+    assert signature(bnfold.verify) == (
+        f"reference, candidate, inputs=None, *, {CHECKING}, by_position=False"
+    )
     assert (
         signature(bnfold.testing.assert_equivalent)
         == "reference, candidate, inputs=None, **options"
@@ -73,7 +75,7 @@ def test_flags():
     expected = {
         "fold": f"{writing} --freeze-initializers",
         "export": f"{writing} --opset --dynamic --input-name --output-name --no-fold",
-        "verify": f"reference candidate {limits}",
+        "verify": f"reference candidate {limits} --by-position",
         "inspect": f"model {planning} --freeze-initializers --report",
         "bench": "models --threads --runs",
     }
@@ -106,7 +108,11 @@ def test_report_keys(cli):
         (report, "format layers arithmetic before after check warnings"),
         (report["layers"][0], "name kind status reason"),
         (report["before"], "nodes convolutions bytes"),
-        (report["check"], "verdict provider reason first_divergence inputs tensors notes"),
+        (
+            report["check"],
+            "verdict provider reason first_divergence inputs tensors notes regions holds_for",
+        ),
+        (report["check"]["regions"], "total changed run not_run"),
         (
             report["check"]["tensors"][0],
             "name role input live max_abs_error max_rel_error "

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from bnfold.api.pipeline import pick
-from bnfold.api.sources import open_model
+from bnfold.api.sources import exclusive_if, open_model
 from bnfold.errors import UndecidedError
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.reader import read
@@ -26,6 +26,7 @@ def verify(
     provider: str = "cpu",
     rtol: float | None = None,
     atol: float | None = None,
+    by_position: bool = False,
 ) -> Check:
     """Compare two models, each an `nn.Module`, an `onnx.ModelProto` or an ONNX file.
 
@@ -35,6 +36,7 @@ def verify(
         shape: Sizes for dynamic dimensions, such as `"1x3x224x224"` or `{"x": (1, 3, 224, 224)}`.
         provider: The onnxruntime provider, such as "cuda".
         rtol, atol: Replace the measured limit with `atol + rtol * size of the channel`.
+        by_position: Match inputs and outputs in order, whatever their names.
 
     Returns:
         A check that is true only if the verdict is "equivalent".
@@ -46,8 +48,9 @@ def verify_models(reference: Any, candidate: Any, **given: Any) -> Check:
     from bnfold.verification.pairing import check_models
 
     settings, opened = pick(Settings, given), [open_model(reference), open_model(candidate)]
-    check = check_models(opened, settings)
-    if check.verdict == "undecided":
+    with exclusive_if(opened):
+        check = check_models(opened[0], opened[1], settings)
+    if check.verdict != "different" and not (check and any(t.live for t in check.tensors)):
         _name_any_damage(opened)
     return check
 

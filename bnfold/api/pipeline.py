@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bnfold.api.sources import open_model
+from bnfold.api.sources import exclusive_if, open_model
 from bnfold.engine.planner import Options
 from bnfold.errors import InputError, NotEquivalentError, UndecidedError, require_extra
 from bnfold.folded import Folded
@@ -74,11 +74,17 @@ def run(model: Any, example_inputs: Any = None, **given: Any) -> FoldResult:
 
 
 def _finish(model: Any, given: dict[str, Any]) -> FoldResult:
-    options, folded = pick(Options, given), _fold(model, given)
-    check = _check(folded, given)
-    if check is not None and check.verdict == "different" and check.inputs and folded.narrower:
-        folded = folded.narrower()
+    with exclusive_if([model]):
+        options, folded = pick(Options, given), _fold(model, given)
         check = _check(folded, given)
+        if check is not None and check.verdict == "different" and check.inputs and folded.narrower:
+            folded = folded.narrower()
+            check = _check(folded, given)
+    if check is None:
+        assumed = folded.assumptions.notable() if folded.assumptions else []
+        limits = [f"the result was traced for {words}, and not checked beyond" for words in assumed]
+    else:
+        limits = [f"the result holds for {words}" for words in check.holds_for]
     layers = [as_layer(fate) for fate in folded.fates]
     unmatched = [f"--keep {p} matches no layer" for p in folded.outcome.unmatched(options.keep)]
     report = Report(
@@ -86,7 +92,7 @@ def _finish(model: Any, given: dict[str, Any]) -> FoldResult:
         tuple(layer for layer in layers if layer.kind == "arithmetic"),
         *folded.sizes,
         check,
-        (*folded.warnings, *unmatched),
+        (*folded.warnings, *limits, *unmatched),
     )
     if check is not None and check.verdict == "different":
         raise NotEquivalentError(f"the result is not equivalent: {check.reason}", report)
@@ -95,7 +101,9 @@ def _finish(model: Any, given: dict[str, Any]) -> FoldResult:
         raise UndecidedError(f"the result could not be checked: {check.reason}. {advice}", report)
     export = partial(_finish, model, given | {"to_onnx": True})
     is_onnx = isinstance(folded.result, OnnxModel)
-    return FoldResult(report, replace(folded, original=None, hints={}), None if is_onnx else export)
+    return FoldResult(
+        report, replace(folded, original=None, unfolded=None), None if is_onnx else export
+    )
 
 
 def _fold(model: Any, given: dict[str, Any]) -> Folded:
@@ -107,7 +115,7 @@ def _fold(model: Any, given: dict[str, Any]) -> Folded:
         require_extra("torch", "onnxscript")
         from bnfold.torch_model.exporting import Exporting, export
 
-        return export(model, options, pick(Exporting, given), checked=checked)
+        return export(model, options, pick(Exporting, given))
     from bnfold.torch_model.folding import fold
 
     return fold(model, options, keep_class=given.get("keep_class", False))
@@ -128,8 +136,9 @@ def _require_provider(given: dict[str, Any], *, for_onnx: bool) -> None:
 def _check(folded: Folded, given: dict[str, Any]) -> Check | None:
     if not given["verify"]:
         return None
-    from bnfold.verification.check import Folds
     from bnfold.verification.pairing import check_models
 
-    models = folded.original, folded.result
-    return check_models(models, pick(Settings, given), Folds(**folded.hints))
+    sides = folded.original, folded.result, pick(Settings, given)
+    return check_models(
+        *sides, is_own_work=True, unfolded=folded.unfolded, assumptions=folded.assumptions
+    )

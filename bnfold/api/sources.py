@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -64,3 +66,12 @@ def open_model(model: Any) -> OnnxModel | Found:
     raise InputError(
         f"a model is a torch.nn.Module, an onnx.ModelProto or a path, not a {type(model).__name__}"
     )
+
+
+def exclusive_if(models: Sequence[object]) -> AbstractContextManager[None]:
+    """Work on a PyTorch model changes settings of the whole process, so threads take turns."""
+    if all(isinstance(model, OnnxModel) for model in models):
+        return nullcontext()
+    from bnfold.torch_model.process import exclusive
+
+    return exclusive()

@@ -106,6 +106,7 @@ def export(model: str, output: Path | None, **given: Any) -> None:
 @main.command()
 @click.argument("reference")
 @click.argument("candidate")
+@click.option("--by-position", is_flag=True, help="Match inputs and outputs in order, not by name.")
 @options.loading
 @options.feeding
 @options.limits

@@ -40,26 +40,6 @@ class Outcome:
                 fates += _affine_fates(node)
         return fates
 
-    @property
-    def boundaries(self) -> list[str]:
-        """The first tensors after each fold that kept their meaning, in running order."""
-        graph, found, seen = self.graphs[0], set(), set()
-        pending = [v.final for n in graph.nodes if n.rewritten and n.outputs for v in n.outputs]
-        while pending:
-            value = pending.pop()
-            if value in seen or not value.producer or value.producer.removed:
-                continue
-            seen.add(value)
-            if value.altered:
-                pending += [y for reader in value.users for y in reader.outputs]
-            else:
-                found.add(value)
-        return [v.name for node in graph.remaining(Node) for v in node.outputs if v in found]
-
-    @property
-    def changed_subgraphs(self) -> bool:
-        return any(n.rewritten or n.removed for n in Outcome(self.graphs[1:]).nodes if n.sources)
-
     def unmatched(self, patterns: Iterable[str]) -> list[str]:
         names = [node.name for node in self.nodes] + [fate.name for fate in self.fates]
         return [p for p in patterns if not any(matches(name, p) for name in names)]

@@ -131,7 +131,9 @@ class Constants:
                 raise InputError(f"{size:,} values are over the limit, which leaves {room:,}")
             ins, outs = ([ValueInfoProto(name=n) for n in end] for end in (operands, node.output))
             graph = helper.make_graph([node], "constant", ins, outs)
-            results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, operands)
+            graph.node[0].domain = ""
+            results = _by_own_rule(node, operands, opset)
+            results = results or ReferenceEvaluator(graph, opsets={"": opset}).run(None, operands)
         except Exception as error:
             raise InputError(
                 f"the constant {node.output[0]} ({node.op_type}) cannot be computed: "
@@ -140,13 +142,30 @@ class Constants:
         return {name: np.asarray(a) for name, a in zip(node.output, results, strict=True)}
 
 
+def _by_own_rule(node: NodeProto, operands: dict[str, NDArray[Any]], opset: int) -> Any:
+    """onnx's evaluator reads every Softmax by the newest opset, and slices as Python does."""
+    x, *rest = (operands.get(name) for name in node.input or [""])
+    if x is not None and node.op_type == "Softmax" and opset < 13:
+        rows = x.reshape(math.prod(x.shape[: protos.attributes(node).get("axis", 1)]), -1)
+        powers = np.exp(rows - rows.max(1, keepdims=True))
+        return [(powers / powers.sum(1, keepdims=True)).reshape(x.shape)]
+    if x is not None and node.op_type == "Slice" and len(rest) == 4 and rest[3] is not None:
+        starts, ends, axes, steps = (None if a is None else a.tolist() for a in rest)
+        for axis, start, end, step in zip(axes or range(x.ndim), starts, ends, steps, strict=False):  # type: ignore[arg-type]
+            cut = protos.slice_of(start, end, step, x.shape[axis]) or slice(start, None, step)
+            x = x.take(range(x.shape[axis])[cut], axis)
+        return [x]
+    return None
+
+
 def _result_size(node: NodeProto, operands: dict[str, NDArray[Any]], opset: int) -> int:
     types = {
         name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
         for name, a in operands.items()
     }
     data = {name: numpy_helper.from_array(a, name) for name, a in operands.items() if a.size <= 64}
-    schema = onnx.defs.get_schema(node.op_type, opset)
+    schema, node = onnx.defs.get_schema(node.op_type, opset), copy.deepcopy(node)
+    node.domain = ""
     results = onnx.shape_inference.infer_node_outputs(
         schema, node, types, data, opset_imports=[helper.make_opsetid("", opset)]
     )

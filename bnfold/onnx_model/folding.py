@@ -16,8 +16,6 @@ from bnfold.onnx_model.writer import write
 
 log = logging.getLogger(__name__)
 
-_IN_BODIES = "a fold inside If, Loop or Scan is only checked if an input reaches it"
-
 
 def fold(
     model: OnnxModel, options: Options, *, checked: bool, freeze: bool = False, fresh: bool = False
@@ -41,7 +39,5 @@ def fold(
         else:
             model.proto = as_read
     outcome = Outcome([scope.view for scope in scopes])
-    warnings = [_IN_BODIES] * (checked and not fresh and outcome.changed_subgraphs)
-    hints = {"boundaries": outcome.boundaries, "are_covered": not outcome.changed_subgraphs}
-    sizes, write_to = (before, model.size()), partial(save, model)
-    return Folded(original, model, write_to, outcome, outcome.fates, sizes, warnings, hints)
+    sizes = before, model.size()
+    return Folded(original, model, partial(save, model), outcome, outcome.fates, sizes)

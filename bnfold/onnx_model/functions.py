@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from onnx import FunctionProto, ModelProto, checker, inliner
+from onnx import ModelProto, NodeProto, checker, inliner
 
 from bnfold import protos
 from bnfold.errors import InputError, first_line
@@ -25,12 +25,19 @@ class _Expansion:
     node_count: int
 
 
+def _key(domain: str, name: str, overload: str) -> str:
+    return f"{domain}.{name}:{overload}".removesuffix(":")
+
+
+def _called(node: NodeProto) -> str:
+    is_standard = node.domain in protos.STANDARD_DOMAINS
+    return node.op_type if is_standard else _key(node.domain, node.op_type, node.overload)
+
+
 class Functions:
     def __init__(self, model: ModelProto) -> None:
         self._model = model
-        self._by_name: dict[str, FunctionProto] = {
-            f"{f.domain}.{f.name}": f for f in model.functions
-        }
+        self._by_name = {_key(f.domain, f.name, f.overload): f for f in model.functions}
         self._expansions: dict[str, _Expansion] = {}
         for name in self._by_name:
             self._expand(name, ())
@@ -38,16 +45,16 @@ class Functions:
     def check_size(self) -> None:
         """Shape inference and onnxruntime expand every call, whether or not a fold does."""
         known, graphs = self._expansions, protos.graphs(self._model.graph)
-        calls = (protos.op_of(node) for graph in graphs for node in graph.node)
+        calls = (_called(node) for graph in graphs for node in graph.node)
         if known and sum(known[op].node_count for op in calls if op in known) > MAX_EXPANDED_NODES:
             raise InputError(f"its functions expand to more than {MAX_EXPANDED_NODES:,} nodes")
 
-    def inlined(self) -> ModelProto:
+    def inlined(self, *, everything: bool = False) -> ModelProto:
         """A model in which each call has weights of its own, or the same one if none needs that."""
         chosen = [
             (self._by_name[name].domain, self._by_name[name].name)
             for name, expansion in self._expansions.items()
-            if expansion.ops & _LAYERS or expansion.ops <= _ARITHMETIC
+            if everything or expansion.ops & _LAYERS or expansion.ops <= _ARITHMETIC
         ]
         try:
             return inliner.inline_selected_functions(self._model, chosen) if chosen else self._model
@@ -64,7 +71,7 @@ class Functions:
         if name not in self._expansions:
             body = self._by_name[name].node
             inner = [node for graph in protos.nested_graphs(body) for node in graph.node]
-            parts = [self._expand(protos.op_of(n), (*callers, name)) for n in (*body, *inner)]
+            parts = [self._expand(_called(n), (*callers, name)) for n in (*body, *inner)]
             self._expansions[name] = _Expansion(
                 {op for part in parts for op in part.ops}, sum(part.node_count for part in parts)
             )

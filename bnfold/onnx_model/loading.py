@@ -73,7 +73,7 @@ def _locate_external_data(model: OnnxModel, path: Path) -> None:
         return
     # In the Hugging Face cache, the model and its data are links into one folder of blobs.
     folders = [path.parent.resolve(), path.resolve().parent]
-    places = [_place(tensor, folders) for tensor in external]
+    places = [_place(tensor, folders, path.resolve()) for tensor in external]
     files = dict.fromkeys(file for file, _ in places)
     model.folder = Path(os.path.commonpath([file.parent for file in files]))
     model.source_files += tuple(files)
@@ -83,7 +83,15 @@ def _locate_external_data(model: OnnxModel, path: Path) -> None:
             model.embed(tensor)
 
 
-def _place(tensor: TensorProto, folders: list[Path]) -> tuple[Path, int]:
+def _is_in_store(*files: Path) -> bool:
+    """They are blobs of one store that files each under the start of its hash, as in `ab/abcd`."""
+    are_blobs = (
+        re.fullmatch(r"([0-9a-f]{2,})/\1[0-9a-f]{16,}", "/".join(f.parts[-2:])) for f in files
+    )
+    return all(are_blobs) and len({file.parent.parent for file in files}) == 1
+
+
+def _place(tensor: TensorProto, folders: list[Path], model_file: Path) -> tuple[Path, int]:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     about = f"the external data of tensor {tensor.name}, {location!r},"
@@ -96,7 +104,7 @@ def _place(tensor: TensorProto, folders: list[Path]) -> tuple[Path, int]:
     if file is None:
         raise InputError(f"{about} is missing")
     file = file.resolve()
-    if not any(file.is_relative_to(folder) for folder in folders):
+    if not any(map(file.is_relative_to, folders)) and not _is_in_store(file, model_file):
         raise InputError(f"{about} leads outside the model's folder")
     needed = protos.byte_count(tensor)
     offset, length = entries.get("offset") or "0", entries.get("length") or str(needed)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from bnfold import protos
 from bnfold.engine import operators
 from bnfold.engine.carriers import Filter, Join, PixelShuffle, SizedResize, Transpose
 from bnfold.engine.graph import Node, NoRule
@@ -111,4 +112,10 @@ def slice_(op: Op) -> Node:
     starts, ends = op.setting("starts", 1), op.setting("ends", 2)
     axes = map(op.from_end, op.setting("axes", 3, range(len(starts))))
     steps = op.setting("steps", 4, [1] * len(starts))
-    return operators.slicing(op.head, list(zip(axes, map(slice, starts, ends, steps), strict=True)))
+    cuts = []
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = op.x.dim(axis)
+        cuts.append(
+            (axis, protos.slice_of(start, end, step, size) if isinstance(size, int) else None)
+        )
+    return operators.slicing(op.head, cuts)

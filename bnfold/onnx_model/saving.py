@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from bnfold import protos
-from bnfold.atomic import is_same_place, replacing, require_writable, scratch_beside
+from bnfold.atomic import is_same_place, replacing, require_writable, scratch_beside, turn_in
 from bnfold.errors import InputError
 from bnfold.onnx_model.loading import load
 from bnfold.onnx_model.model import MIN_EXTERNAL_BYTES, OnnxModel, point_to
@@ -25,6 +25,12 @@ def save(model: OnnxModel, path: Path) -> None:
     if any(is_same_place(path, file) for file in model.source_files[1:]):
         raise InputError(f"cannot write {path}: it holds the weights of {model.source_files[0]}")
     require_writable(path)
+    # Another writer must not take a new data file for an old one, before its model is in place.
+    with turn_in(path.parent):
+        _replace(model, path)
+
+
+def _replace(model: OnnxModel, path: Path) -> None:
     pattern = f"{glob.escape(_data_prefix(path))}.{'[0-9a-f]' * _DIGITS}.data"
     earlier = [file for file in path.parent.glob(pattern) if _mentions(path, file.name)]
     if model.needs_data_file:

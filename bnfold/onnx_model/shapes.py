@@ -83,8 +83,9 @@ class _Outliner:
         outline.value_info.extend(info for name, info in hints.items() if name in written)
 
     def _copy(self, node: NodeProto, outline: GraphProto, constants: Constants) -> None:
+        domain = "" if node.domain in protos.STANDARD_DOMAINS else node.domain
         copy = outline.node.add(
-            op_type=node.op_type, domain=node.domain, input=node.input, output=node.output
+            op_type=node.op_type, domain=domain, input=node.input, output=node.output
         )
         if node.overload:
             copy.overload = node.overload

@@ -26,7 +26,7 @@ def like(array: NDArray[Any], original: Tensor) -> Tensor:
     """New values with the device of a tensor, and its memory format if the ranks agree."""
     tensor = from_numpy(array).to(original.device)
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    if tensor.shape == original.shape:
+    if tensor.shape == original.shape and 0 not in original.stride():
         return torch.empty_like(original, dtype=tensor.dtype).copy_(tensor)
     if tensor.dim() == original.dim() in formats and original.stride(1) == 1 < original.stride(-1):
         return tensor.to(memory_format=formats[tensor.dim()])

@@ -1,23 +1,25 @@
 """Trace a module with torch.export, with as many dynamic dimensions as it allows."""
 
-import io
 import logging
 import traceback
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import InputError, first_line
 from bnfold.torch_model.calling import Flat, Nest
-from bnfold.torch_model.internals import conditions_so_far, guards_of
-from bnfold.torch_model.preparing import repeatable
+from bnfold.torch_model.conditions import Conditions
+from bnfold.torch_model.internals import conditions_so_far, recorded_conditions
+from bnfold.torch_model.process import quietly
+from bnfold.torch_model.state import repeatable
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,6 @@ log = logging.getLogger(__name__)
 Axes = list[Sequence[int]]
 # Plain convolutional networks stay under 3,000, and windowed attention goes far over.
 _MAX_GUARD_CHARACTERS = 8000
-# Factors and increments that cross the usual tests of a size: parity, multiples and thresholds.
-_GROWTH = ((1, 1), (1, 2), (1, 4), (1, 8), (2, 0), (1, 16), (1, 32), (4, 0), (1, 64), (1, 128))
 
 
 @dataclass
@@ -37,49 +37,26 @@ class Capture:
     example: list[Tensor]
     # What was traced. A size of one would have been taken as fixed, so the batch may be doubled.
     traced: list[Tensor]
-    # Raises AssertionError for shapes that the trace does not hold for.
-    guards: Callable[..., None]
+    axes: Axes
+
+    @cached_property
+    def conditions(self) -> Conditions:
+        inputs = self.program.graph.find_nodes(op="placeholder")[-len(self.example) :]
+        shapes = [tuple(map(dimension, node.meta["val"].shape)) for node in inputs]
+        return Conditions.of(shapes, recorded_conditions(self.program))
 
     @property
-    def shapes(self) -> list[tuple[int | str, ...]]:
-        inputs = self.program.graph.find_nodes(op="placeholder")[-len(self.example) :]
-        return [tuple(map(dimension, node.meta["val"].shape)) for node in inputs]
-
-    def untraced_shapes(self) -> list[list[tuple[int, ...]]]:
-        """For each dynamic size, larger input shapes at which the model's code goes another way."""
-        shapes, found = self.shapes, []
-        symbols = (dim for shape in shapes for dim in shape if isinstance(dim, str))
-        for symbol in dict.fromkeys(symbols):
-            for factor, more in _GROWTH:
-                grown = [
-                    tuple(
-                        n * factor + more if d == symbol else n
-                        for d, n in zip(shape, x.shape, strict=True)
-                    )
-                    for shape, x in zip(shapes, self.traced, strict=True)
-                ]
-                try:
-                    self.guards(*(torch.empty(shape, device="meta") for shape in grown))
-                except AssertionError:
-                    found.append(grown)
-                    break
-        return found
-
-    def other_path_warnings(self) -> list[str]:
-        return [
-            f"the model's code goes another way for some sizes, such as "
-            f"{'x'.join(map(str, first))}; check those that you use with verify"
-            for first, *_ in self.untraced_shapes()[:1]
-        ]
+    def shapes(self) -> Sequence[tuple[int | str, ...]]:
+        return self.conditions.shapes
 
     def batch_warnings(self) -> list[str]:
         is_fixed = isinstance(next(iter(self.shapes[0]), None), int)
         return fixed_batch_warning(self.example) if is_fixed else []
 
 
-def fixed_batch_warning(example: list[Tensor]) -> list[str]:
-    batches = example[0].shape[:1]
-    return [f"the batch is fixed at {n}, because the model's code depends on it" for n in batches]
+def fixed_batch_warning(example: list[Tensor], assumed: Sequence[str] = ()) -> list[str]:
+    cause = "the model's code depends on it" + "".join(f"; a trace holds for {x}" for x in assumed)
+    return [f"the batch is fixed at {batch}, because {cause}" for batch in example[0].shape[:1]]
 
 
 def dimension(size: Any) -> int | str:
@@ -105,7 +82,7 @@ def capture(flat: Flat, example: list[Tensor], choices: Sequence[Axes]) -> Captu
     log.info("Capturing the model")
     with torch.no_grad(), quietly():
         try:
-            with repeatable(flat):
+            with repeatable(flat.model):
                 returns, outputs = flat.run([tensor.clone() for tensor in example])
                 expected = [output.clone() for output in outputs]
         except InputError:
@@ -165,16 +142,29 @@ def _trace(
     axes: Axes,
 ) -> Capture:
     dynamic = tuple(dict.fromkeys(chosen, Dim.AUTO) for chosen in axes)
-    program = torch.export.export(flat, tuple(traced), dynamic_shapes=(dynamic,), strict=False)
-    runnable = program.module()
-    if any(a.shape != b.shape for a, b in zip(example, traced, strict=True)):
+    with repeatable(flat.model), _RecordContiguous():
+        program = torch.export.export(flat, tuple(traced), dynamic_shapes=(dynamic,), strict=False)
+    if expected and any(a.shape != b.shape for a, b in zip(example, traced, strict=True)):
         # Code that treats a batch of one differently must be traced with a batch of one.
-        with repeatable(runnable):
+        with repeatable(runnable := program.module()):
             results = list(runnable(*(tensor.clone() for tensor in example)))
             torch.testing.assert_close(results, expected, rtol=1e-2, atol=1e-2, equal_nan=True)
-    guards = guards_of(runnable)
-    assert guards
-    return Capture(flat, program, returns, example, traced, guards)
+    return Capture(flat, program, returns, example, traced, axes)
+
+
+def recapture(earlier: Capture, module: nn.Module) -> Capture:
+    """Trace a changed copy of the model in the same way."""
+    flat = Flat(module, earlier.flat.calling)
+    with quietly():
+        return _trace(flat, earlier.returns, earlier.example, [], earlier.traced, earlier.axes)
+
+
+class _RecordContiguous(TorchFunctionMode):
+    """torch leaves it out where it does nothing, but for another memory format it makes a copy."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = torch.ops.aten.contiguous.default if func is Tensor.contiguous else func
+        return func(*args, **(kwargs or {}))
 
 
 def explain(error: BaseException) -> str:
@@ -192,19 +182,3 @@ def explain(error: BaseException) -> str:
         cause = "its control flow depends on the values in a tensor"
     where = [f"\n  {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:]]
     return cause + "".join(where)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """torch's tracers print graphs and advice about attempts that we recover from."""
-    inner = [name for name in list(logging.root.manager.loggerDict) if name.startswith("torch.")]
-    loggers = [logging.getLogger(name) for name in ("onnxscript", "onnx_ir", "torch", *inner)]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

@@ -9,7 +9,7 @@ from torch import fx, nn
 
 from bnfold.engine.affine import Affine
 from bnfold.engine.chains import join_chains
-from bnfold.engine.edits import Edit, Remove, Replace, Reweigh
+from bnfold.engine.edits import Edit, Remove, Rename, Replace, Reweigh
 from bnfold.engine.linear import Linear
 from bnfold.engine.reasons import Cause
 from bnfold.torch_model.aliasing import Memory
@@ -29,7 +29,6 @@ class ClassWriter:
         stored = model.named_parameters, model.named_buffers
         self._holders = Counter(id(t) for each in stored for _, t in each(remove_duplicate=False))
         self._paths = Counter(id(module) for module in self._modules.values())
-        self._by_name = {node.name: node for node in scope.values}
         self._calls: dict[str, set[str]] = defaultdict(set)
         self._traced: dict[str, list[fx.Node]] = defaultdict(list)
         for node in scope.program.graph.nodes:
@@ -83,13 +82,25 @@ class ClassWriter:
         for path in dict.fromkeys(map(module_path, gone)):
             model.set_submodule(path, self._replacement(path, model.get_submodule(path), memory))
 
-    def observable(self, value_name: str) -> str | None:
-        """The module whose output shows this value, if that output kept its meaning."""
-        path = module_path(self._by_name[value_name])
-        if not path or self._call_obstacle(path):
-            return None
-        last = self._scope.values.get(self._traced[path][-1])
-        return path if last and last.shape is not None and not last.altered else None
+    def changed_returns(self, edits: list[Edit]) -> list[str]:
+        """The outermost modules whose result is not what it was. A layer that has absorbed the BN
+        after it is not among them, since that is what any fold does."""
+        renames = [edit for edit in edits if isinstance(edit, Rename)]
+        changed = {edit.old for edit in renames}
+        changed |= {
+            n.name for e in edits if isinstance(e, Remove | Replace) for n in e.sources[:-1]
+        }
+        layers = {edit.sources[0].name for edit in edits if isinstance(edit, Reweigh)}
+        absorbing = {edit.old for edit in renames if not edit.new.version} & layers
+        found: list[str] = []
+        for path, nodes in self._traced.items():
+            if not path or path not in self._modules:
+                continue
+            is_layer, inside = not list(self._modules[path].children()), set(nodes)
+            results = {n.name for n in nodes if not inside.issuperset(n.users)}
+            if (results - absorbing if is_layer else results) & changed:
+                found += [] if found and path.startswith(f"{found[-1]}.") else [path]
+        return found
 
     def _call_obstacle(self, path: str) -> Cause | None:
         module = self._modules[path]

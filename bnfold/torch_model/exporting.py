@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
+
+import torch
 
 from bnfold import protos
 from bnfold.engine.operators import Unfoldable
@@ -14,6 +17,7 @@ from bnfold.folded import Folded
 from bnfold.onnx_model import folding, saving
 from bnfold.onnx_model.downgrading import downgrade
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.torch_model.assumptions import Assumptions
 from bnfold.torch_model.calling import output_names
 from bnfold.torch_model.capture import (
     Capture,
@@ -26,6 +30,7 @@ from bnfold.torch_model.capture import (
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.program import Program
 from bnfold.torch_model.reader import read
+from bnfold.torch_model.state import carried_state
 from bnfold.torch_model.to_onnx import drop_node_names, finish, to_onnx
 
 Dynamic = str | Sequence[int] | Mapping[str, Sequence[int]]
@@ -40,10 +45,10 @@ class Exporting:
     output_names: Sequence[str] = ()
 
 
-def export(model: TorchModel, options: Options, how: Exporting, *, checked: bool) -> Folded:
+def export(model: TorchModel, options: Options, how: Exporting) -> Folded:
     inputs = _names(how.input_names, model.flat.calling.nest.names, "input")
     captured = _capture(model, how.dynamic, inputs)
-    scope, untraced = read(Program(captured)), captured.untraced_shapes()
+    scope = read(Program(captured))
     outputs = _names(how.output_names, output_names(captured.returns), "output", taken=inputs)
     exported = OnnxModel(to_onnx(captured, how.opset, inputs, outputs))
     folded = folding.fold(
@@ -63,23 +68,40 @@ def export(model: TorchModel, options: Options, how: Exporting, *, checked: bool
 
     is_batch_fixed = how.dynamic == "batch" and captured.batch_warnings()
     warnings = scope.names.untrained_warnings() + (is_batch_fixed or [])
-    warnings += [] if checked else captured.other_path_warnings()
-    warnings += [f"forward changes {n}, which ONNX holds constant" for n in scope.program.state]
-    hints = folded.hints | {
-        "unfolded": unfolded,
-        "risky_shapes": [dict(zip(inputs, shapes, strict=True)) for shapes in untraced],
-        "has_chosen_axes": how.dynamic not in ("batch", "none"),
-    }
+    warnings += _fixed_axes_warnings(captured, inputs) if how.dynamic == "all" else []
+    state = dict.fromkeys(scope.program.state + carried_state(model.flat, model.example))
+    warnings += [f"forward changes {name}, which ONNX holds constant" for name in state]
+    traced = [tuple(tensor.shape) for tensor in captured.traced]
+    tolerates: Any = "wide_batches" if how.dynamic == "batch" else "bounds"
+    assumed = Assumptions(captured.conditions, traced, inputs, tolerates)
 
     def with_fixed_batch() -> Folded:
         """ONNX has no guards, so code that treats some batch sizes differently needs this."""
-        fixed = export(model, options, replace(how, dynamic="none"), checked=checked)
-        return replace(fixed, warnings=fixed.warnings + fixed_batch_warning(model.example))
+        fixed = export(model, options, replace(how, dynamic="none"))
+        fixed.warnings += fixed_batch_warning(model.example, assumed.notable())
+        return fixed
 
     result = OnnxModel(proto)
     narrower = with_fixed_batch if how.dynamic == "batch" and not is_batch_fixed else None
     sizes, save = (unfolded.size(), result.size()), partial(saving.save, result)
-    return Folded(model, result, save, folded.outcome, fates, sizes, warnings, hints, narrower)
+    return Folded(
+        model, result, save, folded.outcome, fates, sizes, warnings, unfolded, assumed, narrower
+    )
+
+
+def _fixed_axes_warnings(captured: Capture, names: list[str]) -> list[str]:
+    """Weights fix the channels of a picture, which nobody means by "all"."""
+    warnings = []
+    for name, shape, tensor in zip(names, captured.shapes, captured.example, strict=True):
+        fixed = [axis for axis, size in enumerate(shape) if isinstance(size, int)]
+        has_channels = tensor.is_floating_point() or tensor.dtype == torch.uint8
+        if len(fixed) > has_channels or fixed == [0]:
+            sizes = "x".join("?" if isinstance(size, str) else str(size) for size in shape)
+            warnings.append(
+                f"not all axes of {name} can be dynamic: the model's code, a value that it has "
+                f"cached, or an example size of one fixes its shape at {sizes}"
+            )
+    return warnings
 
 
 def _names(

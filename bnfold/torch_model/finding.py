@@ -15,8 +15,9 @@ from torch import nn
 
 from bnfold.errors import BnfoldError, InputError, naming, require_extra
 from bnfold.torch_model.calling import Call
-from bnfold.torch_model.capture import explain, quietly
+from bnfold.torch_model.capture import explain
 from bnfold.torch_model.checkpoints import NEEDS_TRUST, State, load_state, read_file, read_state
+from bnfold.torch_model.process import quietly
 
 log = logging.getLogger(__name__)
 

@@ -1,10 +1,13 @@
 """Every use of a name that torch keeps private. A new release of torch may need changes here."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import SymInt, Tensor, nn
 from torch._ops import OpOverload
+from torch.export import ExportedProgram
 from torch.nn.modules.batchnorm import _BatchNorm as TorchBatchNorm
 from torch.utils import _pytree as pytree
 
@@ -48,6 +51,23 @@ def version(tensor: Tensor) -> int:
 def guards_of(module: nn.Module) -> Callable[..., None] | None:
     """In a module from torch.export, what raises AssertionError for shapes it was not made for."""
     return getattr(module._modules.get("_guards_fn"), "forward", None)
+
+
+def recorded_conditions(program: ExportedProgram) -> list[str]:
+    """What a trace of flat inputs assumed of their sizes, in terms of `shapes[input][axis]`."""
+    place = r"L\['\w+'\]\[(\d+)\]\.size\(\)"
+    sources = (re.sub(place, r"shapes[\1]", source) for source in program._guards_code)
+    # The others are about strides, which a graph of ATen operations does not depend on.
+    return [source for source in sources if "L[" not in source]
+
+
+def get_precision(backend: str, operation: str) -> str:
+    """A float32 switch. The public attributes do not reach every level of them."""
+    return torch._C._get_fp32_precision_getter(backend, operation)
+
+
+def set_precision(backend: str, operation: str, value: str) -> None:
+    torch._C._set_fp32_precision_setter(backend, operation, value)
 
 
 def conditions_so_far(size: SymInt) -> list[Any]:

@@ -7,15 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from bnfold.torch_model.arrays import from_numpy
 from bnfold.torch_model.calling import Calling, Flat
 from bnfold.torch_model.internals import pytree
 from bnfold.torch_model.preparing import eval_copy, typical_tensor
 
-# Runs a model on flat inputs, and returns its inner tensors by name.
-Taps = Callable[[Sequence[Tensor]], dict[str, Tensor]]
+
+@dataclass(frozen=True)
+class Trace:
+    """A graph that can be run, with the user's names for its nodes. One name has one meaning."""
+
+    module: fx.GraphModule
+    labels: dict[str, str]
+    outputs: list[str]
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,8 @@ class TorchModel:
     example: list[Tensor]
     # Names mark the dynamic sizes. Without shapes, any size may be tried.
     shapes: Sequence[tuple[int | str, ...]] | None = None
-    # Raises AssertionError for shapes that it was not made for.
-    guards: Callable[..., None] | None = None
-    taps: Taps | None = None
+    # Made on demand, for the check.
+    trace: Callable[[], Trace | None] | None = None
 
     @staticmethod
     def of(module: nn.Module, example: Any) -> TorchModel:

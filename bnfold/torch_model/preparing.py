@@ -1,15 +1,13 @@
 """Private copies of a user's module, so that the module itself is never touched."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bnfold.errors import InputError, first_line
-from bnfold.torch_model.internals import forget_compilation, slots, unwrapped, version
+from bnfold.torch_model.internals import forget_compilation, unwrapped
 
 TORCHSCRIPT_ADVICE = (
     "TorchScript cannot be captured. Pass the Python model (FILE.py:FACTORY with --weights), "
@@ -49,23 +47,6 @@ def eval_copy(module: nn.Module) -> nn.Module:
         for inner in duplicate.modules():
             inner.training = False
     return duplicate
-
-
-@contextmanager
-def repeatable(module: nn.Module) -> Iterator[None]:
-    """A run without gradients that leaves no trace in the buffers, or in the random state."""
-    held = [(inner, dict(slots(inner, "buffers"))) for inner in module.modules()]
-    contents = [(buffer, version(buffer), buffer.clone()) for buffer in module.buffers()]
-    gpus = {t.device for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
-    with torch.no_grad(), torch.random.fork_rng(gpus):
-        try:
-            yield
-        finally:
-            for inner, buffers in held:
-                slots(inner, "buffers").update(buffers)
-            for buffer, seen, content in contents:
-                if version(buffer) != seen:
-                    buffer.copy_(content)
 
 
 def typical_tensor(module: nn.Module) -> Tensor:

@@ -2,7 +2,6 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -142,23 +141,3 @@ def _is_constant(node: fx.Node) -> bool:
         and not op_name(node).startswith(("empty", "_assert"))
     )
     return is_pure and all(operand.meta["is_constant"] for operand in node.all_input_nodes)
-
-
-class Tapped(fx.Interpreter):
-    """Runs a graph, and keeps what some of its nodes held when they were computed."""
-
-    def __init__(self, module: fx.GraphModule, names: dict[str, str]) -> None:
-        super().__init__(module)
-        self._names = names
-        self._taps: dict[str, Tensor] = {}
-
-    def run_node(self, n: fx.Node) -> Any:
-        result = super().run_node(n)
-        if label := self._names.get(n.name):
-            self._taps[label] = (result[0] if isinstance(result, tuple) else result).clone()
-        return result
-
-    def __call__(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-        self._taps = {}
-        self.run(*tensors)
-        return self._taps

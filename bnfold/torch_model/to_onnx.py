@@ -14,9 +14,10 @@ from onnxscript.rewriter import onnx_fusions
 
 from bnfold import protos
 from bnfold.errors import InputError, first_line
-from bnfold.torch_model.capture import Capture, quietly
+from bnfold.torch_model.capture import Capture
 from bnfold.torch_model.context import arguments
 from bnfold.torch_model.names import Names, user_path
+from bnfold.torch_model.process import quietly
 
 log = logging.getLogger(__name__)
 

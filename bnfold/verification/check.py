@@ -1,194 +1,203 @@
-"""Run two models on inputs until the verdict is clear."""
-
-from __future__ import annotations
+"""Gather evidence on two models until the verdict is clear."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from bnfold.report import Check, Comparison, Verdict
-from bnfold.verification.evidence import NOISY, Finding, Tolerance
-from bnfold.verification.generated import INTEGER_SIGNALS, LOUD, SIGNALS, Signal, generate
-from bnfold.verification.runner import CannotRun, Runner, Shapes, Tensors, coarsest, format_shape
-from bnfold.verification.samples import Sample, as_arrays, pictures_for, read_samples
+from bnfold.report import Check, Comparison, Skipped, Verdict
+from bnfold.verification import limits
+from bnfold.verification.end_to_end import CannotLoad, EndToEnd, Excuse, logits_of
+from bnfold.verification.evidence import Doubt, Finding, Tolerance
+from bnfold.verification.feeds import Feeder, Given
+from bnfold.verification.generated import SIGNALS
+from bnfold.verification.outline import Outline
+from bnfold.verification.runner import CannotRun, Runner, Tensors, is_float
 from bnfold.verification.settings import Settings
-from bnfold.verification.sizes import assign_shapes, first_choices, second_choices
-from bnfold.verification.trial import Mismatch, Trials
+from bnfold.verification.survey import Survey
+from bnfold.verification.trial import Findings, Mismatch, Trial
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Folds:
-    """What bnfold knows when the candidate is its own work."""
-
-    # Tensors that mean the same in both models, in running order.
-    boundaries: Sequence[str] = ()
-    # Every difference between the models shows in one of them.
-    are_covered: bool = True
-    # For an export, its model before the fold. Only the outputs link that to the reference.
-    unfolded: Any = None
-    has_chosen_axes: bool = False
-    # Shapes at which the candidate is likeliest to be wrong.
-    risky_shapes: Sequence[Shapes] = ()
-
-
-@dataclass(frozen=True)
-class Plan:
-    """With samples, only they are run. Otherwise inputs are generated, in the shapes if given."""
-
-    samples: Sequence[Sample] = ()
-    shapes: Sequence[Shapes] = ()
-    rtol: float | None = None
-    atol: float | None = None
-    folds: Folds | None = None
-
-    @staticmethod
-    def of(settings: Settings, reference: Runner, folds: Folds | None = None) -> Plan:
-        samples = []
-        if settings.inputs is not None:
-            usual = next((x.shape for x in (reference.example or {}).values()), None)
-            pictures = pictures_for(settings, usual)
-            samples = read_samples(as_arrays(settings.inputs), reference.inputs, pictures)
-        shapes = assign_shapes(reference.inputs, settings.shapes) if settings.shapes else []
-        return Plan(samples, shapes, settings.rtol, settings.atol, folds)
+class Case:
+    reference: Runner
+    candidate: Runner
+    # Two graphs to compare by regions. The second is the candidate's, and the first the
+    # reference's or, for an export, that of the ONNX model before the fold.
+    outlines: tuple[Outline, Outline] | None = None
+    is_own_work: bool = False
+    is_export: bool = False
+    # For a result that came from a trace, its `Assumptions` about sizes.
+    assumptions: Any = None
+    # For any other model, the outputs of the candidate that are open to ties.
+    after_jumps: Sequence[str] = ()
 
 
-def check(reference: Runner, candidate: Runner, plan: Plan) -> Check:
+def check(case: Case, settings: Settings) -> Check:
     # A model's values may overflow. That is for the verdict to say, not for numpy.
     with np.errstate(all="ignore"):
-        return _Checker(reference, candidate, plan).run()
+        return _Checker(case, settings).run()
 
 
 class _Checker:
-    def __init__(self, reference: Runner, candidate: Runner, plan: Plan) -> None:
-        self._reference, self._candidate, self._plan = reference, candidate, plan
+    def __init__(self, case: Case, settings: Settings) -> None:
+        self._case, self._settings, self._reference = case, settings, case.reference
+        self._tolerance = Tolerance(case.reference.precision, settings.rtol, settings.atol)
         self._labels: list[str] = []
-        self._closest: dict[str, Comparison] = {}
-        # Why no input so far says anything about a tensor. None once one does.
-        self._doubts: dict[str, str | None] = {}
-        self._idle: dict[str, frozenset[int]] = {}
         self._notes: list[str] = []
+        self._holds_for: list[str] = []
+        self._survey: Survey | None = None
+        self._closest: dict[str, Comparison] = {}
+        # Why no input so far says anything about an output. None once one does.
+        self._doubts: dict[str, Doubt | None] = {}
+        self._idle: dict[str, frozenset[int]] = {}
+        self._coarse = set(case.after_jumps)
 
     def run(self) -> Check:
-        if difference := _interface_difference(self._reference, self._candidate):
+        case = self._case
+        if difference := _interface_difference(case.reference, case.candidate):
             return self._verdict("different", difference)
         try:
-            self._trials = self._open()
-            for sample in self._plan.samples:
-                self._try_sample(sample)
-            if not self._plan.samples:
-                self._try_generated()
-            for shapes in self._plan.folds.risky_shapes if self._plan.folds else ():
-                with suppress(CannotRun):
-                    self._first_that_runs([shapes], SIGNALS[0])
+            self._survey = case.outlines and Survey(*case.outlines, self._tolerance)
+            self._whole = EndToEnd(case.reference, case.candidate, self._tolerance, self._notes)
+            self._gather(Given.of(self._settings, case.reference))
+        except CannotLoad as error:
+            return self._verdict("different" if case.is_own_work else "undecided", str(error))
         except CannotRun as error:
             return self._verdict("undecided", str(error))
         except MemoryError:
             return self._verdict("undecided", "there is not enough memory to run both models")
         except Mismatch as mismatch:
             self._record(mismatch.findings, is_final=True)
-            advice = "; the model's code may depend on a size: make fewer axes dynamic"
-            is_apt = self._plan.folds and self._plan.folds.has_chosen_axes and self._labels[1:]
-            return self._verdict("different", f"{mismatch}{advice * bool(is_apt)}", mismatch.tensor)
+            return self._verdict("different", str(mismatch), mismatch.tensor)
         if doubt := self._remaining_doubt():
-            advice = "pass inputs that exercise it with --inputs"
-            return self._verdict("undecided", f"{doubt} on every input tried; {advice}")
+            return self._verdict("undecided", doubt)
         return self._verdict("equivalent")
 
-    def _open(self) -> Trials:
-        log.info("Loading the models to compare")
-        plan = self._plan
-
-        def tolerance() -> Tolerance:
-            # Only once a model is open is it known whether a float32 copy stands in for it.
-            copied = {self._candidate.precision} & {"float32"}
-            return Tolerance(coarsest({self._reference.precision} | copied), plan.rtol, plan.atol)
-
-        boundaries = plan.folds.boundaries if plan.folds else None
-        return Trials(self._reference, self._candidate, boundaries, tolerance, self._notes)
-
-    def _try_generated(self) -> None:
-        specs, example = self._reference.inputs, self._reference.example
-        given, *more = self._plan.shapes or [{}]
-        if example is not None and not given:
-            first = {name: x.shape for name, x in example.items()}
-            self._try("example", example)
-        else:
-            first = self._first_that_runs(first_choices(specs, given), SIGNALS[0])
-        for shapes in more:
-            self._first_that_runs(first_choices(specs, shapes), SIGNALS[1])
-        # Given shapes may be all that someone else's candidate was made for.
-        if not more and (not given or self._plan.folds):
-            self._try_second_shape(first)
-        # A live output may still hide a branch that a flag selects, or a clipped range.
-        required = (
-            list(INTEGER_SIGNALS)
-            if any(spec.dtype.kind in "ib" for spec in specs) and not example
-            else []
-        )
-        has_room = self._reference.precision in ("float32", "float64") and self._plan.atol is None
-        if has_room and not self._plan.folds:
-            required.append(LOUD)
-        for signal in SIGNALS:
-            is_new = _label(signal.name, first) not in self._labels
-            is_tried = any(label.startswith(signal.name) for label in self._labels)
-            if (signal in required and not is_tried) or (is_new and not self._is_settled()):
-                with suppress(CannotRun):
-                    self._try(signal.name, generate(specs, first, signal, example))
-
-    def _try_sample(self, sample: Sample) -> None:
+    def _gather(self, given: Given) -> None:
+        case, survey, feeder = self._case, self._survey, Feeder(self._reference, given, self._try)
+        is_loaded = False
         try:
-            self._try(sample.label, sample.feed)
+            self._whole.load_reference()
+            is_loaded = True
+            if survey and not case.is_export:
+                # The user's own limit for another tool's model is one for its outputs.
+                is_overridden = self._tolerance.is_overridden and not case.is_own_work
+                survey.leave_to_outputs(everything=is_overridden)
+            feeder.run_given()
         except CannotRun as error:
-            if not sample.resized:
+            was_told = is_loaded and (given.samples or given.shapes or self._reference.example)
+            if not survey or self._labels or was_told:
                 raise
-            # A picture's own size may be one that the model cannot take.
-            for shapes in first_choices(self._reference.inputs, {}):
+            self._notes.append(f"only the regions that differ were run, since {error}")
+            survey.leave_nothing()
+            survey.run("generated values", feeder.best_guess(), is_whole=False)
+            return
+        if case.assumptions:
+            self._holds_for += case.assumptions.beyond_reach()
+            names = [spec.name for spec in self._reference.inputs]
+            for choices in case.assumptions.sizes_to_run():
                 with suppress(CannotRun):
-                    return self._try(sample.label, sample.resized(*shapes.values()))
-            raise CannotRun(f"{error}; --shape sets the size of pictures") from error
+                    feeder.run_first_of(
+                        [dict(zip(names, c, strict=True)) for c in choices], SIGNALS[0]
+                    )
+        if not given.samples:
+            # Given shapes may be all that someone else's candidate was made for.
+            is_wanted = not given.shapes[1:] and (case.is_own_work or not given.shapes)
+            if is_wanted and not feeder.run_second_shape():
+                self._notes.append("no second shape was found that runs; pass one with --shape")
+            has_room = self._reference.precision in ("float32", "float64")
+            has_room &= self._settings.atol is None
+            feeder.run_other_signals(
+                self._is_settled, is_foreign=not case.is_own_work, has_room=has_room
+            )
 
-    def _try_second_shape(self, first: Shapes) -> None:
-        choices = list(second_choices(self._reference.inputs, first))
-        for signal in (SIGNALS[1], SIGNALS[0]) if choices else ():
-            try:
-                self._first_that_runs(choices, signal)
-                return
-            except CannotRun:
-                continue
-        if choices:
-            self._notes.append("no second shape was found that runs; pass one with --shape")
-
-    def _first_that_runs(self, choices: Iterable[Shapes], signal: Signal) -> Shapes:
-        errors: list[CannotRun] = []
-        for shapes in choices:
-            feed = generate(self._reference.inputs, shapes, signal, self._reference.example)
-            try:
-                if not self._candidate.accepts(feed):
-                    raise CannotRun(f"the candidate was not captured for {_label('', shapes)}")
-                self._try(signal.name, feed)
-                return shapes
-            except CannotRun as error:
-                errors.append(error)
-        advice = "; no usual size runs, so pass --shape or --inputs" if errors[1:] else ""
-        raise CannotRun(f"{errors[0]}{advice}")
-
-    def _try(self, name: str, feed: Tensors) -> None:
-        label = _label(name, {key: x.shape for key, x in feed.items()})
+    def _try(self, label: str, feed: Tensors, is_chosen: bool) -> None:
+        if not is_chosen and not self._case.candidate.accepts(feed):
+            raise CannotRun(f"the candidate was not captured for {label}")
+        if label in self._labels and not is_chosen:
+            return
         log.info("Comparing on %s", label)
-        try:
-            self._record(self._trials.run(label, feed))
-        except Mismatch:
-            self._labels.append(label)
-            raise
+        trial, is_first = self._whole.begin(label, feed), not self._labels
         self._labels.append(label)
+        self._coarse |= {name for name, y in trial.values.items() if not is_float(y.dtype)}
+        try:
+            if is_chosen:
+                self._run_regions(trial)
+            findings = self._whole.compare(
+                trial, self._excuse_on(label, feed), must_prove=bool(self._to_prove(trial.values))
+            )
+            if is_first and not self._case.is_export:
+                self._whole.compare_later_calls(label, feed)
+        except Mismatch as mismatch:
+            if is_chosen or not self._case.assumptions:
+                raise
+            shapes = [x.shape for x in feed.values()]
+            words, is_tolerable = self._case.assumptions.explain(shapes)
+            if not is_tolerable:
+                raise Mismatch(f"{mismatch}; {words}", mismatch.tensor, mismatch.findings) from None
+            self._holds_for.append(words)
+        else:
+            self._record(findings)
 
-    def _record(self, findings: dict[str, Finding], *, is_final: bool = False) -> None:
+    def _run_regions(self, trial: Trial) -> None:
+        try:
+            if self._survey:
+                self._survey.run(trial.label, trial.feed, is_whole=True)
+        except Mismatch as inner:
+            # The verdict is settled. How much of it reaches the outputs is still worth knowing.
+            try:
+                self._record(self._whole.compare(trial, lambda *_: False, must_prove=False))
+            except Mismatch as outer:
+                reason = f"{outer}; it starts where {inner}".removesuffix(f", on {trial.label}")
+                reason = str(inner) if outer.tensor == inner.tensor else reason
+                raise Mismatch(reason, inner.tensor, inner.findings | outer.findings) from None
+            except CannotLoad:
+                pass
+            raise
+
+    def _excuse_on(self, label: str, feed: Tensors) -> Excuse:
+        """Regions settle a difference that a tie explains, or noise that cannot be measured."""
+        survey, ceiling = self._survey, limits.BY_TYPE[self._reference.precision].ceiling
+        has_floats = any(is_float(x.dtype) for x in feed.values())
+
+        @cache
+        def require_regions_to_agree() -> None:
+            assert survey
+            survey.run(label, feed, is_whole=True, exact=True)
+
+        def excuse(name: str, found: Finding) -> bool:
+            if not survey or self._case.is_export or name in survey.open_outputs:
+                return False
+            require_regions_to_agree()
+            is_small = not has_floats and found.comparison.max_rel_error < ceiling
+            if self._tolerance.is_overridden or not (
+                is_small or name in survey.reference.after_jumps
+            ):
+                return False
+            self._notes.append(
+                f"{name} differs end to end, by ties or rounding: every region agrees"
+            )
+            return True
+
+        return excuse
+
+    def _to_prove(self, outputs: Any) -> set[str]:
+        """The outputs that no region vouches for."""
+        names = {name for name in outputs if not name.startswith(logits_of(""))}
+        if self._survey and not self._case.is_export:
+            # A sequence is compared as the tensors in it.
+            open_outputs = self._survey.open_outputs
+            names = {n for n in names if not open_outputs.isdisjoint([n, n.partition("[")[0]])}
+        return names - self._reference.constant_outputs
+
+    def _record(self, findings: Findings, *, is_final: bool = False) -> None:
         for name, finding in findings.items():
             new, old = finding.comparison, self._closest.get(name)
             if (
@@ -197,72 +206,69 @@ class _Checker:
                 or (new.live, new.share_of_limit) > (old.live, old.share_of_limit)
             ):
                 self._closest[name] = new
-            if self._doubts.get(name, "") is not None:
+            if self._doubts.get(name, True):
                 self._doubts[name] = finding.doubt
-            if new.role == "output":
-                self._idle[name] = (
-                    self._idle.get(name, finding.idle_channels) & finding.idle_channels
-                )
+            self._idle[name] = self._idle.get(name, finding.idle_channels) & finding.idle_channels
+
+    def _unproven(self) -> list[str]:
+        wanted = self._to_prove(self._closest)
+        doubtful = (name for name in self._closest if name in wanted and self._doubts[name])
+        return [name for name in doubtful if self._doubts.get(logits_of(name), True)]
+
+    def _skipped(self) -> list[Skipped]:
+        proven = self._to_prove(self._closest).difference(self._unproven())
+        unsettled = self._survey.unsettled() if self._survey else ()
+        return [skipped for writes, skipped in unsettled if not (writes and proven >= {*writes})]
 
     def _is_settled(self) -> bool:
-        exempt = self._reference.constant_outputs
-        open_names = {name for name, doubt in self._doubts.items() if doubt}
-        if not (self._plan.folds and self._plan.folds.are_covered):
-            open_names |= {name for name, channels in self._idle.items() if channels}
-        return open_names <= exempt
+        wanted = self._to_prove(self._closest)
+        has_idle = not self._case.is_export and any(self._idle[name] for name in wanted)
+        has_doubts = any(self._doubts[name] for name in wanted)
+        return not (has_idle or has_doubts or (self._survey and self._survey.has_doubts))
 
     def _remaining_doubt(self) -> str | None:
-        doubts, folds = self._doubts, self._plan.folds
-        outputs = [name for name, found in self._closest.items() if found.role == "output"]
-        if not outputs:
+        advice = "pass inputs that exercise it with --inputs"
+        if skipped := self._skipped():
+            return f"the region that writes {skipped[0].name} differs, and {skipped[0].reason}"
+        if not self._closest and not self._survey:
             return "no output is a tensor"
-        unproven = [
-            name
-            for name in outputs
-            if doubts[name]
-            and name not in self._reference.constant_outputs
-            and doubts.get(self._trials.logits_of(name), "no logits")
-        ]
-        # A class or a count is a coarse view of numbers that the other outputs show in full.
-        if set(outputs) - set(unproven) - self._reference.constant_outputs:
-            coarse = [name for name in unproven if name in self._trials.integer_outputs]
-            self._notes += [f"output {name} {doubts[name]} on every input tried" for name in coarse]
-            unproven = [name for name in unproven if name not in coarse]
-        if not unproven:
-            return None
-        doubt = f"output {unproven[0]} {doubts[unproven[0]]}"
-        if folds and folds.unfolded and any(doubts[name] == NOISY for name in unproven):
-            return doubt
-        # A tensor that was never finite was never compared, so it is not among them.
-        proven = {name for name, found in doubts.items() if found is None}
-        if folds and folds.are_covered and proven.issuperset(folds.boundaries):
-            self._notes.append(f"{doubt}, but every fold was checked where it happened")
-            return None
-        return doubt
+        unproven, doubts = self._unproven(), self._doubts
+        # A class, a count or a choice of boxes is a coarse view of what other outputs show in full.
+        has_proof = bool(self._to_prove(self._closest).difference(unproven))
+        for name in unproven:
+            doubt = f"output {name} {getattr(doubts[name], 'value', '')} on every input tried"
+            is_quiet_export = self._case.is_export and doubts[name] is not Doubt.NOISY
+            if not (is_quiet_export or (has_proof and name in self._coarse)):
+                return f"{doubt}; {advice}"
+            self._notes.append(doubt)
+        return None
 
     def _verdict(self, verdict: Verdict, reason: str | None = None, at: str | None = None) -> Check:
-        notes = dict.fromkeys(self._reference.notes + self._candidate.notes + self._notes)
-        tensors = (replace(c, live=not self._doubts[name]) for name, c in self._closest.items())
-        provider = self._candidate.provider
+        case, survey = self._case, self._survey
+        notes = dict.fromkeys(case.reference.notes + case.candidate.notes + self._notes)
+        inner = [found.comparison for found in survey.findings().values()] if survey else []
+        outputs = [replace(c, live=not self._doubts[n]) for n, c in self._closest.items()]
         return Check(
-            verdict, provider, reason, at, tuple(self._labels), tuple(tensors), tuple(notes)
+            verdict,
+            case.candidate.provider,
+            reason,
+            at,
+            tuple(self._labels),
+            tuple(dict.fromkeys([*inner, *outputs])),
+            tuple(notes),
+            survey.summary(self._skipped()) if survey else None,
+            tuple(dict.fromkeys(self._holds_for)),
         )
-
-
-def _label(name: str, shapes: Shapes) -> str:
-    return f"{name} {' and '.join(map(format_shape, shapes.values()))}".strip()
 
 
 def _interface_difference(reference: Runner, candidate: Runner) -> str | None:
     ours, theirs = ({spec.name: spec for spec in s.inputs} for s in (reference, candidate))
-    if ours.keys() != theirs.keys():
-        return f"the inputs are {', '.join(theirs)} instead of {', '.join(ours)}"
+    ends = [("inputs", list(ours), list(theirs)), ("outputs", reference.outputs, candidate.outputs)]
+    for title, wanted, found in ends:
+        if wanted is not None and found is not None and set(wanted) != set(found):
+            hint = "; --by-position matches them in order" * (len(wanted) == len(found))
+            return f"the {title} are {', '.join(found)} instead of {', '.join(wanted)}{hint}"
     for name, spec in ours.items():
         if spec.dtype != theirs[name].dtype:
             return f"input {name} has type {theirs[name].dtype} instead of {spec.dtype}"
-    if reference.outputs and candidate.outputs and set(reference.outputs) != set(candidate.outputs):
-        return (
-            f"the outputs are {', '.join(candidate.outputs)} "
-            f"instead of {', '.join(reference.outputs)}"
-        )
     return None

@@ -2,34 +2,31 @@
 
     limit = tolerance * size of the channel + NOISE_MULTIPLE * noise of the channel
 
-The noise is how far the reference itself moves when its input moves by a rounding error.
+The noise is how far the tensor moves when the input moves by a rounding error. It is only measured
+for a tensor that is over the first term, or that has to prove the models equal on its own.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum
 from typing import Literal
 
 import numpy as np
 
 from bnfold.report import Comparison
+from bnfold.verification import limits
 from bnfold.verification.runner import Tensor, epsilon, format_shape, is_float
 
-NOISE_MULTIPLE = 10
-# The tolerance for each type, and the limit above which an input proves nothing.
-_BY_TYPE = {
-    "bfloat16": (5e-2, 3e-1),
-    "float16": (1e-2, 1e-1),
-    "float32": (1e-4, 1e-2),
-    "float64": (1e-9, 1e-2),
-}
-# A probability this close to 0 or 1 says nothing about what came before it.
-_SATURATION = 1e-3
-# One integer in this many may differ, as ties in an ArgMax do.
-_TIE_RATE = 10_000
-# Two tensors that differ in under this share of their values may have been rounded to steps.
-_FEW = 0.01
-
-NOISY = "moves too far under rounding alone"
 Role = Literal["output", "logits", "inner"]
+
+
+class Doubt(Enum):
+    """Why an input says nothing about a tensor."""
+
+    NOISY = "moves too far under rounding alone"
+    DEAD = "does not respond to the input"
+    SATURATED = "is saturated"
+    NOT_FINITE = "holds NaN or infinity"
 
 
 @dataclass(frozen=True)
@@ -48,52 +45,82 @@ class Finding:
     comparison: Comparison
     # How the tensors differ, if they do.
     difference: str | None
-    # Why this input says nothing about the tensor, if so.
-    doubt: str | None
-    # The channels that did not respond to it.
+    doubt: Doubt | None
+    # The channels that did not respond to the input.
     idle_channels: frozenset[int] = frozenset()
+    # What differs is a shape, or a tensor of integers.
+    is_discrete: bool = False
 
 
 class Evidence:
     """What the reference does with one tensor: on an input, near it, and under rounding."""
 
-    def __init__(
-        self,
-        name: str,
-        role: Role,
-        label: str,
-        value: Tensor,
-        shaken: Tensor | None,
-        tolerance: Tolerance,
-    ) -> None:
+    def __init__(self, name: str, role: Role, label: str, value: Tensor, tolerance: Tolerance):
         self._name, self._role, self._label, self._tolerance = name, role, label, tolerance
-        self._original = value
+        self._bounds = limits.BY_TYPE[tolerance.precision]
+        self._original, self._value = value, _widened(value)
         self._is_float = is_float(value.dtype)
-        self._value = _widened(value)
-        self._axes = _channel_axes(value.ndim, role)
-        self._response = self._distance(shaken)
-        self._noise = np.zeros_like(self._response)
-        self._flips = 0
-        # A shape that depends on the data is a response too.
-        self._reshapes = shaken is not None and shaken.shape != value.shape
+        self._axes = (1, value.ndim - 1) if value.ndim > 2 else tuple(range(value.ndim))[-1:]
+        self._peaks = self._by_channel(np.abs(self._value))
+        self._peak = float(self._peaks.max())
+        self._span = float(np.ptp(self._value)) if value.size else 0.0
+        self._response: Tensor | None = None
+        self._noise = np.zeros_like(self._peaks)
+        # How far each value has been seen to jump, and whether the tensor's shape has.
+        self._jumps: Tensor | None = None
+        self._shape_responds = self._shape_jumps = False
 
-    def add_noise(self, nudged: Tensor | None) -> None:
-        self._noise = np.maximum(self._noise, self._distance(nudged))
-        if not self._is_float and nudged is not None and nudged.shape == self._original.shape:
-            self._flips = max(self._flips, int((nudged != self._original).sum()))
+    def add_response(self, shaken: Tensor | None) -> None:
+        self._shape_responds = shaken is not None and shaken.shape != self._value.shape
+        self._response = self._by_channel(self._distances(shaken))
 
-    def differs_in_few(self, other: Tensor | None) -> bool:
-        own = self._original
-        if other is None or other.shape != own.shape:
-            return False
-        return bool((other != own).sum() <= max(1, _FEW * own.size) < own.size)
+    def add_noise(self, nudged: Tensor | None, start: Tensor | None = None) -> None:
+        """`start` is where it moved from, if that is not the reference's value."""
+        moved = self._distances(nudged, start)
+        far = moved > self._bounds.output * self._peak
+        are_ties = limits.NOISE_MULTIPLE * moved.max(initial=0) > self._bounds.ceiling * self._peak
+        if not self._is_float or (are_ties and far.mean() <= limits.TIE_SHARE):
+            self.add_jumps(nudged if start is None else None)
+            moved = moved * (~far & self._is_float)
+        self._noise = np.maximum(self._noise, self._by_channel(moved))
+
+    def add_jumps(self, nudged: Tensor | None) -> None:
+        """After Round or TopK, a value near a tie moves by a whole step or not at all."""
+        self._shape_jumps |= nudged is not None and nudged.shape != self._value.shape
+        moved = self._distances(nudged)
+        self._jumps = moved if self._jumps is None else np.maximum(self._jumps, moved)
 
     def judge(self, other: Tensor | None) -> Finding:
         if mismatch := self._structural_mismatch(other):
-            inf = float("inf")
-            return Finding(self._comparison(False, inf, inf, None, inf, 0.0), mismatch, None)
+            inf, is_tie = float("inf"), self._shape_jumps and other is not None
+            comparison = self._comparison(False, inf, None, inf, 0.0)
+            if is_tie:
+                return Finding(comparison, None, Doubt.NOISY)
+            is_reshaped = other is not None and other.shape != self._value.shape
+            return Finding(comparison, mismatch, None, is_discrete=is_reshaped)
         assert other is not None
-        return self._judge_floats(other) if self._is_float else self._judge_integers(other)
+        errors = self._distances(other)
+        largest, doubt = float(errors.max(initial=0)), self._doubt()
+        if self._jumps is not None:
+            # An index at a tie may become any other, and a number jumps about as far as it did.
+            errors = errors * (errors > 2 * self._jumps if self._is_float else self._jumps == 0)
+        if not self._is_float:
+            wrong = (errors > 0) if other.dtype.kind not in "OUS" else other != self._original
+            count, allowed = int(np.sum(wrong)), other.size // limits.TIE_RATE
+            difference = f"differs in {count} of {other.size} values" if count > allowed else None
+            comparison = self._comparison(not doubt, largest, None, count, allowed)
+            return Finding(comparison, difference, doubt, is_discrete=True)
+        errors, allowances = self._by_channel(errors), self._limits()
+        worst, channel = self._worst(np.where(errors > 0, errors / allowances, 0))
+        error, limit = float(errors[worst]), float(allowances[worst])
+        where = "" if channel is None else f" in channel {channel}"
+        difference = f"differs by {error:.1e}{where}, over its limit of {limit:.1e}"
+        channels = other.shape[self._axes[0]] if self._axes and other.size else 0
+        idle: Iterable[int] = (
+            () if self._response is None else np.flatnonzero(self._response[:channels] == 0)
+        )
+        comparison = self._comparison(not doubt, largest, channel, error, limit, other)
+        return Finding(comparison, difference if error > limit else None, doubt, frozenset(idle))
 
     def _structural_mismatch(self, other: Tensor | None) -> str | None:
         own = self._original
@@ -109,91 +136,74 @@ class Evidence:
                 return "has NaN or infinity in other places"
         return None
 
-    def _judge_integers(self, other: Tensor) -> Finding:
-        own = self._original
-        wrong = int((other != own).sum())
-        allowed = NOISE_MULTIPLE * self._flips + own.size // _TIE_RATE
-        doubt = None
-        if allowed > _BY_TYPE["float32"][1] * own.size:
-            doubt = NOISY
-        elif not (self._response.any() or self._reshapes or (own != own.flat[:1]).any()):
-            doubt = "does not respond to the input"
-        error = float(self._distance(other).max())
-        relative = _ratio(error, float(np.abs(self._value).max(initial=0)))
-        comparison = self._comparison(not doubt, error, relative, None, wrong, allowed)
-        return Finding(
-            comparison,
-            f"differs in {wrong} of {own.size} values" if wrong > allowed else None,
-            doubt,
+    def _limits(self) -> Tensor:
+        settings, peaks, noise = self._tolerance, self._peaks, self._noise
+        unit, span = epsilon(settings.precision), self._span
+        sizes, tolerance = (
+            peaks,
+            self._bounds.region if self._role == "inner" else self._bounds.output,
         )
-
-    def _judge_floats(self, other: Tensor) -> Finding:
-        errors, peaks = self._distance(other), self._by_channel(np.abs(self._value))
-        limits = self._limits(peaks)
-        shares = np.where(errors > 0, errors / limits, 0)
-        worst, channel = self._worst(shares)
-        doubt, largest = self._doubt(float(peaks.max())), float(errors.max())
-        error, limit = float(errors[worst]), float(limits[worst])
-        comparison = self._comparison(
-            not doubt, largest, _ratio(largest, float(peaks.max())), channel, error, limit, other
-        )
-        difference = None
-        if error > limit:
-            where = "" if channel is None else f" in channel {channel}"
-            difference = f"differs by {error:.1e}{where}, over its limit of {limit:.1e}"
-        channels = self._value.shape[self._axes[0]] if self._axes and self._value.size else 0
-        idle = np.flatnonzero(self._response[:channels] == 0).tolist()
-        return Finding(comparison, difference, doubt, frozenset(idle))
-
-    def _limits(self, peaks: Tensor) -> Tensor:
-        settings, noise = self._tolerance, self._noise
-        typical = _typical(peaks)
-        # A channel is judged by its own size, so that a large one cannot hide it. But it may be
-        # small by chance, as a logit near zero is; then it moves far when the input does.
-        sizes = np.maximum(peaks, np.minimum(typical, 10 * self._response))
-        # Where its own noise cannot be measured, the typical channel stands in for it.
-        is_measured = (noise > 0) & (self._role != "inner") & (epsilon(settings.precision) < 1e-4)
-        sizes = np.where(is_measured, sizes, np.maximum(peaks, typical))
-        if settings.is_overridden:
-            return (settings.atol or 0) + (settings.rtol or 0) * sizes
-        noise = np.where(is_measured, noise, np.maximum(noise, _typical(noise)))
-        # An offset that all values share does not make room for errors.
-        span = max(float(np.ptp(self._value)) if self._value.size else 0, self._response.max())
-        sizes = np.clip(span, sizes / 10, sizes) if span and self._role != "inner" else sizes
+        if self._response is not None:
+            # A channel is judged by its own size, so that a large one cannot hide it. But it may be
+            # small by chance, as a logit near zero is; then it moves far when the input does.
+            typical, span = _typical(peaks), max(span, self._response.max())
+            moving = np.minimum(typical, limits.RESPONSE_MULTIPLE * self._response)
+            # Where its own noise cannot be measured, the typical channel stands in for it.
+            is_measured = (noise > 0) & (settings.precision in ("float32", "float64"))
+            sizes = np.maximum(peaks, np.where(is_measured, moving, typical))
+            noise = np.where(is_measured, noise, np.maximum(noise, _typical(noise)))
+            tolerance = tolerance if noise.any() else self._bounds.output
+        given = (settings.atol or 0) + (settings.rtol or 0) * sizes
+        if settings.is_overridden and self._role != "inner":
+            return given
+        if span and self._role != "inner":
+            sizes = np.clip(span, limits.OFFSET_SHARE * sizes, sizes)
         # Runtimes compute Sigmoid and Tanh to a rounding error of 1, however small the result.
-        rounding = 4 * epsilon(settings.precision) * np.maximum(peaks, self._is_squashed())
-        return (
-            np.maximum(_BY_TYPE[settings.precision][0] * sizes, rounding) + NOISE_MULTIPLE * noise
+        rounding = limits.ROUNDING_UNITS * unit * np.maximum(peaks, self._squashed_channels())
+        return np.maximum(
+            np.maximum(tolerance * sizes, rounding) + limits.NOISE_MULTIPLE * noise, given
         )
 
-    def _is_squashed(self) -> bool:
-        """Its values look like those of a Sigmoid, a Softmax or a Tanh."""
-        if self._role != "output" or not self._value.size:
-            return False
-        low, high = self._value.min(), self._value.max()
-        return bool(high <= 1 + 1e-6 and (low >= 0 or -1 - 1e-6 <= low < _SATURATION - 1))
+    def _squashed_channels(self) -> Tensor:
+        """Those of an output whose values look like a Sigmoid's, a Softmax's or a Tanh's."""
+        if self._role != "output":
+            return np.zeros(self._peaks.shape, bool)
+        is_positive = self._by_channel(np.maximum(-self._value, 0)) == 0
+        is_tanh = self._value.min(initial=0) < limits.SATURATION - 1 and self._peak <= 1 + 1e-6
+        return (self._peaks <= 1 + 1e-6) & (is_positive | is_tanh)
 
-    def _doubt(self, peak: float) -> str | None:
-        tolerance, ceiling = _BY_TYPE[self._tolerance.precision]
-        if not peak and not np.isfinite(self._original).all():
-            return "holds NaN or infinity"
-        noise = NOISE_MULTIPLE * float(self._noise.max())
-        if noise > ceiling * peak and not self._tolerance.is_overridden:
-            return NOISY
-        if self._is_squashed() and peak:
-            size = np.abs(self._value)
-            between = (size > _SATURATION * max(peak, 0.1)) & (size < 1 - _SATURATION)
-            if not between.any():
-                return "is saturated"
-        floor = min(tolerance, 1e-3) * min(peak, float(np.ptp(self._value))) if peak else 0
-        if not peak or not (self._reshapes or self._response.max() > floor + self._noise.max()):
-            return "does not respond to the input"
-        return None
+    def _doubt(self) -> Doubt | None:
+        own, peak, noise = self._original, self._peak, float(self._noise.max())
+        if self._is_float and not peak and not np.isfinite(own).all():
+            return Doubt.NOT_FINITE
+        is_noisy = (
+            limits.NOISE_MULTIPLE * noise > self._bounds.ceiling * peak
+            and not self._tolerance.is_overridden
+        )
+        step = self._bounds.ceiling * peak * self._is_float
+        jumps = 0 if self._jumps is None else np.sum(self._jumps > step)
+        if is_noisy or jumps > limits.TIE_SHARE * own.size:
+            return Doubt.NOISY
+        if self._is_float and 0 < peak <= 1 + 1e-6 and self._looks_squashed():
+            size, edge = np.abs(self._value), limits.SATURATION
+            if not ((size > edge * max(peak, 0.1)) & (size < 1 - edge)).any():
+                return Doubt.SATURATED
+        if self._response is None or not self._is_float:
+            responds = self._response is not None and bool(self._response.any())
+            responds |= bool(own.size and (own != own.flat[0]).any())
+        else:
+            floor = min(self._bounds.output, limits.SATURATION) * min(peak, self._span)
+            responds = bool(peak and self._response.max() > floor + noise)
+        return None if responds or self._shape_responds else Doubt.DEAD
 
-    def _distance(self, other: Tensor | None) -> Tensor:
-        if other is None or other.shape != self._value.shape:
-            return self._by_channel(np.zeros_like(self._value))
-        return self._by_channel(np.abs(_widened(other) - self._value))
+    def _looks_squashed(self) -> bool:
+        return not 0 > self._value.min() >= limits.SATURATION - 1 and self._role != "logits"
+
+    def _distances(self, other: Tensor | None, start: Tensor | None = None) -> Tensor:
+        origin = self._value if start is None else _widened(start)
+        if other is None or not other.shape == origin.shape == self._value.shape:
+            return np.zeros_like(self._value)
+        return np.asarray(np.abs(_widened(other) - origin))
 
     def _by_channel(self, values: Tensor) -> Tensor:
         """The largest value of each channel, for each axis that may hold the channels."""
@@ -218,7 +228,6 @@ class Evidence:
         self,
         live: bool,
         largest: float,
-        relative: float,
         channel: int | None,
         error: float,
         limit: float,
@@ -231,6 +240,7 @@ class Evidence:
             cosine = float(np.vdot(a, b) / norms) if norms else None
             if a.ndim == 2 and a.shape[1] > 1:
                 top1 = float((a.argmax(axis=1) == b.argmax(axis=1)).mean())
+        relative = largest / self._peak if self._peak else float("inf") if largest else 0.0
         identity = self._name, self._role, self._label
         return Comparison(*identity, live, largest, relative, channel, error, limit, cosine, top1)
 
@@ -243,16 +253,6 @@ def _widened(values: Tensor) -> Tensor:
     return wide if np.isfinite(wide).all() else np.nan_to_num(wide, nan=0, posinf=0, neginf=0)
 
 
-def _channel_axes(rank: int, role: Role) -> tuple[int, ...]:
-    if rank < 3:
-        return (rank - 1,) if rank else ()
-    return (1,) if role == "inner" and rank > 3 else (1, rank - 1)
-
-
 def _typical(values: Tensor) -> float:
     used = np.sort(values[values > 0])
     return float(used[(used.size - 1) // 2]) if used.size else 0.0
-
-
-def _ratio(error: float, size: float) -> float:
-    return error / size if size else float("inf") if error else 0.0

@@ -149,17 +149,32 @@ def _integers(limit: int, shape: tuple[int, ...], signal: Signal, rng: Generator
     return np.full(shape, (SIGNALS.index(signal) ^ 1) % limit)
 
 
-def nudged(feed: Tensors, step: float, round_: int) -> Tensors:
+def nudged(feed: Tensors, step: float, seed: int, *, together: bool = False) -> Tensors:
     """Move each float by about `step` of itself: in random directions, or all the same way."""
-    rng = np.random.default_rng(round_)
+    rng = np.random.default_rng(seed)
 
     def nudge(x: Tensor) -> Tensor:
-        signs = (
-            (-1) ** (round_ // 2) if round_ % 2 else rng.integers(0, 2, x.shape, np.int8) * 2 - 1
-        )
+        signs = 1 if together else rng.integers(0, 2, x.shape, np.int8) * 2 - 1
         return np.asarray(x.astype(np.float64) * (1 + step * signs)).astype(x.dtype)
 
     return {name: nudge(x) if is_float(x.dtype) else x for name, x in feed.items()}
+
+
+def perturbed(x: Tensor, rng: Generator) -> Tensor:
+    """Values like these in which no channel is dead. They stay in the range that these span,
+    since a tool may rightly rely on what a ReLU or a Softmax cannot return."""
+    if not is_float(x.dtype) or not x.size:
+        return x
+    values: Tensor = np.asarray(x, np.float64 if x.dtype == np.float64 else np.float32)
+    if not np.isfinite(values).all():
+        values = np.nan_to_num(values, nan=0, posinf=0, neginf=0)
+    low, high = values.min(), values.max()
+    others = tuple(axis for axis in range(x.ndim) if axis != 1)
+    sizes = np.sqrt(np.square(values).mean(others, keepdims=True))
+    sizes = np.where(sizes > 0, sizes, np.median(sizes[sizes > 0]) if sizes.any() else 1)
+    values = values + sizes * (2 * rng.random(x.shape, np.float32) - 1)
+    values = np.abs(values) if low >= 0 else values
+    return np.asarray(np.clip(values, low, high) if low < high else values, x.dtype)
 
 
 def shaken(feed: Tensors) -> Tensors:

@@ -1,15 +1,17 @@
 """An ONNX model, run by onnxruntime."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from bnfold import protos
+from bnfold.errors import first_line
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.verification.float32 import float32_copy, float_types
-from bnfold.verification.providers import Tuning, failure, open_session
+from bnfold.verification.providers import Tuning, open_session
 from bnfold.verification.runner import (
     CannotRun,
     InputSpec,
@@ -19,17 +21,22 @@ from bnfold.verification.runner import (
     Tensor,
     Tensors,
     coarsest,
+    failure,
 )
 
+# A model with more bytes than this is opened for each run, so that two are never in memory at once.
+_LARGE_BYTES = 2**29
 _SATURATING = ("Sigmoid", "Tanh", "Softmax")
 _KEEP_ORDER = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast")
 
 
 class OnnxRunner(Runner):
-    def __init__(self, model: OnnxModel, provider: str):
+    def __init__(self, model: OnnxModel, provider: str, *, is_part: bool = False) -> None:
         proto, graph = model.proto, model.proto.graph
         stored = {tensor.name for tensor in graph.initializer}
+        self.model, self._is_part = model, is_part
         self._content, self._folder = model.serialized(), model.folder
+        self._is_large = sum(map(protos.byte_count, protos.tensors(proto))) > _LARGE_BYTES
         self._output_types = {
             v.name: _dtype(v) for v in graph.output if v.type.tensor_type.elem_type
         }
@@ -42,26 +49,29 @@ class OnnxRunner(Runner):
             outputs=[value.name for value in graph.output],
             logits=dict(_logits(proto)),
         )
-        self.parents = {spec.name: [] for spec in self.inputs}
+        variables = {spec.name for spec in self.inputs}
         for node in graph.node:
-            operands = [name for name in protos.reads(node) if name in self.parents]
-            if operands and node.op_type not in ("Shape", "Size"):
-                self.parents |= {name: operands for name in node.output if name}
-        self.constant_outputs = {value.name for value in graph.output} - self.parents.keys()
+            if node.op_type not in ("Shape", "Size") and variables.intersection(protos.reads(node)):
+                variables.update(node.output)
+        self.constant_outputs = {value.name for value in graph.output} - variables
 
     def open(self, inner: Sequence[str] = ()) -> Run:
-        return self._open(inner, Tuning())
+        return self._open(inner, Tuning(is_part=self._is_part))
 
     def open_deployed(self) -> Run:
         return self._open((), Tuning(optimized=True))
 
     def open_for_timing(self, threads: int) -> Run:
-        return self._open((), Tuning(optimized=True, tf32=True, threads=threads))
+        return self._open((), Tuning(optimized=True, tf32=True, threads=threads, frugal=False))
 
     def _open(self, inner: Sequence[str], tuning: Tuning) -> Run:
-        extra = [
-            ValueInfoProto(name=n) for n in dict.fromkeys(inner) if n not in (self.outputs or ())
-        ]
+        session = self._session(inner, tuning)
+        if self._is_large and tuning.frugal:
+            return lambda feed: self._run(self._session(inner, tuning), feed)
+        return partial(self._run, session)
+
+    def _session(self, inner: Sequence[str], tuning: Tuning) -> Any:
+        extra = [ValueInfoProto(name=n) for n in inner if n not in (self.outputs or ())]
         # Protobuf merges messages that are laid end to end, which spares a copy of the model.
         more = ModelProto(graph=GraphProto(output=extra)).SerializeToString() if extra else b""
         if "bfloat16" in self._float_types:
@@ -77,7 +87,7 @@ class OnnxRunner(Runner):
                     raise
         if on_cpu:
             self.notes.append(f"{self.provider} left {on_cpu} of the nodes to the CPU")
-        return lambda feed: self._run(session, feed)
+        return session
 
     def _use_float32_copy(self) -> bool:
         others = sorted(self._float_types - {"float32"})
@@ -98,7 +108,7 @@ class OnnxRunner(Runner):
         try:
             values = session.run(None, feed)
         except Exception as error:
-            raise failure(error) from error
+            raise failure(error, first_line(error)) from error
         results: Tensors = {}
         for output, value in zip(session.get_outputs(), values, strict=True):
             results |= _flattened(output.name, value)

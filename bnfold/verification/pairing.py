@@ -7,34 +7,56 @@ from typing import Any
 
 from bnfold.errors import UndecidedError
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.onnx_model.renaming import ends, rename_ends
 from bnfold.onnx_model.saving import on_disk
 from bnfold.report import Check
-from bnfold.verification.check import Folds, Plan, check
+from bnfold.verification.check import Case, check
+from bnfold.verification.feeds import Given
 from bnfold.verification.generated import SIGNALS, generate
+from bnfold.verification.onnx_outline import OnnxOutline
 from bnfold.verification.onnx_runner import OnnxRunner
+from bnfold.verification.outline import Outline
 from bnfold.verification.providers import resolve_provider
 from bnfold.verification.runner import CannotRun, Run, Runner, Tensors
 from bnfold.verification.settings import Settings
 from bnfold.verification.sizes import first_choices
 
 
-def check_models(models: Sequence[Any], settings: Settings, folds: Folds | None = None) -> Check:
-    """Compare the second model with the first. `folds` is for bnfold's own work."""
-    unfolded = [folds.unfolded] if folds and folds.unfolded else []
-    with runners_for([*models, *unfolded], settings, bool(unfolded)) as (runners, settings):
-        reference, candidate, *stand_in = runners
-        reference.stand_in = next(iter(stand_in), None)
-        if folds and isinstance(candidate, OnnxRunner):
-            # A tensor from an inlined function has no name in the original.
-            original = reference.stand_in or reference
-            known = [
-                n for n in folds.boundaries if n in original.parents and n in candidate.parents
-            ]
-            is_all = bool(known) if stand_in else known == folds.boundaries
-            folds = replace(folds, boundaries=known, are_covered=folds.are_covered and is_all)
-        elif folds and settings.provider.lower().startswith("cuda"):
-            folds = Folds([], False)
-        return check(reference, candidate, Plan.of(settings, reference, folds))
+def check_models(
+    reference: Any,
+    candidate: Any,
+    settings: Settings,
+    *,
+    is_own_work: bool = False,
+    unfolded: OnnxModel | None = None,
+    assumptions: Any = None,
+) -> Check:
+    """For an export, `unfolded` is its ONNX model before the fold."""
+    if (
+        settings.by_position
+        and isinstance(reference, OnnxModel)
+        and isinstance(candidate, OnnxModel)
+    ):
+        rename_ends(candidate.proto.graph, *ends(reference.proto.graph))
+        candidate.content = None
+    models = [reference, candidate, *([unfolded] if unfolded else [])]
+    with runners_for(models, settings, is_export=bool(unfolded)) as (runners, settings):
+        a, b = (_outline(runners[at]) for at in (2 if unfolded else 0, 1))
+        onnx = (found for found in (b, a) if isinstance(found, OnnxOutline))
+        case = Case(
+            runners[0],
+            runners[1],
+            (a, b) if a and b and type(a) is type(b) else None,
+            is_own_work,
+            bool(unfolded),
+            assumptions,
+            list(getattr(next(onnx, None), "after_jumps", ())),
+        )
+        return check(case, settings)
+
+
+def _outline(runner: Any) -> Outline | None:
+    return OnnxOutline.of(runner) if isinstance(runner, OnnxRunner) else runner.outline()
 
 
 @contextmanager
@@ -56,7 +78,9 @@ def runners_for(
             model = _with_example(model, list(modules.values()), partner, settings)
             runner = TorchRunner(model, None if partner else device_for(settings.provider))
             if runners:
-                runner.take_names_from(partner or runners[min(modules)], by_position=is_export)
+                runner.take_names_from(
+                    partner or runners[min(modules)], by_position=is_export or settings.by_position
+                )
             runners[index] = runner
             shape = runner.renamed(settings.shapes) if is_export else settings.shape
             flattened = replace(settings, inputs=runner.feed_from(settings.inputs), shape=shape)
@@ -84,10 +108,10 @@ def _with_example(
 
 
 def running_feed(runner: Runner, run: Run, settings: Settings) -> Tensors:
-    plan, errors = Plan.of(settings, runner), []
-    if plan.samples or (runner.example and not plan.shapes):
-        return plan.samples[0].feed if plan.samples else runner.example or {}
-    for shapes in first_choices(runner.inputs, plan.shapes[0] if plan.shapes else {}):
+    given, errors = Given.of(settings, runner), []
+    if given.samples or (runner.example and not given.shapes):
+        return given.samples[0].feed if given.samples else runner.example or {}
+    for shapes in first_choices(runner.inputs, given.shapes[0] if given.shapes else {}):
         feed = generate(runner.inputs, shapes, SIGNALS[0], runner.example)
         try:
             run(feed)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections import Counter
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import onnxruntime as ort
 
 from bnfold.errors import InputError, first_line
-from bnfold.verification.runner import CannotRun
+from bnfold.verification.runner import failure
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -21,6 +22,7 @@ _SWAP = (
     "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 )
 _NVIDIA = ("cuda", "tensorrt")
+_STDOUT = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Tuning:
     # It keeps ten bits of a float32, which would drown any comparison.
     tf32: bool = False
     threads: int = 0
+    # Memory is given back after each run, which costs a deployment time.
+    frugal: bool = True
+    # Of a whole model, the provider must take some nodes.
+    is_part: bool = False
 
 
 def resolve_provider(name: str) -> str:
@@ -52,6 +58,9 @@ def open_session(
         levels.ORT_ENABLE_ALL if tuning.optimized else levels.ORT_DISABLE_ALL
     )
     options.log_severity_level = 4
+    if tuning.frugal and provider == CPU:
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
     options.intra_op_num_threads = tuning.threads
     # Sessions run in turns: an idle one must not spin on the cores that the next one needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -66,25 +75,19 @@ def open_session(
     try:
         session = ort.InferenceSession(model, options, [(provider, settings)], enable_fallback=0)
     except Exception as error:
-        raise failure(error) from error
+        raise failure(error, first_line(error)) from error
     if session.get_providers()[0] != provider:
         raise InputError(
             f"onnxruntime could not start {provider} and would run on the CPU instead; "
             "check its driver and libraries" + (f". {_SWAP}" if provider == CUDA else "")
         )
-    return session, 0 if provider == CPU else _nodes_on_cpu(session, provider)
-
-
-def failure(error: Exception) -> CannotRun | MemoryError:
-    """Running out of memory says nothing about a model, so it must not count as a difference."""
-    is_memory = any(sign in str(error) for sign in ("bad_alloc", "Failed to allocate"))
-    return MemoryError() if is_memory else CannotRun(first_line(error))
+    return session, 0 if provider == CPU or tuning.is_part else _nodes_on_cpu(session, provider)
 
 
 @cache
 def _load_nvidia_libraries() -> None:
     """Those that pip installs are on no search path. Complaints must not mix with our JSON."""
-    with redirect_stdout(sys.stderr):
+    with _STDOUT, redirect_stdout(sys.stderr):
         ort.preload_dlls()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,16 +61,20 @@ class Runner:
     outputs: list[str] | None = None
     logits: dict[str, Logits] = field(default_factory=dict)
     constant_outputs: set[str] = field(default_factory=set)
-    # What each tensor that depends on the inputs is computed from, in running order.
-    parents: dict[str, list[str]] = field(default_factory=dict)
     example: Tensors | None = None
     notes: list[str] = field(default_factory=list)
-    # An ONNX export of it, which stands in for its inner tensors.
-    stand_in: Runner | None = None
 
     def open(self, inner: Sequence[str] = ()) -> Run:
         """Run it as written, and return these inner tensors beside its outputs."""
         raise NotImplementedError
+
+    def state(self) -> list[str]:
+        """The attributes and buffers through which one call changes the next."""
+        return []
+
+    def open_later(self) -> Run:
+        """Run it as on a call that follows others."""
+        return self.open()
 
     def open_deployed(self) -> Run | None:
         """Run it with the runtime's optimizer, if there is one."""
@@ -94,6 +99,21 @@ def epsilon(precision: str) -> float:
 
 def coarsest(names: set[str]) -> str:
     return next((name for name in FLOAT_TYPES if name in names), "float32")
+
+
+def common_precision(reference: Runner, candidate: Runner) -> str:
+    """The reference's type decides, unless a float32 copy stands in for a finer candidate."""
+    return coarsest({reference.precision} | ({candidate.precision} & {"float32"}))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """That says nothing about a model, so it must not count as a difference."""
+    signs = "bad_alloc|failed to allocate|can't allocate|out ?of ?memory|alloc_failed|memoryalloc"
+    return isinstance(error, MemoryError) or bool(re.search(signs, repr(error), re.IGNORECASE))
+
+
+def failure(error: Exception, cause: str) -> Exception:
+    return MemoryError() if is_out_of_memory(error) else CannotRun(cause)
 
 
 def format_shape(shape: Sequence[int | str]) -> str:

@@ -21,6 +21,7 @@ class Settings:
     atol: float | None = None
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
+    by_position: bool = False
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):

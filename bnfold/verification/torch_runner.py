@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,21 @@ import torch
 from torch import Tensor
 
 from bnfold.errors import InputError
-from bnfold.torch_model.arrays import from_numpy, to_numpy
+from bnfold.torch_model.arrays import like, to_numpy
 from bnfold.torch_model.calling import Calling, Flat, output_names
 from bnfold.torch_model.capture import explain
 from bnfold.torch_model.finding import Found
 from bnfold.torch_model.folded_module import FoldedModule
 from bnfold.torch_model.internals import guards_of, pytree
 from bnfold.torch_model.model import TorchModel
-from bnfold.torch_model.preparing import eval_copy, repeatable, typical_tensor
+from bnfold.torch_model.preparing import eval_copy, typical_tensor
+from bnfold.torch_model.state import carried_state, repeatable, warm_up
 from bnfold.torch_model.tf32 import full_precision
-from bnfold.verification.runner import CannotRun, InputSpec, Run, Runner, Tensors, coarsest
+from bnfold.verification.outline import Outline
+from bnfold.verification.runner import CannotRun, InputSpec, Run, Runner, Tensors, coarsest, failure
 from bnfold.verification.samples import as_arrays, first_arrays, pictures_for
 from bnfold.verification.settings import Settings
+from bnfold.verification.torch_outline import TorchOutline, real_copy
 
 
 def has_example(found: Found, settings: Settings) -> bool:
@@ -66,12 +70,7 @@ class TorchRunner(Runner):
         if device:
             flat = Flat(eval_copy(flat.model).to(device), flat.calling)
             example = [tensor.to(device) for tensor in example]
-        self._flat, self._tensors, self._taps, self._guards = (
-            flat,
-            example,
-            model.taps,
-            model.guards,
-        )
+        self._flat, self._tensors, self._trace, self._device = flat, example, model.trace, device
         self._output_names: list[str] | None = None
         self._by_position = False
         arrays = [to_numpy(tensor) for tensor in example]
@@ -123,43 +122,50 @@ class TorchRunner(Runner):
         is_flat = isinstance(inputs, Mapping) and inputs.keys() == {s.name for s in self.inputs}
         return inputs if is_flat else tuple(arrays)
 
+    def outline(self) -> Outline | None:
+        if not (trace := self._trace and self._trace()):
+            return None
+        return TorchOutline(trace, [spec.name for spec in self.inputs], trace.outputs, self._device)
+
     def accepts(self, feed: Tensors) -> bool:
         model, tensors = self._flat.model, self._as_tensors(feed)
+        if isinstance(model, FoldedModule):
+            return model.takes(tensors)
         try:
-            if self._guards:
-                self._guards(*tensors)
-            elif isinstance(model, FoldedModule):
-                model.require_captured(tensors)
-            elif guards := guards_of(model):
+            if guards := guards_of(model):
                 guards(*pytree.tree_leaves(self._flat.calling.unflatten(tensors)))
-        except (InputError, AssertionError):
+        except AssertionError:
             return False
         return True
 
+    def state(self) -> list[str]:
+        with full_precision():
+            return carried_state(self._flat, self._tensors)
+
     def open(self, inner: Sequence[str] = ()) -> Run:
-        stand_in = self.stand_in.open(inner) if self.stand_in and inner else None
+        return partial(self._run, is_later=False)
 
-        def run(feed: Tensors) -> Tensors:
-            try:
-                with full_precision(), repeatable(self._flat):
-                    nest, results = self._flat.run(self._as_tensors(feed))
-                    outputs = [_real_copy(torch.as_tensor(y)) for y in results]
-                with full_precision(), repeatable(self._flat):
-                    tapped = self._taps(self._as_tensors(feed)) if self._taps and inner else {}
-            except Exception as error:
-                raise CannotRun(explain(error)) from error
-            names, wanted = output_names(nest), self._output_names or []
-            if len(wanted) == len(names) and (self._by_position or set(wanted) != set(names)):
-                names = wanted
-            tensors = tapped | dict(zip(names, outputs, strict=True))
-            arrays = {name: to_numpy(tensor) for name, tensor in tensors.items()}
-            # ONNX has no place for plain values, so only two modules are compared on them.
-            for position, value in () if wanted else nest.plain.items():
-                self.constant_outputs.add(name := f"plain value {position}")
-                arrays[name] = _plain_array(value)
-            return (stand_in(feed) if stand_in else {}) | arrays
+    def open_later(self) -> Run:
+        return partial(self._run, is_later=True)
 
-        return run
+    def _run(self, feed: Tensors, is_later: bool) -> Tensors:
+        try:
+            with full_precision(), repeatable(self._flat.model):
+                if is_later:
+                    warm_up(self._flat, self._as_tensors(feed))
+                nest, results = self._flat.run(self._as_tensors(feed))
+                outputs = [to_numpy(real_copy(y)) for y in results]
+        except Exception as error:
+            raise failure(error, explain(error)) from error
+        names, wanted = output_names(nest), self._output_names or []
+        if len(wanted) == len(names) and (self._by_position or set(wanted) != set(names)):
+            names = wanted
+        arrays = dict(zip(names, outputs, strict=True))
+        # ONNX has no place for plain values, so only two modules are compared on them.
+        for position, value in () if wanted else nest.plain.items():
+            self.constant_outputs.add(name := f"plain value {position}")
+            arrays[name] = _plain_array(value)
+        return arrays
 
     def open_for_timing(self, threads: int) -> Run:
         torch.set_num_threads(threads or torch.get_num_threads())
@@ -177,12 +183,7 @@ class TorchRunner(Runner):
 
     def _as_tensors(self, feed: Tensors) -> list[Tensor]:
         pairs = zip(self.inputs, self._tensors, strict=True)
-        return [from_numpy(feed[spec.name]).to(example.device) for spec, example in pairs]
-
-
-def _real_copy(tensor: Tensor) -> Tensor:
-    """An output may be a buffer, which is about to be restored."""
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).clone()
+        return [like(feed[spec.name], example) for spec, example in pairs]
 
 
 def _plain_array(value: Any) -> Any:

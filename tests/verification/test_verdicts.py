@@ -62,11 +62,24 @@ def test_a_mismatch_names_where_it_starts_and_the_channel():
     assert "in channel 2" in check.reason.partition("starts where")[2]
 
 
-def test_dead_outputs_prove_nothing_but_their_logits_do():
-    check = bnfold.verify(deep(last=dead), deep("dropped shift", dead))
+def renamed(model):
+    """The same model with no inner name in common, so that only a run end to end can compare."""
+    ends = {value.name for value in (*model.graph.input, *model.graph.output)}
+    stored = {tensor.name for tensor in model.graph.initializer}
+    model.graph.ClearField("value_info")
+    for names in (names for node in model.graph.node for names in (node.input, node.output)):
+        names[:] = [name if name in ends | stored else f"{name}'" for name in names]
+    return model
+
+
+def test_dead_outputs_prove_nothing_but_regions_and_logits_do():
+    wrong = deep("dropped shift", dead)
+    assert bnfold.verify(deep(last=dead), wrong).verdict == "different"
+    check = bnfold.verify(deep(last=dead), renamed(wrong))
     assert (check.verdict, bool(check)) == ("undecided", False)
     assert "does not respond" in check.reason
-    assert bnfold.verify(deep(last=buried), deep(last=buried))
+    folded = bnfold.fold(deep(last=buried)).model
+    assert bnfold.verify(deep(last=buried), renamed(folded))
 
 
 def test_a_saturated_softmax_proves_nothing():
@@ -74,32 +87,30 @@ def test_a_saturated_softmax_proves_nothing():
         scores = n.Add(n.ReduceMean(y, axes=[2, 3], keepdims=0), np.array([40.0, 0, 0, 0]))
         return n.Abs(n.Softmax(scores))
 
-    assert "saturated" in bnfold.verify(deep(last=saturated), deep("one channel", saturated)).reason
+    wrong = renamed(deep("one channel", saturated))
+    assert "saturated" in bnfold.verify(deep(last=saturated), wrong).reason
 
 
 def test_other_value_ranges_are_tried_until_the_model_is_live():
     model = build(lambda n: n.Relu(n.Sub(n.image(), np.array(150.0))))
-    check = bnfold.verify(model, model)
+    other = renamed(build(lambda n: n.Relu(n.Add(n.image(), np.array(-150.0)))))
+    other.graph.node[-1].output[0] = other.graph.output[0].name = model.graph.output[0].name
+    check = bnfold.verify(model, other)
     assert check
     assert "shapes in [0, 255] 1x4x8x8" in check.inputs
     assert len(bnfold.fold(block()).report.check.inputs) == 2
-    assert bnfold.verify(model, model, np.ones((1, 4, 8, 8))).verdict == "undecided"
+    assert bnfold.verify(model, other, np.ones((1, 4, 8, 8))).verdict == "undecided"
 
 
-def test_own_folds_are_checked_where_they_happened(monkeypatch):
+@pytest.mark.parametrize("inputs", [None, np.full((1, 4, 8, 8), np.nan), np.zeros((1, 4, 8, 8))])
+def test_own_folds_are_checked_where_they_happened(monkeypatch, inputs):
     model = deep(last=dead)
-    assert "checked where it happened" in bnfold.fold(model).report.check.notes[0]
+    regions = bnfold.fold(model, inputs).report.check.regions
+    assert regions.run == regions.changed > 0
     monkeypatch.setattr(Linear, "folded_bias", lambda self: np.zeros(4, np.float32))
     with pytest.raises(bnfold.NotEquivalentError) as error:
-        bnfold.fold(model)
+        bnfold.fold(model, inputs)
     assert error.value.report.check.first_divergence == model.graph.node[1].output[0]
-
-
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_an_input_that_is_not_finite_proves_no_fold(value):
-    model = build(lambda n: n.Sigmoid(n.bn(n.conv(n.image()))))
-    with pytest.raises(bnfold.UndecidedError, match="holds NaN or infinity"):
-        bnfold.fold(model, np.full((1, 4, 8, 8), value))
 
 
 def test_a_fold_that_does_not_load_is_only_blamed_if_the_original_runs(monkeypatch):
@@ -168,7 +179,7 @@ def chaotic(steps):
     """Each step doubles every error."""
 
     def make(n):
-        y = n.bn(n.conv(n.image()))
+        y = n.Tanh(n.bn(n.conv(n.image())))
         for _ in range(steps):
             y = n.Abs(n.Sub(n.Add(y := n.Clip(y, np.array(-2.0), np.array(2.0)), y), np.array(2.0)))
         return n.Sin(y)
@@ -178,7 +189,7 @@ def chaotic(steps):
 
 def test_the_limit_follows_the_models_own_noise_up_to_a_ceiling():
     def check(steps):
-        return bnfold.verify(chaotic(steps), bnfold.fold(chaotic(steps), verify=False).model)
+        return bnfold.verify(chaotic(steps), renamed(bnfold.fold(chaotic(steps)).model))
 
     noisy = check(9)
     assert noisy
@@ -269,12 +280,17 @@ def test_the_reference_runs_unoptimized():
     assert "optimizer is at fault" in check.notes[0]
 
 
-def test_a_model_that_cannot_run_exits_3_and_names_the_way_out(cli):
+def test_a_region_that_cannot_run_exits_3_and_names_the_way_out(cli):
     n = Net()
-    onnx.save(n.model(n.info(n.Mystery(n.bn(n.conv(n.image())), domain="custom"))), "m.onnx")
+    weight = n.Mystery(n.weight(4, 4, 1, 1), domain="custom")
+    y = n.conv(n.image())
+    y = n.Reshape(
+        n.bn(n.MaxPool(y, kernel_shape=[1, 1]), gamma=2), n.Mystery(n.Shape(y), domain="custom")
+    )
+    onnx.save(n.model(n.info(n.Conv(y, weight))), "m.onnx")
     assert "--no-verify" in cli("fold", "m.onnx", status=3).stderr
-    cli("verify", "m.onnx", "m.onnx", status=3)
     cli("fold", "m.onnx", "--no-verify")
+    assert "not run: " in cli("verify", "m.onnx", "m.folded.onnx", status=3).stdout
 
 
 def test_assert_equivalent_says_what_the_command_says():

@@ -1,0 +1,125 @@
+"""What a call leaves behind in a module: undo it, or find out whether it matters."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from logging import Logger
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bnfold.torch_model.calling import Flat
+from bnfold.torch_model.internals import slots, version
+
+_CONTAINERS = (list, dict, set, deque)
+# What nn.Module keeps for itself: hooks, children and flags.
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_MAX_DEPTH = 3
+# State that shows on none of this many calls in a row is taken not to matter.
+CALLS = 3
+
+
+class Snapshot:
+    """Attributes, buffers, and what the containers and plain objects among them hold."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # Each container with a copy of it, and each tensor with its version and values.
+        self._containers: list[tuple[str, Any, Any]] = []
+        self._tensors: list[tuple[str, Tensor, int, Tensor]] = []
+        self._seen: set[int] = set()
+        for path, module in model.named_modules():
+            prefix = f"{path}." if path else ""
+            for held in (vars(module), slots(module, "buffers")):
+                self._containers.append((prefix, held, dict(held)))
+                for name in held.keys() - _BOOKKEEPING:
+                    self._remember(prefix + name, held[name], _MAX_DEPTH)
+
+    def changed(self) -> list[str]:
+        names = [name for name, tensor, seen, _ in self._tensors if version(tensor) != seen]
+        for name, now, then in self._containers:
+            if not name or name.endswith("."):
+                keys = (now.keys() | then.keys()) - _BOOKKEEPING
+                names += [name + key for key in keys if now.get(key) is not then.get(key)]
+            elif list(map(id, _items(now))) != list(map(id, _items(then))):
+                names.append(name)
+        return sorted(set(names))
+
+    def restore(self) -> None:
+        for _, now, then in self._containers:
+            if len(now) != len(then) or any(
+                a is not b for a, b in zip(_items(now), _items(then), strict=True)
+            ):
+                now.clear()
+                (now.extend if isinstance(now, list | deque) else now.update)(then)
+        for _, tensor, seen, values in self._tensors:
+            if version(tensor) != seen:
+                tensor.copy_(values)
+
+    def _remember(self, name: str, value: Any, depth: int) -> None:
+        if (
+            id(value) in self._seen
+            or isinstance(value, nn.Module | nn.Parameter)
+            or callable(value)
+        ):
+            return
+        self._seen.add(id(value))
+        if isinstance(value, Tensor):
+            self._tensors.append((name, value, version(value), value.detach().clone()))
+        elif depth and isinstance(value, (*_CONTAINERS, tuple)):
+            self._containers += (
+                [] if isinstance(value, tuple) else [(name, value, copy.copy(value))]
+            )
+            for item in _items(value):
+                self._remember(name, item, depth - 1)
+        elif depth and hasattr(value, "__dict__") and not isinstance(value, ModuleType | Logger):
+            self._remember(name, vars(value), depth - 1)
+
+
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+@contextmanager
+def repeatable(module: nn.Module) -> Iterator[Snapshot]:
+    """A run without gradients that leaves no trace in the module, or in the random state."""
+    snapshot = Snapshot(module)
+    with torch.no_grad(), same_chance(module):
+        try:
+            yield snapshot
+        finally:
+            snapshot.restore()
+
+
+def same_chance(module: nn.Module) -> Any:
+    gpus = {t.device for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
+    return torch.random.fork_rng(gpus)
+
+
+def warm_up(flat: Flat, tensors: Sequence[Tensor]) -> None:
+    """The calls before a later one: on other values, and then on these."""
+    for index in range(CALLS - 1):
+        with same_chance(flat):
+            flat(
+                *(
+                    x * 0.5 + 0.25 if x.is_floating_point() and not index else x.clone()
+                    for x in tensors
+                )
+            )
+
+
+def carried_state(flat: Flat, example: Sequence[Tensor]) -> list[str]:
+    """What forward changes, if that changes what it returns later. A cache does not."""
+    with suppress(Exception), repeatable(flat.model) as snapshot:
+        with same_chance(flat):
+            first = [torch.as_tensor(y).clone() for y in flat(*(x.clone() for x in example))]
+        if names := snapshot.changed():
+            with suppress(Exception):
+                warm_up(flat, example)
+                later = [torch.as_tensor(y) for y in flat(*(x.clone() for x in example))]
+                torch.testing.assert_close(later, first, equal_nan=True)
+                return []
+        return names
+    return []
