@@ -19,7 +19,7 @@ from bnfold.torch_model.calling import Flat, Nest
 from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.internals import conditions_so_far, recorded_conditions
 from bnfold.torch_model.process import quietly
-from bnfold.torch_model.state import repeatable
+from bnfold.torch_model.state import carried_state, repeatable
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ class Capture:
     # What was traced. A size of one would have been taken as fixed, so the batch may be doubled.
     traced: list[Tensor]
     axes: Axes
+    # The attributes and buffers through which one call changes the next.
+    state: list[str]
 
     @cached_property
     def conditions(self) -> Conditions:
@@ -89,16 +91,18 @@ def capture(flat: Flat, example: list[Tensor], choices: Sequence[Axes]) -> Captu
             raise
         except Exception as error:
             raise InputError(f"the model fails on the example: {explain(error)}") from error
+        state = carried_state(flat, example)
         failure: Exception | None = None
         for axes in choices:
             for traced in _examples_to_trace(example, axes):
                 try:
                     with nullcontext() if axes is choices[-1] else _simple_sizes_only(flat):
-                        return _trace(flat, returns, example, expected, traced, axes)
+                        return _trace(flat, returns, example, expected, traced, axes, state)
                 except Exception as error:
                     failure = error
     assert failure
-    raise InputError(f"the model cannot be captured: {explain(failure)}") from failure
+    cause = f"forward keeps state in {', '.join(state)}, and " * bool(state) + explain(failure)
+    raise InputError(f"the model cannot be captured: {cause}") from failure
 
 
 @contextmanager
@@ -140,30 +144,55 @@ def _trace(
     expected: list[Tensor],
     traced: list[Tensor],
     axes: Axes,
+    state: list[str],
 ) -> Capture:
     dynamic = tuple(dict.fromkeys(chosen, Dim.AUTO) for chosen in axes)
-    with repeatable(flat.model), _RecordContiguous():
-        program = torch.export.export(flat, tuple(traced), dynamic_shapes=(dynamic,), strict=False)
+    with repeatable(flat.model):
+        root = _Faithful(flat, state)
+        program = torch.export.export(root, tuple(traced), dynamic_shapes=(dynamic,), strict=False)
     if expected and any(a.shape != b.shape for a, b in zip(example, traced, strict=True)):
         # Code that treats a batch of one differently must be traced with a batch of one.
         with repeatable(runnable := program.module()):
             results = list(runnable(*(tensor.clone() for tensor in example)))
             torch.testing.assert_close(results, expected, rtol=1e-2, atol=1e-2, equal_nan=True)
-    return Capture(flat, program, returns, example, traced, axes)
+    return Capture(flat, program, returns, example, traced, axes, state)
 
 
 def recapture(earlier: Capture, module: nn.Module) -> Capture:
     """Trace a changed copy of the model in the same way."""
     flat = Flat(module, earlier.flat.calling)
     with quietly():
-        return _trace(flat, earlier.returns, earlier.example, [], earlier.traced, earlier.axes)
+        return _trace(
+            flat, earlier.returns, earlier.example, [], earlier.traced, earlier.axes, earlier.state
+        )
+
+
+class _Faithful(Flat):
+    """Has the trace record what torch would leave out of it."""
+
+    def __init__(self, flat: Flat, state: list[str]) -> None:
+        super().__init__(flat.model, flat.calling)
+        self._state = state
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        before = {name: x for name, x in self.model.named_buffers() if name in self._state}
+        with _RecordContiguous():
+            outputs = super().forward(*tensors)
+        # torch only sees a buffer being assigned in the outermost module.
+        for name, old in before.items():
+            new = self.model.get_buffer(name)
+            if new is not old and str(new.shape) == str(old.shape):
+                old.copy_(new)
+        return outputs
 
 
 class _RecordContiguous(TorchFunctionMode):
     """torch leaves it out where it does nothing, but for another memory format it makes a copy."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        func = torch.ops.aten.contiguous.default if func is Tensor.contiguous else func
+        if func is Tensor.contiguous:
+            # Without an alias, the trace would take the result and the operand for one tensor.
+            func, args = torch.ops.aten.contiguous.default, (torch.ops.aten.alias(args[0]),)
         return func(*args, **(kwargs or {}))
 
 

@@ -30,7 +30,6 @@ from bnfold.torch_model.capture import (
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.program import Program
 from bnfold.torch_model.reader import read
-from bnfold.torch_model.state import carried_state
 from bnfold.torch_model.to_onnx import drop_node_names, finish, to_onnx
 
 Dynamic = str | Sequence[int] | Mapping[str, Sequence[int]]
@@ -69,7 +68,7 @@ def export(model: TorchModel, options: Options, how: Exporting) -> Folded:
     is_batch_fixed = how.dynamic == "batch" and captured.batch_warnings()
     warnings = scope.names.untrained_warnings() + (is_batch_fixed or [])
     warnings += _fixed_axes_warnings(captured, inputs) if how.dynamic == "all" else []
-    state = dict.fromkeys(scope.program.state + carried_state(model.flat, model.example))
+    state = dict.fromkeys(scope.program.state + captured.state)
     warnings += [f"forward changes {name}, which ONNX holds constant" for name in state]
     traced = [tuple(tensor.shape) for tensor in captured.traced]
     tolerates: Any = "wide_batches" if how.dynamic == "batch" else "bounds"

@@ -36,7 +36,6 @@ from bnfold.torch_model.preparing import eval_copy
 from bnfold.torch_model.process import quietly
 from bnfold.torch_model.program import Program
 from bnfold.torch_model.reader import read
-from bnfold.torch_model.state import carried_state
 from bnfold.torch_model.writer import write
 
 log = logging.getLogger(__name__)
@@ -44,17 +43,16 @@ log = logging.getLogger(__name__)
 
 def fold(model: TorchModel, options: Options, *, keep_class: bool) -> Folded:
     flat, example = model.flat, model.example
-    state = carried_state(flat, example)
     captured = capture(flat, example, [axes(example) for axes in (all_axes, batch_axes, no_axes)])
     log.info("Folding")
     scope = read(Program(captured))
     before, labels = _size(scope.program, flat.model), Labels(captured, scope.names)
     if class_writer := keep_class and ClassWriter(scope):
         class_writer.restrict()
-    elif lost := [name for name in state if name not in scope.program.state]:
+    elif lost := [name for name in captured.state if name not in scope.program.state]:
         raise InputError(
             f"forward keeps state in {', '.join(lost)}, which a captured graph would hold "
-            "constant: pass keep_class=True, or make it a buffer"
+            "constant: pass keep_class=True"
         )
     edits = fold_graph(scope.view, replace(options, merge=options.merge and not keep_class))
     outcome, warnings = Outcome([scope.view]), scope.names.untrained_warnings()

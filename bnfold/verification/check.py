@@ -1,10 +1,10 @@
 """Gather evidence on two models until the verdict is clear."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from bnfold.verification.evidence import Doubt, Finding, Tolerance
 from bnfold.verification.feeds import Feeder, Given
 from bnfold.verification.generated import SIGNALS
 from bnfold.verification.outline import Outline
-from bnfold.verification.runner import CannotRun, Runner, Tensors, is_float
+from bnfold.verification.runner import CannotRun, Runner, Tensor, Tensors, is_float
 from bnfold.verification.settings import Settings
 from bnfold.verification.survey import Survey
+from bnfold.verification.ties import differ_only_by_ties
 from bnfold.verification.trial import Findings, Mismatch, Trial
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,8 @@ class Case:
     is_export: bool = False
     # For a result that came from a trace, its `Assumptions` about sizes.
     assumptions: Any = None
-    # For any other model, the outputs of the candidate that are open to ties.
-    after_jumps: Sequence[str] = ()
+    # The outputs that are sorted or chosen by scores.
+    chosen: Container[str] = ()
 
 
 def check(case: Case, settings: Settings) -> Check:
@@ -57,7 +58,7 @@ class _Checker:
         # Why no input so far says anything about an output. None once one does.
         self._doubts: dict[str, Doubt | None] = {}
         self._idle: dict[str, frozenset[int]] = {}
-        self._coarse = set(case.after_jumps)
+        self._coarse = set[str]()
 
     def run(self) -> Check:
         case = self._case
@@ -126,12 +127,16 @@ class _Checker:
         log.info("Comparing on %s", label)
         trial, is_first = self._whole.begin(label, feed), not self._labels
         self._labels.append(label)
-        self._coarse |= {name for name, y in trial.values.items() if not is_float(y.dtype)}
+        self._coarse |= {
+            name
+            for name, y in trial.values.items()
+            if not is_float(y.dtype) or name in self._case.chosen
+        }
         try:
             if is_chosen:
                 self._run_regions(trial)
             findings = self._whole.compare(
-                trial, self._excuse_on(label, feed), must_prove=bool(self._to_prove(trial.values))
+                trial, self._excuse_on(trial), must_prove=bool(self._to_prove(trial.values))
             )
             if is_first and not self._case.is_export:
                 self._whole.compare_later_calls(label, feed)
@@ -162,33 +167,37 @@ class _Checker:
                 pass
             raise
 
-    def _excuse_on(self, label: str, feed: Tensors) -> Excuse:
-        """Regions settle a difference that a tie explains, or noise that cannot be measured."""
-        survey, ceiling = self._survey, limits.BY_TYPE[self._reference.precision].ceiling
-        has_floats = any(is_float(x.dtype) for x in feed.values())
+    def _excuse_on(self, trial: Trial) -> Excuse:
+        """Ties, and noise that an input of integers cannot show, make right models differ."""
+        survey, bounds = self._survey, limits.BY_TYPE[self._reference.precision]
+        has_floats = any(is_float(x.dtype) for x in trial.feed.values())
+        run_regions = cache(
+            partial(Survey.run, label=trial.label, feed=trial.feed, is_whole=True, exact=True)
+        )
 
-        @cache
-        def require_regions_to_agree() -> None:
-            assert survey
-            survey.run(label, feed, is_whole=True, exact=True)
-
-        def excuse(name: str, found: Finding) -> bool:
-            if not survey or self._case.is_export or name in survey.open_outputs:
-                return False
-            require_regions_to_agree()
-            is_small = not has_floats and found.comparison.max_rel_error < ceiling
-            if self._tolerance.is_overridden or not (
-                is_small or name in survey.reference.after_jumps
-            ):
+        def excuse(name: str, finding: Finding, found: Tensor | None) -> bool:
+            if not survey or self._to_prove([name]):
+                if found is None or name not in self._case.chosen:
+                    return False
+                if not differ_only_by_ties(trial.values[name], found, bounds.output):
+                    return False
+                self._notes.append(
+                    f"{name} has nearly the same values, in an order that ties decide"
+                )
+                return True
+            run_regions(survey)
+            is_small = not has_floats and finding.comparison.max_rel_error < bounds.ceiling
+            is_small &= not self._tolerance.is_overridden
+            if not (is_small or name in survey.reference.after("jump", "choose")):
                 return False
             self._notes.append(
-                f"{name} differs end to end, by ties or rounding: every region agrees"
+                f"{name} differs end to end by ties or rounding: every region agrees"
             )
             return True
 
         return excuse
 
-    def _to_prove(self, outputs: Any) -> set[str]:
+    def _to_prove(self, outputs: Iterable[str]) -> set[str]:
         """The outputs that no region vouches for."""
         names = {name for name in outputs if not name.startswith(logits_of(""))}
         if self._survey and not self._case.is_export:

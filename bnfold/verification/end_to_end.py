@@ -9,11 +9,11 @@ import numpy as np
 from bnfold.verification import limits
 from bnfold.verification.evidence import Finding, Role, Tolerance
 from bnfold.verification.generated import shaken
-from bnfold.verification.runner import CannotRun, Run, Runner, Tensors, common_precision
+from bnfold.verification.runner import CannotRun, Run, Runner, Tensor, Tensors, common_precision
 from bnfold.verification.trial import Findings, Mismatch, Trial, differing
 
 # Whether a difference in an output is known to be rounding that the model has amplified.
-Excuse = Callable[[str, Finding], bool]
+Excuse = Callable[[str, Finding, Tensor | None], bool]
 
 
 class CannotLoad(Exception):
@@ -104,7 +104,8 @@ class EndToEnd:
         names = [name for name in trial.values if has_logits or name not in self._roles]
         findings = trial.judge(results, names)
         for name in differing(findings):
-            if not excuse(name.removeprefix(logits_of("")), findings[name]):
+            output = name.removeprefix(logits_of(""))
+            if not excuse(output, findings[name], results.get(name)):
                 reason = f"{name} {findings[name].difference}, on {trial.label}"
                 return findings, Mismatch(reason, name, findings)
         return findings, None

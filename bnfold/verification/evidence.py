@@ -69,6 +69,9 @@ class Evidence:
         # How far each value has been seen to jump, and whether the tensor's shape has.
         self._jumps: Tensor | None = None
         self._shape_responds = self._shape_jumps = False
+        self._tie_count = 0
+        # All evidence that will be gathered has been.
+        self.is_complete = False
 
     def add_response(self, shaken: Tensor | None) -> None:
         self._shape_responds = shaken is not None and shaken.shape != self._value.shape
@@ -81,6 +84,7 @@ class Evidence:
         are_ties = limits.NOISE_MULTIPLE * moved.max(initial=0) > self._bounds.ceiling * self._peak
         if not self._is_float or (are_ties and far.mean() <= limits.TIE_SHARE):
             self.add_jumps(nudged if start is None else None)
+            self._tie_count = max(self._tie_count, int(far.sum()))
             moved = moved * (~far & self._is_float)
         self._noise = np.maximum(self._noise, self._by_channel(moved))
 
@@ -110,7 +114,7 @@ class Evidence:
             difference = f"differs in {count} of {other.size} values" if count > allowed else None
             comparison = self._comparison(not doubt, largest, None, count, allowed)
             return Finding(comparison, difference, doubt, is_discrete=True)
-        errors, allowances = self._by_channel(errors), self._limits()
+        each_error, errors, allowances = errors, self._by_channel(errors), self._limits()
         worst, channel = self._worst(np.where(errors > 0, errors / allowances, 0))
         error, limit = float(errors[worst]), float(allowances[worst])
         where = "" if channel is None else f" in channel {channel}"
@@ -119,8 +123,17 @@ class Evidence:
         idle: Iterable[int] = (
             () if self._response is None else np.flatnonzero(self._response[:channels] == 0)
         )
+        # Among ties, a few more values may sit on one that no nudge has crossed.
+        if (
+            is_tie := self.is_complete
+            and error > limit
+            and (each_error > limit).sum() <= self._tie_count
+        ):
+            doubt = Doubt.NOISY
         comparison = self._comparison(not doubt, largest, channel, error, limit, other)
-        return Finding(comparison, difference if error > limit else None, doubt, frozenset(idle))
+        return Finding(
+            comparison, difference if error > limit and not is_tie else None, doubt, frozenset(idle)
+        )
 
     def _structural_mismatch(self, other: Tensor | None) -> str | None:
         own = self._original
@@ -160,6 +173,7 @@ class Evidence:
             sizes = np.clip(span, limits.OFFSET_SHARE * sizes, sizes)
         # Runtimes compute Sigmoid and Tanh to a rounding error of 1, however small the result.
         rounding = limits.ROUNDING_UNITS * unit * np.maximum(peaks, self._squashed_channels())
+        rounding = np.maximum(rounding, self._bounds.negligible)
         return np.maximum(
             np.maximum(tolerance * sizes, rounding) + limits.NOISE_MULTIPLE * noise, given
         )

@@ -11,13 +11,15 @@ class Limits(NamedTuple):
     ceiling: float
     # How far an input is moved to find its ties, in units of the last place.
     tie_nudge: int
+    # An error this small comes from denormals, which are flushed or have lost their digits.
+    negligible: float
 
 
 BY_TYPE = {
-    "bfloat16": Limits(5e-2, 5e-2, 3e-1, 2),
-    "float16": Limits(1e-2, 1e-2, 1e-1, 2),
-    "float32": Limits(1e-5, 1e-4, 1e-2, 16),
-    "float64": Limits(1e-9, 1e-9, 1e-2, 16),
+    "bfloat16": Limits(5e-2, 5e-2, 3e-1, 2, 1e-30),
+    "float16": Limits(1e-2, 1e-2, 1e-1, 2, 1e-7),
+    "float32": Limits(1e-5, 1e-4, 1e-2, 16, 1e-30),
+    "float64": Limits(1e-9, 1e-9, 1e-2, 16, 1e-30),
 }
 
 # An error may be this many times what a nudge of the input does to the reference.
@@ -28,6 +30,8 @@ NUDGES = (1, 1, 1, 1, 2, 2, 2, 2)
 TIE_PAIRS = 4
 # Jumps in up to this share of a tensor's values are ties. More are noise.
 TIE_SHARE = 0.25
+# Of what TopK or NMS chooses, this share may be another choice.
+TIE_CHOICES = 0.1
 # One integer in this many may differ even where no tie was found.
 TIE_RATE = 10_000
 # A channel that is small by chance counts as up to this many times its response to the input.

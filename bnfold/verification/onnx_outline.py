@@ -25,7 +25,8 @@ from bnfold.verification.runner import Runner, Tensors
 
 _LISTED: dict[Effect, str] = {
     "size": "Shape Size",
-    "jump": "ArgMax ArgMin TopK NonMaxSuppression NonZero Unique Hardmax Round Floor Ceil Sign Mod "
+    "choose": "TopK NonMaxSuppression NonZero Unique",
+    "jump": "ArgMax ArgMin Hardmax Round Floor Ceil Sign Mod "
     "Equal Greater GreaterOrEqual Less LessOrEqual QuantizeLinear DynamicQuantizeLinear "
     "ThresholdedRelu Shrink",
     "clip": "Relu Clip Sigmoid HardSigmoid HardSwish Tanh Erf Gelu Elu Selu Softplus Max Min Where",
@@ -200,8 +201,8 @@ class _Part(OnnxRunner):
         super().__init__(model, provider, is_part=True)
         self._aliases = aliases
 
-    def _run(self, session: Any, feed: Tensors) -> Tensors:
-        return {self._aliases.get(n, n): y for n, y in super()._run(session, feed).items()}
+    def _run(self, session: Any, feed: Tensors, names: list[str]) -> Tensors:
+        return {self._aliases.get(n, n): y for n, y in super()._run(session, feed, names).items()}
 
 
 def _named_bodies(node: NodeProto) -> list[tuple[str, GraphProto]]:

@@ -1,7 +1,6 @@
 """An ONNX model, run by onnxruntime."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,6 +41,8 @@ class OnnxRunner(Runner):
         }
         self._float_types = float_types(proto)
         self._is_copy = False
+        self._sessions: dict[Tuning, Any] = {}
+        self._exposed: dict[Tuning, dict[str, None]] = {}
         super().__init__(
             [_spec(value) for value in graph.input if value.name not in stored],
             coarsest(self._float_types),
@@ -65,10 +66,21 @@ class OnnxRunner(Runner):
         return self._open((), Tuning(optimized=True, tf32=True, threads=threads, frugal=False))
 
     def _open(self, inner: Sequence[str], tuning: Tuning) -> Run:
-        session = self._session(inner, tuning)
-        if self._is_large and tuning.frugal:
-            return lambda feed: self._run(self._session(inner, tuning), feed)
-        return partial(self._run, session)
+        """One session serves all who ask for inner tensors, and is replaced by a wider one."""
+        exposed = self._exposed.setdefault(tuning, {})
+        if tuning not in self._sessions or not exposed.keys() >= set(inner):
+            exposed |= dict.fromkeys(inner)
+            self._sessions.pop(tuning, None)
+            self._sessions[tuning] = self._session(list(exposed), tuning)
+            if self._is_large and tuning.frugal:
+                self._sessions[tuning] = None
+        names = list(dict.fromkeys([*(self.outputs or ()), *inner]))
+
+        def run(feed: Tensors) -> Tensors:
+            session = self._sessions.get(tuning) or self._session(inner, tuning)
+            return self._run(session, feed, names)
+
+        return run
 
     def _session(self, inner: Sequence[str], tuning: Tuning) -> Any:
         extra = [ValueInfoProto(name=n) for n in inner if n not in (self.outputs or ())]
@@ -99,19 +111,19 @@ class OnnxRunner(Runner):
         self.notes.append(f"onnxruntime cannot run this {others[0]} model, so float32 copies ran")
         return True
 
-    def _run(self, session: Any, feed: Tensors) -> Tensors:
+    def _run(self, session: Any, feed: Tensors, names: list[str]) -> Tensors:
         if self._is_copy:
             feed = {
                 name: x.astype(np.float32) if x.dtype.name in self._float_types else x
                 for name, x in feed.items()
             }
         try:
-            values = session.run(None, feed)
+            values = session.run(names, feed)
         except Exception as error:
             raise failure(error, first_line(error)) from error
         results: Tensors = {}
-        for output, value in zip(session.get_outputs(), values, strict=True):
-            results |= _flattened(output.name, value)
+        for name, value in zip(names, values, strict=True):
+            results |= _flattened(name, value)
         if self._is_copy:
             results |= {name: results[name].astype(t) for name, t in self._output_types.items()}
         return results

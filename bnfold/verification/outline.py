@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from bnfold.verification.runner import Runner, Tensors
 
-# "size" reads nothing but a shape. "jump" can turn a rounding error into a whole step. "clip" can
-# hide a difference in its input, and "normalize" can rightly cancel one.
-Effect = Literal["size", "jump", "clip", "normalize"]
+# "size" reads nothing but a shape. "jump" can turn a rounding error into a whole step, and "choose"
+# into another order. "clip" can hide a difference in its input, and "normalize" rightly cancel one.
+Effect = Literal["size", "jump", "choose", "clip", "normalize"]
 
 
 @dataclass(eq=False)
@@ -33,12 +33,18 @@ class Outline:
         self.producers = {name: step for step in steps for name in step.outputs if name}
         # The tensors that depend on the values of the inputs, in running order.
         self.variables = dict.fromkeys(inputs)
-        self.after_jumps: set[str] = set()
         for step in steps:
-            if operands := self.variables_read_by(step):
+            if self.variables_read_by(step):
                 self.variables |= dict.fromkeys(filter(None, step.outputs))
-                if step.effect == "jump" or not self.after_jumps.isdisjoint(operands):
-                    self.after_jumps.update(step.outputs)
+
+    def after(self, *effects: Effect) -> set[str]:
+        """The tensors that depend on a step with one of these effects."""
+        found: set[str] = set()
+        for step in self.steps:
+            operands = self.variables_read_by(step)
+            if operands and (step.effect in effects or not found.isdisjoint(operands)):
+                found.update(step.outputs)
+        return found
 
     def variables_read_by(self, step: Step) -> list[str]:
         names = () if step.effect == "size" else (*step.inputs, *step.captured)

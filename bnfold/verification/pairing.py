@@ -50,7 +50,7 @@ def check_models(
             is_own_work,
             bool(unfolded),
             assumptions,
-            list(getattr(next(onnx, None), "after_jumps", ())),
+            next((outline.after("choose") for outline in onnx), set()),
         )
         return check(case, settings)
 

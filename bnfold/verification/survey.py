@@ -165,7 +165,7 @@ class Survey:
             )
         except CannotRun:
             return set()
-        steady = set(names) - self.reference.after_jumps
+        steady = set(names) - self.reference.after("jump", "choose")
         return {name for name in steady if ours.get(name) != theirs.get(name)}
 
     def _mismatch(self, failures: Findings, first_failures: Findings) -> Mismatch:
@@ -280,11 +280,9 @@ class _Pair:
 def _unpaired_branch(region: Region) -> str | None:
     """A run takes one branch of an If, so the others are only seen if they can be lined up."""
     paired = {step.outputs[0] for step in region.bodies}
-    steps = [(side.outline, step) for side in region.sides for step in side.steps if step.bodies]
-    bodies = [body for _, step in steps for body in step.bodies]
-    for outline, step in steps:
-        is_chosen_by_values = step.op == "If" and step.inputs[0] in outline.variables
-        is_in_both = all(bodies.count(body) > 1 for body in step.bodies)
-        if is_chosen_by_values and step.outputs[0] not in paired and not is_in_both:
-            return step.op
+    for side in region.sides:
+        for step in side.steps:
+            is_chosen_by_values = step.op == "If" and step.inputs[0] in side.outline.variables
+            if is_chosen_by_values and step.outputs[0] not in paired:
+                return step.op
     return None

@@ -75,6 +75,9 @@ class Trial:
             for sign in (1, -1):
                 self._add(Evidence.add_jumps, nudged(self.feed, sign * step, seed))
             yield True
+        for evidence in self._evidence.values():
+            evidence.is_complete = True
+        yield True
 
     def _add(self, add: Callable[..., None], feed: Tensors) -> None:
         results = _results_or_none(self._run, feed, self.values)

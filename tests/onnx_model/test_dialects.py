@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import bnfold
-from tests.nets import Net, block, build, fold, ops, reasons
+from tests.nets import Net, assert_same, block, build, fold, ops, reasons
 
 
 def plain(n):
@@ -205,3 +205,45 @@ def test_onnxruntime_still_fuses_what_it_fused(pattern, tmp_path):
     before, after = optimized(model), optimized(fold(model).model)
     assert after.total() <= before.total()
     assert set(before) - set(ops(model)) - {"FusedMatMul"} <= set(after)
+
+
+@pytest.mark.parametrize(
+    ("of_nodes", "of_opset"), [("ai.onnx",) * 2, ("ai.onnx", ""), ("", "ai.onnx")]
+)
+def test_the_standard_domain_may_be_spelled_out(of_nodes, of_opset):
+    model = build(
+        lambda n: n.bn(n.Add(n.bn(x := n.image()), n.Conv(x, n.Neg(n.weight(4, 4, 1, 1)))))
+    )
+    model.graph.ClearField("value_info")
+    model.opset_import[0].domain = of_opset
+    for node in model.graph.node:
+        node.domain = of_nodes
+    folded = bnfold.fold(model).model
+    assert ops(folded) == {"Conv": 1}
+    assert_same(model, folded)
+
+
+@pytest.mark.parametrize("opset", [9, 11, 13, 18])
+@pytest.mark.parametrize("axis", [{}, {"axis": 1}, {"axis": 2}], ids=str)
+def test_a_constant_softmax_follows_its_opset(opset, axis):
+    def make(n):
+        return n.bn(n.Conv(n.image(), n.Softmax(9 * n.weight(4, 4, 3, 3), **axis)))
+
+    assert ops(fold(build(make, opset=opset), verify=False).model) == {"Conv": 1}
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "count"), [(-9, -99, 1), (9, -99, 4), (2, -(2**63), 3), (-1, 2**63 - 1, 4)]
+)
+def test_a_slice_backwards_is_clamped_as_onnx_does_it(start, end, count):
+    def of_channels(n):
+        y = n.Slice(n.bn(n.image()), [start], [end], [1], [-1])
+        return [n.info(n.pointwise(y, count), ["n", 4, 8, 8])]
+
+    def of_a_weight(n):
+        weight = n.Slice(n.weight(4, 4, 1, 1), [start], [end], [0], [-1])
+        return [n.info(n.bn(n.Conv(n.image(), weight), count), ["n", count, 8, 8])]
+
+    # Shape inference reads the largest end as an empty slice, and then refuses the weight.
+    for model in [build(of_channels), build(of_a_weight)][: 1 + (end < 0)]:
+        assert_same(model, bnfold.fold(model, verify=False).model)

@@ -133,6 +133,18 @@ def test_the_links_of_a_hub_cache_are_followed(cli):
     assert_same(wide(), "out.onnx")
 
 
+@pytest.mark.parametrize(("digest", "status"), [("b" * 64, 0), ("private", 2)])
+def test_blobs_may_be_links_into_a_store_but_nowhere_else(cli, digest, status):
+    save_external(wide(), "snapshot/m.onnx")
+    Path("blobs").mkdir()
+    for name, blob in ("m.onnx", "a" * 64), ("weights.bin", digest):
+        Path("store", blob[:2]).mkdir(parents=True)
+        Path("snapshot", name).rename(f"store/{blob[:2]}/{blob}")
+        Path("blobs", blob).symlink_to(f"../store/{blob[:2]}/{blob}")
+        Path("snapshot", name).symlink_to(f"../blobs/{blob}")
+    cli("fold", "snapshot/m.onnx", "-o", "out.onnx", status=status)
+
+
 def in_function(model, tensor):
     node = helper.make_node("Constant", [], ["y"], value=tensor)
     model.functions.append(

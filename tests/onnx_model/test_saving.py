@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -186,3 +187,13 @@ def test_a_kill_before_the_last_rename_leaves_the_earlier_output(cli):
         bnfold.fold("in1/m.onnx", verify=False).save("out.onnx")"""
     assert python(code).returncode == 9
     assert_same(wide(0), "out.onnx")
+
+
+def test_two_writers_leave_one_whole_model(cli):
+    for seed in range(2):
+        save_external(wide(seed), f"in{seed}/m.onnx")
+    results = [bnfold.fold(f"in{seed}/m.onnx", verify=False) for seed in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(150):
+            list(pool.map(lambda result: result.save("out.onnx"), results))
+            assert len(onnx.load("out.onnx").graph.node) == 3

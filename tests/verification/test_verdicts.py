@@ -189,7 +189,8 @@ def chaotic(steps):
 
 def test_the_limit_follows_the_models_own_noise_up_to_a_ceiling():
     def check(steps):
-        return bnfold.verify(chaotic(steps), renamed(bnfold.fold(chaotic(steps)).model))
+        folded = renamed(bnfold.fold(chaotic(steps)).model)
+        return bnfold.verify(chaotic(steps), folded, noise(folded, 2))
 
     noisy = check(9)
     assert noisy

@@ -1,0 +1,92 @@
+"""An export is right at all sizes that it declares, or says at which it is not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import bnfold
+from tests.modules import image, trained
+from tests.nets import run
+from tests.torch_model.examples import of
+
+
+@pytest.fixture
+def export(tmp_path):
+    def export(forward, x=None, **options):
+        model = trained(of(lambda m, x: forward(lambda y: m.bn(m.conv(y)), x)))
+        report = bnfold.export(model, image() if x is None else x, tmp_path / "m.onnx", **options)
+        return model, report
+
+    return export
+
+
+@pytest.mark.parametrize(
+    ("forward", "dynamic", "words"),
+    [
+        (lambda f, x: torch.cat([f(p) for p in x.split(256)]), "batch", "a batch of 256 or less"),
+        (lambda f, x: f(x) * (2 if x.shape[-1] < 20 else 1), "all", "a width of 20 or more"),
+        (
+            lambda f, x: f(x[..., ::2, :] if x.shape[2] > 1024 else x),
+            "all",
+            "a height of 1024 or less",
+        ),
+        (
+            lambda f, x: f(x) + (1 if x.shape[2] * x.shape[3] > 9000 else 0),
+            "all",
+            "sizes with height*width <= 9000",
+        ),
+    ],
+)
+def test_a_bound_is_named_and_run_on_both_sides(export, forward, dynamic, words):
+    _, report = export(forward, image(size=32), dynamic=dynamic)
+    (holds_for,) = report.check.holds_for
+    assert sorted(holds_for) == sorted(words)
+    assert report.warnings == (f"the result holds for {holds_for}",)
+
+
+def test_a_condition_that_does_no_harm_gets_no_warning(export):
+    _, report = export(lambda f, x: f(x) * 2 if x.shape[-1] < 20 else f(x) + f(x), dynamic="all")
+    assert not report.warnings
+    assert {"2x4x8x19", "2x4x8x20"} <= {label.split()[-1] for label in report.check.inputs}
+
+
+def test_a_size_too_large_to_run_is_named(export):
+    _, report = export(lambda f, x: f(x) * (2 if x.shape[0] > 50_000 else 1))
+    assert report.check.holds_for == ("a batch of 50000 or less",)
+
+
+def test_a_size_that_the_user_asks_for_must_be_right(export):
+    with pytest.raises(bnfold.NotEquivalentError):
+        export(lambda f, x: f(x) * (2 if x.shape[-1] > 20 else 1), dynamic="all", shape="1x4x8x30")
+
+
+def test_adaptive_pooling_is_refused_and_the_export_is_blamed(export):
+    with pytest.raises(bnfold.NotEquivalentError, match="fewer axes") as error:
+        export(lambda f, x: F.adaptive_avg_pool2d(f(x), 3), image(size=10), dynamic="all")
+    assert "reference" not in str(error.value)
+
+
+def cached_by_width():
+    def forward(m, x):
+        if m.table is None or m.table.shape[-1] != x.shape[-1]:
+            m.table = torch.arange(x.shape[-1]).float().cos()
+        return m.bn(m.conv(x)) + m.table
+
+    model = trained(of(forward))
+    model.table = None
+    return model
+
+
+def test_a_table_cached_by_size_follows_the_size(tmp_path):
+    model, x = cached_by_width(), image(3, 11)
+    assert not bnfold.export(model, image(), tmp_path / "m.onnx", dynamic="all").warnings
+    assert model.table is None
+    (got,) = run(tmp_path / "m.onnx", {"x": x.numpy()})
+    torch.testing.assert_close(torch.tensor(got), model(x))
+
+
+def test_all_axes_that_come_out_fixed_are_warned_of(tmp_path):
+    model = cached_by_width()
+    model(image())
+    (warning,) = bnfold.export(model, image(), tmp_path / "m.onnx", dynamic="all").warnings
+    assert "fixes its shape at ?x4x?x8" in warning
