@@ -11,6 +11,7 @@ from torch.fx.experimental.optimization import fuse
 from torch.utils._pytree import tree_leaves
 
 import bnfold
+from benchmarks import detectors
 from benchmarks.architectures import seeded
 from benchmarks.modules import norms
 from benchmarks.tools import print_table
@@ -83,6 +84,7 @@ def main() -> None:
     with warnings.catch_warnings(action="ignore"):
         rows = (_row(name, shape) for name, shape in _shapes().items())
         print_table(["Model", "BNs", "Left by torch.fx", "Left by bnfold", "Error"], rows)
+        detectors.main()
 
 
 if __name__ == "__main__":

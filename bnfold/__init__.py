@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from bnfold.errors import BnfoldError, NotEquivalentError, UndecidedError
 
 if TYPE_CHECKING:
-    from bnfold.api import FoldResult, export, fold, verify
+    from bnfold.api import FoldResult, export, fold, load, verify
     from bnfold.report import Check, Report
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "UndecidedError",
     "export",
     "fold",
+    "load",
     "verify",
 ]
 

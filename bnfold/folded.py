@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bnfold.engine.outcome import Fate, Outcome
+from bnfold.provenance import Provenance
 from bnfold.report import Size
 
 
@@ -21,9 +22,8 @@ class Folded:
     fates: list[Fate]
     sizes: tuple[Size, Size]
     warnings: list[str] = field(default_factory=list)
-    # For an export, the OnnxModel before the fold.
-    unfolded: Any = None
-    # For a result that cannot refuse a size, the `Assumptions` of the trace that it came from.
-    assumptions: Any = None
-    # The same fold for fewer sizes, to fall back on if this one turns out to be different.
-    narrower: Callable[[], Folded] | None = None
+    provenance: Provenance = field(default_factory=Provenance)
+    # Which of torch's exporters ran.
+    exporter: str | None = None
+    # Another way to do the job, to fall back on if this one turns out to be different.
+    fallback: Callable[[], Folded] | None = None

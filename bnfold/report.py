@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -124,6 +124,9 @@ class Report:
     after: Size | None = None
     check: Check | None = None
     warnings: tuple[str, ...] = ()
+    # For a module that could not be traced whole, the submodules that were folded.
+    parts: tuple[str, ...] | None = None
+    exporter: str | None = None
 
     def __str__(self) -> str:
         return self.summary()
@@ -143,6 +146,9 @@ class Report:
                 old, new = getattr(self.before, key), getattr(self.after, key)
                 if old != new or key != "convolutions":
                     lines.append(f"{title:<11}{old:,} -> {new:,}")
+        if self.parts is not None:
+            lines.append(f"in parts   {_some(self.parts) or 'none'}")
+        lines += [f"exporter   {self.exporter}"] if self.exporter else []
         lines += _describe_kept(self.layers) if with_layers else []
         lines += [f"warning: {warning}" for warning in self.warnings]
         if self.check is not None:
@@ -170,6 +176,10 @@ def _tally(layers: list[Layer]) -> str:
     return f"{len(layers)} found, {len(layers) - kept} folded, {kept} kept"
 
 
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:2]) + (f", and {len(names) - 2} more" if names[2:] else "")
+
+
 def _describe_kept(layers: tuple[Layer, ...]) -> Iterator[str]:
     by_cause: dict[str | None, list[Layer]] = {}
     for layer in layers:
@@ -179,8 +189,7 @@ def _describe_kept(layers: tuple[Layer, ...]) -> Iterator[str]:
         if not others:
             yield f"kept  {first.name}  {first.reason}"
             continue
-        start, more = f"kept  {len(others) + 1}  ", f", and {len(others) - 1} more"
-        names = f"{first.name}, {others[0].name}{more if others[1:] else ''}"
+        start, names = f"kept  {len(others) + 1}  ", _some([x.name for x in (first, *others)])
         yield f"{start}{cause}\n{' ' * len(start)}{names}"
 
 

@@ -40,6 +40,8 @@ WORDS: dict[CauseKind, str] = {
     "fused": "which is part of a {} that onnxruntime fuses",
     "in_place": "whose tensor is also changed in place, through a view or another name",
     "in_body": "it is inside torch.cond, autocast or enable_grad, whose bodies are not folded",
+    "not_reached": "the example never reached it",
+    "not_traced": "the code around it cannot be traced",
     "not_finite": "whose weights are not finite",
     "zero_scale": "a channel whose scale is zero",
     "overflow": "whose {} would overflow {}",

@@ -21,7 +21,7 @@ def signature(function):
 
 def test_names():
     assert set(bnfold.__all__) == {
-        *("fold", "export", "verify", "FoldResult", "Report", "Check"),
+        *("fold", "export", "verify", "load", "FoldResult", "Report", "Check"),
         *("BnfoldError", "NotEquivalentError", "UndecidedError"),
     }
     assert all(getattr(bnfold, name) for name in bnfold.__all__)
@@ -43,8 +43,10 @@ def test_arguments():
     )
     assert signature(bnfold.export) == (
         "module, example_inputs, path, *, fold=True, opset=None, dynamic='batch', input_names=(), "
-        f"output_names=(), {PLANNING}, verify=True, inputs=None, {CHECKING}"
+        f"output_names=(), {PLANNING}, verify=True, inputs=None, {CHECKING}, "
+        "dtype=None, raw_input=None, mean=None, std=None, outputs=(), metadata=None"
     )
+    assert signature(bnfold.load) == "model, path"
     assert signature(bnfold.verify) == (
         f"reference, candidate, inputs=None, *, {CHECKING}, by_position=False"
     )
@@ -70,11 +72,13 @@ def test_arguments():
 
 def test_flags():
     shared = "--weights --trust --shape --inputs --mean --std --provider --json -q --quiet"
+    shared += " --weights-key --model-arg"
     planning, limits = "--keep --adjacent-only --no-merge", "--rtol --atol --report"
     writing = f"model -o --output --no-verify {planning} {limits}"
     expected = {
         "fold": f"{writing} --freeze-initializers",
-        "export": f"{writing} --opset --dynamic --input-name --output-name --no-fold",
+        "export": f"{writing} --opset --dynamic --input-name --output-name --no-fold "
+        "--dtype --raw-input --only-output --metadata",
         "verify": f"reference candidate {limits} --by-position",
         "inspect": f"model {planning} --freeze-initializers --report",
         "bench": "models --threads --runs",
@@ -105,7 +109,7 @@ def test_report_keys(cli):
     assert report == bnfold.fold("m.onnx").report.to_dict()
     assert report["format"] == timings["format"] == 1
     for record, keys in [
-        (report, "format layers arithmetic before after check warnings"),
+        (report, "format layers arithmetic before after check warnings parts exporter"),
         (report["layers"][0], "name kind status reason"),
         (report["before"], "nodes convolutions bytes"),
         (

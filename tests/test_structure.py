@@ -39,14 +39,14 @@ def imports(tree):
 
 
 IMPORTS = {name: set(imports(tree)) & TREES.keys() for name, tree in TREES.items()}
-MODELS = "engine errors report protos atomic folded"
+MODELS = "engine errors report protos atomic folded provenance"
 MAY_IMPORT = {
     "cli": "api errors report atomic",
     "api": f"{MODELS} onnx_model torch_model verification wording",
     "engine": "errors report",
     "onnx_model": MODELS,
     "torch_model": f"{MODELS} onnx_model",
-    "verification": "errors report protos onnx_model torch_model",
+    "verification": "errors report protos provenance onnx_model torch_model",
     "nn": "errors torch_model",
 }
 

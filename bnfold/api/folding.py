@@ -1,14 +1,15 @@
-"""`bnfold.fold` and `bnfold.export`."""
+"""`bnfold.fold`, `bnfold.export` and `bnfold.load`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bnfold.api.pipeline import FoldResult, run
 from bnfold.atomic import require_writable
+from bnfold.errors import InputError, require_extra
 from bnfold.report import Report
 from bnfold.verification.settings import Shape
 
@@ -69,6 +70,12 @@ def export(
     provider: str = "cpu",
     rtol: float | None = None,
     atol: float | None = None,
+    dtype: Any = None,
+    raw_input: str | Sequence[str] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    outputs: Sequence[str] = (),
+    metadata: Mapping[str, str] | None = None,
 ) -> Report:
     """Write an `nn.Module`, as in eval mode, to a folded ONNX file. The module is not changed.
 
@@ -77,6 +84,11 @@ def export(
         opset: The default is torch's.
         dynamic: "batch", "all", "none", the dynamic axes of every input, or those by input name.
         input_names, output_names: The defaults come from `forward` and from what it returns.
+        dtype: Convert the model first, such as to "float32".
+        raw_input: Any of "uint8" or "float32", "nhwc" and "bgr". The file then takes such pictures,
+            and computes `(pixels - mean) / std` from RGB pixels between 0 and 1 itself.
+        outputs: The names of the outputs to keep. The default is all.
+        metadata: Text to store in the file, by key.
 
     The other arguments and the errors are `bnfold.fold`'s.
     """
@@ -84,3 +96,18 @@ def export(
     result = run(model=module, to_onnx=True, **locals())
     result.save(path)
     return result.report
+
+
+def load(model: Any, path: str | os.PathLike[str]) -> Any:
+    """Make a fresh instance of a class into the folded model that was saved as .safetensors.
+
+    The instance is changed in place, and returned in eval mode. After an error it is as it was.
+    """
+    require_extra("torch", "torch", "safetensors")
+    from torch import nn
+
+    from bnfold.torch_model.folded_checkpoint import load_checkpoint
+
+    if not isinstance(model, nn.Module):
+        raise InputError(f"load takes an instance of the model first, not a {type(model).__name__}")
+    return load_checkpoint(model, Path(path))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from bnfold.errors import InputError, NotEquivalentError, UndecidedError, requir
 from bnfold.folded import Folded
 from bnfold.onnx_model import folding
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.provenance import Provenance
 from bnfold.report import Check, Report, WeightRange
 from bnfold.verification.settings import Settings
 from bnfold.wording import as_layer
@@ -38,7 +39,7 @@ class FoldResult:
         return self._folded.result.native()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model whole or not at all. A PyTorch model goes to .pt2 or to .onnx."""
+        """Write it whole or not at all. A PyTorch model goes to .pt2, .safetensors or .onnx."""
         if self._export and Path(path).suffix.lower() == ".onnx":
             return self._export().save(path)
         log.info("Writing %s", path)
@@ -70,19 +71,23 @@ def run(model: Any, example_inputs: Any = None, **given: Any) -> FoldResult:
 
     _require_provider(given, for_onnx=given.get("to_onnx", False))
     example = implied_example(opened, settings) if example_inputs is None else example_inputs
-    return _finish(TorchModel.of(opened.module, example), given)
+    warnings = opened.warnings_for(to_onnx=given.get("to_onnx", False) and not given.get("dtype"))
+    return _finish(TorchModel.of(opened.module, example, given.get("dtype")), given, warnings)
 
 
-def _finish(model: Any, given: dict[str, Any]) -> FoldResult:
+def _finish(model: Any, given: dict[str, Any], warnings: Sequence[str] = ()) -> FoldResult:
     with exclusive_if([model]):
         options, folded = pick(Options, given), _fold(model, given)
         check = _check(folded, given)
-        if check is not None and check.verdict == "different" and check.inputs and folded.narrower:
-            folded = folded.narrower()
+        if check is not None and check.verdict == "different" and check.inputs and folded.fallback:
+            folded = folded.fallback()
             check = _check(folded, given)
+    assumed, parts = folded.provenance.assumptions, folded.provenance.parts
     if check is None:
-        assumed = folded.assumptions.notable() if folded.assumptions else []
-        limits = [f"the result was traced for {words}, and not checked beyond" for words in assumed]
+        limits = [
+            f"the result was traced for {x}, and not checked beyond"
+            for x in (assumed.notable() if assumed else ())
+        ]
     else:
         limits = [f"the result holds for {words}" for words in check.holds_for]
     layers = [as_layer(fate) for fate in folded.fates]
@@ -92,7 +97,9 @@ def _finish(model: Any, given: dict[str, Any]) -> FoldResult:
         tuple(layer for layer in layers if layer.kind == "arithmetic"),
         *folded.sizes,
         check,
-        (*folded.warnings, *limits, *unmatched),
+        (*warnings, *folded.warnings, *limits, *unmatched, *idle_option_warnings(given)),
+        None if parts is None else tuple(parts),
+        folded.exporter,
     )
     if check is not None and check.verdict == "different":
         raise NotEquivalentError(f"the result is not equivalent: {check.reason}", report)
@@ -102,8 +109,19 @@ def _finish(model: Any, given: dict[str, Any]) -> FoldResult:
     export = partial(_finish, model, given | {"to_onnx": True})
     is_onnx = isinstance(folded.result, OnnxModel)
     return FoldResult(
-        report, replace(folded, original=None, unfolded=None), None if is_onnx else export
+        report,
+        replace(folded, original=None, provenance=Provenance(), fallback=None),
+        None if is_onnx else export,
     )
+
+
+def idle_option_warnings(given: dict[str, Any]) -> list[str]:
+    is_given = given.get("mean") is not None or given.get("std") is not None
+    if not is_given or given.get("inputs") is not None or given.get("raw_input"):
+        return []
+    return [
+        "--mean and --std did nothing: they are for pictures in --inputs, or export's --raw-input"
+    ]
 
 
 def _fold(model: Any, given: dict[str, Any]) -> Folded:
@@ -116,7 +134,7 @@ def _fold(model: Any, given: dict[str, Any]) -> Folded:
         from bnfold.torch_model.exporting import Exporting, export
 
         return export(model, options, pick(Exporting, given))
-    from bnfold.torch_model.folding import fold
+    from bnfold.torch_model.parts import fold
 
     return fold(model, options, keep_class=given.get("keep_class", False))
 
@@ -138,7 +156,4 @@ def _check(folded: Folded, given: dict[str, Any]) -> Check | None:
         return None
     from bnfold.verification.pairing import check_models
 
-    sides = folded.original, folded.result, pick(Settings, given)
-    return check_models(
-        *sides, is_own_work=True, unfolded=folded.unfolded, assumptions=folded.assumptions
-    )
+    return check_models(folded.original, folded.result, pick(Settings, given), folded.provenance)

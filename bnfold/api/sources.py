@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from bnfold.onnx_model import loading
 from bnfold.onnx_model.model import OnnxModel
 
 if TYPE_CHECKING:
-    from bnfold.torch_model.finding import Found
+    from bnfold.torch_model.model import Found
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,8 @@ class Named:
     text: str
     weights: Path | None = None
     trust: bool = False
+    weights_key: str | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def data_files(self) -> tuple[Path, ...]:
         return () if self.is_pytorch else loading.load(Path(self.text)).source_files[1:]
@@ -51,7 +53,13 @@ def open_model(model: Any) -> OnnxModel | Found:
     if isinstance(model, Named) and model.is_pytorch:
         from bnfold.torch_model.finding import find
 
-        return find(model.text, model.weights, trust=model.trust)
+        return find(
+            model.text,
+            model.weights,
+            trust=model.trust,
+            key=model.weights_key,
+            arguments=model.arguments,
+        )
     if isinstance(model, Named | str | os.PathLike):
         path = Path(model.text if isinstance(model, Named) else model)
         if path.suffix.lower() == ".py":
@@ -60,7 +68,7 @@ def open_model(model: Any) -> OnnxModel | Found:
         return loading.load(path)
     # Whoever has a module has imported torch, and an ONNX user never should.
     if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from bnfold.torch_model.finding import Found
+        from bnfold.torch_model.model import Found
 
         return Found(model)
     raise InputError(

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from bnfold.api.sources import Named
 
 DIFFERENT, BAD_INPUT, UNDECIDED, BUG, INTERRUPTED = 1, 2, 3, 70, 130
+_TORCH_OUTPUTS = (".pt2", ".safetensors")
 
 
 class _Commands(click.Group):
@@ -71,18 +72,23 @@ def main() -> None:
 @options.limits
 @options.reporting
 def fold(model: str, output: Path | None, **given: Any) -> None:
-    """Fold a model, check it and write it: ONNX to ONNX, PyTorch to .pt2 or .onnx."""
+    """Fold a model, check it and write it: ONNX to ONNX, PyTorch to .pt2, .safetensors or .onnx."""
     from bnfold.api.pipeline import run
 
     (source,) = _sources([model], given)
     output = output or _default_output(source, ".pt2" if source.is_pytorch else ".onnx")
     suffix = output.suffix.lower()
-    if suffix not in (".pt2", ".onnx") if source.is_pytorch else suffix == ".pt2":
+    if suffix not in (".onnx", *_TORCH_OUTPUTS) if source.is_pytorch else suffix in _TORCH_OUTPUTS:
         raise InputError(
-            f"cannot write {output}: ONNX stays ONNX, and PyTorch goes to .pt2 or .onnx"
+            f"cannot write {output}: ONNX stays ONNX, and PyTorch goes to .pt2, .safetensors "
+            "or .onnx"
         )
+    form = {
+        "to_onnx": source.is_pytorch and suffix == ".onnx",
+        "keep_class": suffix == ".safetensors",
+    }
     with Output.of(given, [source], output) as out:
-        out.deliver(run(source, to_onnx=source.is_pytorch and suffix == ".onnx", **given))
+        out.deliver(run(source, **form, **given))
 
 
 @main.command()
@@ -114,12 +120,13 @@ def export(model: str, output: Path | None, **given: Any) -> None:
 def verify(reference: str, candidate: str, **given: Any) -> None:
     """Check that two models, from any tool, compute the same."""
     from bnfold.api.comparing import verify_models
+    from bnfold.api.pipeline import idle_option_warnings
     from bnfold.report import Report
 
     sources = _sources([reference, candidate], given)
     with Output.of(given, sources) as out:
         check = verify_models(*sources, **given)
-        out.show(Report(check=check))
+        out.show(Report(check=check, warnings=tuple(idle_option_warnings(given))))
     if not check:
         status = DIFFERENT if check.verdict == "different" else UNDECIDED
         if given["quiet"]:
@@ -178,9 +185,11 @@ def _sources(names: list[str], given: dict[str, Any]) -> list[Named]:
     # A file brings its own weights, unless it is the only PyTorch model.
     takers = [source for source in sources if source.is_pytorch]
     takers = [source for source in takers if not Path(source.text).is_file()] or takers
-    if given["weights"] and not takers:
-        raise InputError("--weights is for PyTorch models: an ONNX file holds its own")
-    return [dataclasses.replace(s, weights=given["weights"]) if s in takers else s for s in sources]
+    flags = {"--weights": "weights", "--weights-key": "weights_key", "--model-arg": "model_args"}
+    if not takers and (used := [flag for flag, name in flags.items() if given[name]]):
+        raise InputError(f"{used[0]} is for PyTorch models: an ONNX file holds its own weights")
+    chosen = given["weights"], given["trust"], given["weights_key"], given["model_args"]
+    return [Named(source.text, *chosen) if source in takers else source for source in sources]
 
 
 def _default_output(source: Named, suffix: str) -> Path:

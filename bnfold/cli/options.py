@@ -1,6 +1,8 @@
 """The options that commands share. Each has the name of its keyword in the Python API."""
 
+import ast
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,11 +27,27 @@ def _switch_off(name: str, text: str) -> Decorator:
     return click.option(f"--no-{name}", name, flag_value=False, default=True, help=text)
 
 
-def _numbers(context: click.Context, option: click.Parameter, text: str) -> tuple[float, ...]:
+def _numbers(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
     try:
         return tuple(map(float, text.strip("[]() ").replace(",", " ").split()))
     except ValueError:
         raise click.BadParameter(f"{text!r} is no list of numbers, such as 0.5,0.5,0.5") from None
+
+
+def _pairs(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Any:
+    if odd := [text for text in texts if "=" not in text[1:]]:
+        raise click.BadParameter(f"write {option.metavar}, not {odd[0]!r}")
+    return dict(text.split("=", 1) for text in texts)
+
+
+def _literals(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Any:
+    arguments = _pairs(context, option, texts)
+    for name, text in arguments.items():
+        with suppress(SyntaxError, TypeError, ValueError):
+            arguments[name] = ast.literal_eval(text)
+    return arguments
 
 
 def _dynamic(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Any:
@@ -47,13 +65,24 @@ _colours = partial(click.option, callback=_numbers, metavar="R,G,B")
 
 loading = _group(
     click.option("--weights", type=PATH, help="A checkpoint for a PyTorch model."),
-    click.option("--trust", is_flag=True, help="Open files that run code: .pt2, pickled modules."),
+    click.option("--weights-key", metavar="KEY", help="Which of its sets of weights, such as ema."),
+    click.option(
+        "--model-arg",
+        "model_args",
+        multiple=True,
+        callback=_literals,
+        metavar="NAME=VALUE",
+        help="An argument for the model's factory.",
+    ),
+    click.option(
+        "--trust", is_flag=True, help="Open files that run code: .pt2, TorchScript, pickles."
+    ),
 )
 feeding = _group(
     click.option("--shape", multiple=True, metavar="[NAME=]1x3x224x224", help="An input's shape."),
     click.option("--inputs", type=PATH, help="Real inputs: .npy, .npz, test data or pictures."),
-    _colours("--mean", default="0", help="Subtract from pictures in [0, 1]."),
-    _colours("--std", default="1", help="Then divide them by this."),
+    _colours("--mean", help="Subtract from pictures in [0, 1]."),
+    _colours("--std", help="Then divide them by this."),
     _shown("--provider", default="cpu", help="The onnxruntime provider."),
 )
 limits = _group(
@@ -83,6 +112,22 @@ exporting = _group(
     ),
     click.option("--input-name", "input_names", multiple=True, help="Repeat it for each input."),
     click.option("--output-name", "output_names", multiple=True, help="Repeat it for each output."),
+    click.option(
+        "--only-output", "outputs", multiple=True, metavar="NAME", help="Keep only these."
+    ),
+    click.option("--dtype", metavar="float32|float16|...", help="Convert the model first."),
+    click.option(
+        "--raw-input",
+        metavar="uint8,nhwc,bgr",
+        help="Take such pictures, and apply --mean and --std inside.",
+    ),
+    click.option(
+        "--metadata",
+        multiple=True,
+        callback=_pairs,
+        metavar="KEY=VALUE",
+        help="Store this text in the file.",
+    ),
     _switch_off("fold", "Leave every BN in place."),
 )
 timing = _group(

@@ -39,6 +39,8 @@ class Edge:
     step: int
     # It fails from there on.
     is_bound: bool
+    # The other sides have to move with it, as for a minimum of them.
+    others: tuple[str, ...] = ()
 
 
 class Assumptions:
@@ -61,15 +63,16 @@ class Assumptions:
         }
         self._edges = [
             edge
-            for symbol, (index, axis) in self._places.items()
+            for symbol in self._places
             for source in conditions.sources
             if self._reads(source, symbol)
             for step in (1, -1)
-            if (edge := self._edge(source, symbol, example[index][axis], step))
+            if (edge := self._edge(source, symbol, step) or self._edge(source, symbol, step, True))
         ]
 
     def sizes_to_run(self) -> Iterator[list[Shapes]]:
         """Lists of shapes, of each of which the first that the original takes is enough."""
+        sides = [symbol for symbol, (_, axis) in self._places.items() if axis]
         for symbol in self._places:
             edges = {e.size: e for e in self._edges if e.symbol == symbol and self._can_run(e)}
             for edge in sorted(edges.values(), key=self._is_routine)[:_MAX_RUNS_PER_SIZE]:
@@ -77,10 +80,14 @@ class Assumptions:
                 sizes = range(edge.size, max(edge.size + edge.step * 2 * _NEAR, 0), edge.step)
                 beyond = (self._with({symbol: size}) for size in sizes)
                 valid = (s for s in beyond if self._conditions.broken_by(s) == [edge.source])
-                yield [self._with({symbol: edge.size}), *islice(valid, 1)]
+                yield [self._outside(edge), *islice(valid, 1)]
+                # A test of two sizes stops at the first that decides it, and records only that.
+                if symbol in sides and sides[1:] and not self._is_routine(edge):
+                    yield [
+                        s for s in [self._with(dict.fromkeys(sides, edge.size))] if self._fits(s)
+                    ]
                 if edge.is_bound and not self._is_routine(edge):
                     yield [self._with({symbol: edge.size - edge.step})]
-        sides = [symbol for symbol, (_, axis) in self._places.items() if axis]
         for more in _OTHER_REMAINDERS if sides and self._tolerates != "anything" else ():
             yield [self._with({s: self._size(s) + more[i % 2] for i, s in enumerate(sides)})]
 
@@ -111,9 +118,14 @@ class Assumptions:
         places = re.findall(r"shapes\[(\d+)\]\[(\d+)\]", source)
         return any(self._conditions.shapes[int(i)][int(axis)] == symbol for i, axis in places)
 
-    def _edge(self, source: str, symbol: str, start: int, step: int) -> Edge | None:
+    def _edge(self, source: str, symbol: str, step: int, jointly: bool = False) -> Edge | None:
+        start, sides = self._size(symbol), [s for s, (_, axis) in self._places.items() if axis]
+        others = tuple(s for s in sides if jointly and s != symbol and self._reads(source, s))
+        if jointly and not (others and symbol in sides):
+            return None
+
         def fails(size: int) -> bool:
-            return not holds(source, self._with({symbol: size}))
+            return not holds(source, self._with(dict.fromkeys((symbol, *others), size)))
 
         named = (int(n) + off for n in re.findall(r"\d+", source) for off in (-1, 0, 1))
         far = (round(start * 2 ** (step * power / 2)) for power in range(1, 32))
@@ -126,7 +138,9 @@ class Assumptions:
                     middle = (inside + outside) // 2
                     inside, outside = (inside, middle) if fails(middle) else (middle, outside)
                 further = (outside + step * n for n in range(1, _NEAR))
-                return Edge(source, symbol, outside, step, all(fails(n) for n in further if n > 0))
+                return Edge(
+                    source, symbol, outside, step, all(fails(n) for n in further if n > 0), others
+                )
             inside = outside
         return None
 
@@ -140,13 +154,19 @@ class Assumptions:
             for symbols, shape in zip(self._conditions.shapes, self._example, strict=True)
         ]
 
+    def _outside(self, edge: Edge) -> Shapes:
+        return self._with(dict.fromkeys((edge.symbol, *edge.others), edge.size))
+
     def _is_towards(self, edge: Edge, shapes: Shapes) -> bool:
         index, axis = self._places[edge.symbol]
         return (shapes[index][axis] - self._size(edge.symbol)) * edge.step > 0
 
     def _can_run(self, edge: Edge) -> bool:
+        return self._fits(self._outside(edge))
+
+    def _fits(self, shapes: Shapes) -> bool:
         room = max(_MAX_VALUES, _MAX_GROWTH * sum(map(math.prod, self._example)))
-        return sum(map(math.prod, self._with({edge.symbol: edge.size}))) <= room
+        return sum(map(math.prod, shapes)) <= room
 
     def _is_routine(self, edge: Edge) -> bool:
         return edge.step < 0 and (edge.size < _SMALL or bool(_ROUTINE.search(edge.source)))
@@ -160,7 +180,9 @@ class Assumptions:
             )
         place = r"shapes\[(\d+)\]\[(\d+)\]"
         return "sizes with " + re.sub(
-            place, lambda m: self._title(int(m[1]), int(m[2])), edge.source
+            place,
+            lambda m: self._title(int(m[1]), int(m[2])),
+            edge.source.replace("torch.sym_", ""),
         )
 
     def _title(self, index: int, axis: int) -> str:

@@ -34,9 +34,7 @@ class Nest:
         leaves, spec = pytree.tree_flatten_with_path(tree)
         for path, leaf in leaves:
             if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-                kind = type(leaf)
-                name = f"{kind.__module__}.{kind.__qualname__}"
-                torch.export.register_dataclass(kind, serialized_type_name=name)
+                _register(type(leaf))
                 return Nest.of(tree, what)
             if not isinstance(leaf, _TRACED + _PLAIN):
                 raise InputError(
@@ -48,11 +46,26 @@ class Nest:
         names = tuple(".".join(re.findall(r"[\w-]+", pytree.keystr(path))) for path, _ in found)
         return Nest(spec, plain, names), [leaf for _, leaf in found]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A new process has to learn of the dataclasses again."""
+        vars(self).update(state)
+        pending = [self.spec]
+        while pending:
+            spec = pending.pop()
+            pending += spec.children()
+            if dataclasses.is_dataclass(spec.type) and spec.type not in pytree.SUPPORTED_NODES:
+                _register(spec.type)
+
     def filled(self, tensors: Sequence[Any]) -> Any:
         remaining = iter(tensors)
         count = self.spec.num_leaves
         leaves = [self.plain[i] if i in self.plain else next(remaining) for i in range(count)]
         return pytree.tree_unflatten(leaves, self.spec)
+
+
+def _register(kind: Any) -> None:
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    torch.export.register_dataclass(kind, serialized_type_name=name)
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,7 @@ class Calling:
     def of(module: nn.Module, example: Any) -> tuple[Calling, list[Tensor]]:
         """`example` is a tensor, a tuple of arguments or a mapping of keyword arguments."""
         args, kwargs = split_example(example)
-        declared = inspect.signature(module.forward).parameters.values()
+        declared = _parameters_of(module)
         names = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         names += [f"input_{index}" for index in range(len(names), len(args))]
         named = dict(zip(names, args, strict=False)) | kwargs
@@ -82,7 +95,7 @@ class Calling:
 
     @staticmethod
     def required_count(module: nn.Module) -> int:
-        declared = inspect.signature(module.forward).parameters.values()
+        declared = _parameters_of(module)
         return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in declared)
 
     def unflatten(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -110,6 +123,21 @@ class Calling:
         if spec != self.nest.spec or plain != self.nest.plain:
             raise InputError("this model was captured with other plain arguments, or other nesting")
         return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _parameters_of(module: nn.Module) -> list[inspect.Parameter]:
+    if not isinstance(module, torch.jit.ScriptModule):
+        return list(inspect.signature(module.forward).parameters.values())
+    kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+    forward: Any = module.forward
+    return [
+        inspect.Parameter(
+            re.sub(r"\W", "_", a.name),
+            kind,
+            default=a.default_value if a.has_default_value() else empty,
+        )
+        for a in forward.schema.arguments[1:]
+    ]
 
 
 def split_example(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +27,11 @@ log = logging.getLogger(__name__)
 Axes = list[Sequence[int]]
 # Plain convolutional networks stay under 3,000, and windowed attention goes far over.
 _MAX_GUARD_CHARACTERS = 8000
+_ON_VALUES = "its control flow depends on the values in a tensor"
+
+
+class NotTraceable(InputError):
+    """torch's newer tools cannot take the model whole."""
 
 
 @dataclass
@@ -34,6 +39,8 @@ class Capture:
     flat: Flat
     program: ExportedProgram
     returns: Nest
+    # The same as traced, where a size that is returned is no plain value.
+    traced_returns: Nest
     example: list[Tensor]
     # What was traced. A size of one would have been taken as fixed, so the batch may be doubled.
     traced: list[Tensor]
@@ -83,26 +90,31 @@ def capture(flat: Flat, example: list[Tensor], choices: Sequence[Axes]) -> Captu
     """Use the first choice of dynamic axes that gives a faithful trace."""
     log.info("Capturing the model")
     with torch.no_grad(), quietly():
-        try:
-            with repeatable(flat.model):
-                returns, outputs = flat.run([tensor.clone() for tensor in example])
-                expected = [output.clone() for output in outputs]
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(f"the model fails on the example: {explain(error)}") from error
+        returns, expected = run_example(flat, example)
         state = carried_state(flat, example)
-        failure: Exception | None = None
-        for axes in choices:
-            for traced in _examples_to_trace(example, axes):
-                try:
-                    with nullcontext() if axes is choices[-1] else _simple_sizes_only(flat):
-                        return _trace(flat, returns, example, expected, traced, axes, state)
-                except Exception as error:
-                    failure = error
-    assert failure
+        tries = ((axes, traced) for axes in choices for traced in _examples_to_trace(example, axes))
+        for axes, traced in tries:
+            try:
+                with nullcontext() if axes is choices[-1] else _simple_sizes_only(flat):
+                    return _trace(flat, returns, example, expected, traced, axes, state)
+            except Exception as error:
+                failure = error
+                # Fixed sizes would not help.
+                if explain(error).startswith(_ON_VALUES):
+                    break
     cause = f"forward keeps state in {', '.join(state)}, and " * bool(state) + explain(failure)
-    raise InputError(f"the model cannot be captured: {cause}") from failure
+    raise NotTraceable(f"the model cannot be captured: {cause}") from failure
+
+
+def run_example(flat: Flat, example: list[Tensor]) -> tuple[Nest, list[Tensor]]:
+    try:
+        with repeatable(flat.model):
+            returns, outputs = flat.run([tensor.clone() for tensor in example])
+            return returns, [output.clone() for output in outputs]
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"the model fails on the example: {explain(error)}") from error
 
 
 @contextmanager
@@ -148,14 +160,16 @@ def _trace(
 ) -> Capture:
     dynamic = tuple(dict.fromkeys(chosen, Dim.AUTO) for chosen in axes)
     with repeatable(flat.model):
-        root = _Faithful(flat, state)
+        nests: list[Nest] = []
+        root = _Faithful(flat, state, lambda nest: nests.append(nest))
         program = torch.export.export(root, tuple(traced), dynamic_shapes=(dynamic,), strict=False)
     if expected and any(a.shape != b.shape for a, b in zip(example, traced, strict=True)):
         # Code that treats a batch of one differently must be traced with a batch of one.
         with repeatable(runnable := program.module()):
-            results = list(runnable(*(tensor.clone() for tensor in example)))
+            returned = runnable(*(tensor.clone() for tensor in example))
+            results = [y for y in returned if isinstance(y, Tensor)]
             torch.testing.assert_close(results, expected, rtol=1e-2, atol=1e-2, equal_nan=True)
-    return Capture(flat, program, returns, example, traced, axes, state)
+    return Capture(flat, program, returns, nests[-1], example, traced, axes, state)
 
 
 def recapture(earlier: Capture, module: nn.Module) -> Capture:
@@ -170,20 +184,21 @@ def recapture(earlier: Capture, module: nn.Module) -> Capture:
 class _Faithful(Flat):
     """Has the trace record what torch would leave out of it."""
 
-    def __init__(self, flat: Flat, state: list[str]) -> None:
+    def __init__(self, flat: Flat, state: list[str], note: Callable[[Nest], None]) -> None:
         super().__init__(flat.model, flat.calling)
-        self._state = state
+        self._state, self._note_returns = state, note
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         before = {name: x for name, x in self.model.named_buffers() if name in self._state}
         with _RecordContiguous():
-            outputs = super().forward(*tensors)
+            returns, outputs = self.run(tensors)
+        self._note_returns(returns)
         # torch only sees a buffer being assigned in the outermost module.
         for name, old in before.items():
             new = self.model.get_buffer(name)
             if new is not old and str(new.shape) == str(old.shape):
                 old.copy_(new)
-        return outputs
+        return tuple(outputs)
 
 
 class _RecordContiguous(TorchFunctionMode):
@@ -208,6 +223,6 @@ def explain(error: BaseException) -> str:
     ]
     cause = first_line(error)
     if "data-dependent" in cause:
-        cause = "its control flow depends on the values in a tensor"
+        cause = _ON_VALUES
     where = [f"\n  {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:]]
     return cause + "".join(where)

@@ -15,7 +15,7 @@ from bnfold.engine.reasons import Cause
 from bnfold.torch_model.aliasing import Memory
 from bnfold.torch_model.arrays import like
 from bnfold.torch_model.context import Scope, arguments, is_variable
-from bnfold.torch_model.internals import has_hooks
+from bnfold.torch_model.internals import hooks_of
 from bnfold.torch_model.names import module_calls, module_path
 from bnfold.torch_model.rules import NORM_PARAMETERS, is_matmul
 from bnfold.torch_model.write_back import Copy
@@ -106,7 +106,7 @@ class ClassWriter:
         module = self._modules[path]
         if len(self._calls[path]) > 1 or self._paths[id(module)] > 1:
             return Cause("called_again")
-        return Cause("hooked") if has_hooks(module) else None
+        return Cause("hooked") if hooks_of(module) else None
 
     def _is_own(self, operand: Any, path: str) -> bool:
         """A stored tensor of this module that nothing else holds or reads."""
@@ -168,14 +168,20 @@ class ClassWriter:
         own, tail = self._parts[path]
         (x,) = filter(is_variable, own[0].all_input_nodes)
         needs_copy = memory.is_seen_after(x, own[0]) and memory.is_written_after(x, own[0])
-        new: nn.Module = Copy() if needs_copy else nn.Identity()
-        if tail:
-            names = _children(path, own[-1], tail)
-            rest = {n: old.get_submodule(n) for n in names} or {"act": _as_module(own[-1], tail)}
-            new = nn.Sequential(OrderedDict({"folded": new} | rest))
-        if hasattr(old, "num_features"):
-            new.num_features = old.num_features
-        return new.eval()
+        rest = {name: old.get_submodule(name) for name in _children(path, own[-1], tail)}
+        if tail and not rest:
+            rest = {"act": _as_module(own[-1], tail)}
+        return stand_in(old, rest, copies=needs_copy)
+
+
+def stand_in(old: nn.Module, rest: dict[str, nn.Module], *, copies: bool) -> nn.Module:
+    """What takes the place of a folded BN module. `rest` is what that did after normalizing."""
+    new: nn.Module = Copy() if copies else nn.Identity()
+    if rest:
+        new = nn.Sequential(OrderedDict({"folded": new} | rest))
+    if hasattr(old, "num_features"):
+        new.num_features = old.num_features
+    return new.eval()
 
 
 def _takes_more(module: nn.Module) -> bool:

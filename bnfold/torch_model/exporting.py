@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 import torch
+from onnx import ModelProto, helper
+from torch import nn
 
 from bnfold import protos
 from bnfold.engine.operators import Unfoldable
@@ -17,22 +19,36 @@ from bnfold.folded import Folded
 from bnfold.onnx_model import folding, saving
 from bnfold.onnx_model.downgrading import downgrade
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.onnx_model.raw_input import RawInput
+from bnfold.provenance import Provenance
+from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.assumptions import Assumptions
 from bnfold.torch_model.calling import output_names
 from bnfold.torch_model.capture import (
-    Capture,
+    Axes,
+    NotTraceable,
     all_axes,
     batch_axes,
     capture,
     fixed_batch_warning,
     no_axes,
+    run_example,
 )
+from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.model import TorchModel
+from bnfold.torch_model.names import Names
+from bnfold.torch_model.older_exporter import export_traced, free_axes
 from bnfold.torch_model.program import Program
 from bnfold.torch_model.reader import read
-from bnfold.torch_model.to_onnx import drop_node_names, finish, to_onnx
+from bnfold.torch_model.state import carried_state
+from bnfold.torch_model.to_onnx import drop_node_names, finish, prepare, to_onnx
 
 Dynamic = str | Sequence[int] | Mapping[str, Sequence[int]]
+
+
+NEWER, OLDER = "torch.export", "TorchScript"
+# Opsets that the older exporter writes itself, where onnx's converter fails.
+_OLDER_OPSETS = range(11, 18)
 
 
 @dataclass(frozen=True)
@@ -42,56 +58,173 @@ class Exporting:
     dynamic: Dynamic = "batch"
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    metadata: Mapping[str, str] | None = None
+    raw_input: str | Sequence[str] | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+
+class _FixesLength(NotTraceable):
+    """The newer exporter could write the model, but only for the example's length."""
+
+
+@dataclass
+class _Unfolded:
+    """What either exporter gives."""
+
+    proto: ModelProto
+    conditions: Conditions
+    traced: list[tuple[int, ...]]
+    state: list[str]
+    # Normalizations that torch writes as plain arithmetic, and what the trace has dropped.
+    norms: list[Fate]
+    dropped: list[str]
 
 
 def export(model: TorchModel, options: Options, how: Exporting) -> Folded:
+    """Through torch's newer exporter or, where that fails, its older one."""
+    if isinstance(model.flat.model, torch.jit.ScriptModule):
+        return _export(model, options, how, OLDER)
+    try:
+        return _export(model, options, how, NEWER)
+    except NotTraceable as newer:
+        try:
+            return _export(model, options, how, OLDER)
+        except InputError as older:
+            if isinstance(newer, _FixesLength) and how.dynamic == "all":
+                return _export(model, options, how, NEWER, may_give_up=False)
+            raise InputError(f"{newer}\ntorch's older exporter fails too: {older}") from newer
+
+
+def _export(
+    model: TorchModel, options: Options, how: Exporting, exporter: str, may_give_up: bool = True
+) -> Folded:
+    names, first = Names(model.flat.model), to_numpy(model.example[0])
     inputs = _names(how.input_names, model.flat.calling.nest.names, "input")
-    captured = _capture(model, how.dynamic, inputs)
-    scope = read(Program(captured))
-    outputs = _names(how.output_names, output_names(captured.returns), "output", taken=inputs)
-    exported = OnnxModel(to_onnx(captured, how.opset, inputs, outputs))
-    folded = folding.fold(
-        exported, options if how.fold else Options(("*",)), checked=True, fresh=True
-    )
+    outputs, wanted = _outputs(how, output_names(run_example(model.flat, model.example)[0]), inputs)
+    mean, std = (default if x is None else x for x, default in ((how.mean, 0), (how.std, 1)))
+    raw = RawInput.of(how.raw_input, mean, std, first) if how.raw_input else None
+    by: Any = partial(_by_newer, may_give_up=may_give_up) if exporter == NEWER else _by_older
+    made = by(model, how, inputs, outputs)
+    made.proto = prepare(made.proto, wanted)
+    if raw:
+        raw.add_to(made.proto)
+    exported, options = OnnxModel(made.proto), options if how.fold else Options(("*",))
+    folded = folding.fold(exported, options, checked=True, fresh=exporter == NEWER)
     drop_node_names((unfolded := folded.original).proto)
-    proto = finish(exported.native())
-    if how.opset and how.opset < protos.opset_of(proto):
-        proto = downgrade(proto, how.opset)
+    proto = _at_opset(finish(exported.native()), how.opset)
+    helper.set_model_props(proto, {str(k): str(v) for k, v in (how.metadata or {}).items()})
 
-    fates = [fate for fate in folded.fates if fate.kind != "run_time_norm"]
+    fates = [fate for fate in folded.fates if fate.kind != "run_time_norm" or exporter == OLDER]
     fates = fates if how.fold else [replace(fate, reason=Cause("folding_off")) for fate in fates]
-    # torch writes some normalizations as plain arithmetic, so those are read off its own graph.
     listed = {fate.name for fate in fates if fate.kind == "batch_norm"}
-    norms = (n for n in scope.view.remaining(Unfoldable) if n.name not in listed)
-    fates = scope.names.by_module(fates + [Fate(n.name, n.kind, n.reason) for n in norms])
+    fates = names.by_module(fates + [norm for norm in made.norms if norm.name not in listed])
 
-    is_batch_fixed = how.dynamic == "batch" and captured.batch_warnings()
-    warnings = scope.names.untrained_warnings() + (is_batch_fixed or [])
-    warnings += _fixed_axes_warnings(captured, inputs) if how.dynamic == "all" else []
-    state = dict.fromkeys(scope.program.state + captured.state)
-    warnings += [f"forward changes {name}, which ONNX holds constant" for name in state]
-    traced = [tuple(tensor.shape) for tensor in captured.traced]
+    is_batch_fixed = isinstance(next(iter(made.conditions.shapes[0]), None), int)
+    warnings = names.untrained_warnings() + made.dropped
+    if how.dynamic == "batch" and is_batch_fixed and _batch_axes(model)[0]:
+        warnings += fixed_batch_warning(model.example)
+    warnings += _fixed_axes_warnings(model, made.conditions, inputs) * (how.dynamic == "all")
+    warnings += [f"forward changes {name}, which ONNX holds constant" for name in made.state]
     tolerates: Any = "wide_batches" if how.dynamic == "batch" else "bounds"
-    assumed = Assumptions(captured.conditions, traced, inputs, tolerates)
+    assumed = Assumptions(made.conditions, made.traced, inputs, tolerates)
 
     def with_fixed_batch() -> Folded:
         """ONNX has no guards, so code that treats some batch sizes differently needs this."""
-        fixed = export(model, options, replace(how, dynamic="none"))
+        fixed = _export(model, options, replace(how, dynamic="none"), exporter)
         fixed.warnings += fixed_batch_warning(model.example, assumed.notable())
         return fixed
 
     result = OnnxModel(proto)
-    narrower = with_fixed_batch if how.dynamic == "batch" and not is_batch_fixed else None
-    sizes, save = (unfolded.size(), result.size()), partial(saving.save, result)
     return Folded(
-        model, result, save, folded.outcome, fates, sizes, warnings, unfolded, assumed, narrower
+        replace(model, output_names=[name if name in wanted else None for name in outputs]),
+        result,
+        partial(saving.save, result),
+        folded.outcome,
+        fates,
+        (unfolded.size(), result.size()),
+        warnings,
+        Provenance(unfolded, raw, assumed, suspicions=made.dropped),
+        exporter,
+        with_fixed_batch if how.dynamic == "batch" and not is_batch_fixed else None,
     )
 
 
-def _fixed_axes_warnings(captured: Capture, names: list[str]) -> list[str]:
+def _by_newer(
+    model: TorchModel, how: Exporting, inputs: list[str], outputs: list[str], may_give_up: bool
+) -> _Unfolded:
+    choices = _axes(model, how.dynamic, inputs)
+    captured = capture(model.flat, model.example, choices)
+    is_recurrent = any(isinstance(inner, nn.RNNBase) for inner in model.flat.modules())
+    for index, (name, shape) in enumerate(zip(inputs, captured.shapes, strict=True)):
+        fixed = [axis for axis in choices[0][index] if isinstance(shape[axis], int)]
+        if is_recurrent and may_give_up and set(fixed) & set(free_axes(model, index)) - {0}:
+            raise _FixesLength("torch's exporter fixes the length of a recurrent layer")
+        if fixed and not isinstance(how.dynamic, str):
+            raise InputError(
+                f"axis {fixed[0]} of {name} cannot be dynamic: the model, or an example size of "
+                f"one, fixes it at {shape[fixed[0]]}"
+            )
+    scope = read(Program(captured))
+    return _Unfolded(
+        to_onnx(captured, how.opset, inputs, outputs),
+        captured.conditions,
+        [tuple(tensor.shape) for tensor in captured.traced],
+        list(dict.fromkeys(scope.program.state + captured.state)),
+        [Fate(norm.name, norm.kind, norm.reason) for norm in scope.view.remaining(Unfoldable)],
+        [],
+    )
+
+
+def _by_older(
+    model: TorchModel, how: Exporting, inputs: list[str], outputs: list[str]
+) -> _Unfolded:
+    axes, traced = _axes(model, how.dynamic, inputs)[0], [tuple(x.shape) for x in model.example]
+    if how.dynamic == "all":
+        axes = [free_axes(model, index) for index in range(len(inputs))]
+    proto, dropped = export_traced(model, axes, how.opset, inputs, outputs)
+    if len(proto.graph.input) < len(inputs):
+        unused = set(inputs) - {value.name for value in proto.graph.input}
+        raise InputError(f"it drops the input {min(unused)}, which the example's path does not use")
+    shapes = [
+        tuple(dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim)
+        for value in proto.graph.input
+    ]
+    state = carried_state(model.flat, model.example)
+    return _Unfolded(proto, Conditions.of(shapes, ()), traced, state, [], dropped)
+
+
+def _at_opset(proto: ModelProto, opset: int | None) -> ModelProto:
+    try:
+        is_lower = opset and opset < protos.opset_of(proto)
+        return downgrade(proto, opset) if opset and is_lower else proto
+    except InputError as error:
+        if opset in _OLDER_OPSETS:
+            raise NotTraceable(str(error)) from error
+        raise
+
+
+def _outputs(how: Exporting, defaults: list[str], inputs: list[str]) -> tuple[list[str], list[str]]:
+    """A name for every output, and those that are wanted."""
+    wanted = (
+        [how.outputs] if isinstance(how.outputs, str) else list(dict.fromkeys(how.outputs or ()))
+    )
+    if wanted and set(wanted) <= set(defaults):
+        # Given names are then for the outputs that are left.
+        renamed = dict(zip(wanted, _names(how.output_names, wanted, "output", inputs), strict=True))
+        unused = (f"unused_{index}" for index in range(len(defaults)))
+        return [renamed.get(name) or next(unused) for name in defaults], list(renamed.values())
+    names = _names(how.output_names, defaults, "output", inputs)
+    if unknown := [name for name in wanted if name not in names]:
+        raise InputError(f"the model has no output {unknown[0]}; it has {', '.join(names)}")
+    return names, wanted or names
+
+
+def _fixed_axes_warnings(model: TorchModel, conditions: Conditions, names: list[str]) -> list[str]:
     """Weights fix the channels of a picture, which nobody means by "all"."""
     warnings = []
-    for name, shape, tensor in zip(names, captured.shapes, captured.example, strict=True):
+    for name, shape, tensor in zip(names, conditions.shapes, model.example, strict=True):
         fixed = [axis for axis, size in enumerate(shape) if isinstance(size, int)]
         has_channels = tensor.is_floating_point() or tensor.dtype == torch.uint8
         if len(fixed) > has_channels or fixed == [0]:
@@ -117,24 +250,27 @@ def _names(
     return names
 
 
-def _capture(model: TorchModel, dynamic: Dynamic, names: list[str]) -> Capture:
-    flat, tensors = model.flat, model.example
-    presets = {"batch": (batch_axes, no_axes), "all": (all_axes,), "none": (no_axes,)}
+def _axes(model: TorchModel, dynamic: Dynamic, names: list[str]) -> list[Axes]:
+    """The dynamic axes of each input, and any choices to fall back on."""
+    tensors = model.example
     if isinstance(dynamic, str):
+        none = no_axes(tensors)
+        presets = {"batch": [_batch_axes(model), none], "all": [all_axes(tensors)], "none": [none]}
         if dynamic not in presets:
             raise InputError(f"dynamic is batch, all, none or a list of axes, not {dynamic!r}")
-        return capture(flat, tensors, [axes(tensors) for axes in presets[dynamic]])
+        return presets[dynamic]
     wanted = dynamic if isinstance(dynamic, Mapping) else dict.fromkeys(names, dynamic)
     for name, axes in wanted.items():
         if name not in names or not set(axes) <= set(range(tensors[names.index(name)].dim())):
             raise InputError(
                 f"no input {name} has the axes {list(axes)}; the inputs are {', '.join(names)}"
             )
-    captured = capture(flat, tensors, [[wanted.get(n, ()) for n in names]])
-    for name, shape in zip(names, captured.shapes, strict=True):
-        if fixed := [axis for axis in wanted.get(name, ()) if isinstance(shape[axis], int)]:
-            raise InputError(
-                f"axis {fixed[0]} of {name} cannot be dynamic: the model, or an example size of "
-                f"one, fixes it at {shape[fixed[0]]}"
-            )
-    return captured
+    return [[wanted.get(name, ()) for name in names]]
+
+
+def _batch_axes(model: TorchModel) -> Axes:
+    """Where pictures come in a list, as for a detector, their first axis holds the colours."""
+    tensors, names = model.example, model.flat.calling.nest.names
+    are_listed = all(name[-1].isdecimal() and "." in name for name in names)
+    are_pictures = all(x.dim() == 3 and len(x) == 3 for x in tensors)
+    return no_axes(tensors) if are_listed and are_pictures else batch_axes(tensors)

@@ -1,6 +1,8 @@
-"""What folding a PyTorch module returns."""
+"""What folding a PyTorch module returns.
 
-import copy
+Pickles name this class, `Calling`, `Nest` and `Conditions`, so each must stay where it is.
+"""
+
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor, fx, nn
 from bnfold.errors import InputError
 from bnfold.torch_model.calling import Calling, Nest
 from bnfold.torch_model.conditions import Conditions
+
+_FORMAT = 1
 
 
 class FoldedModule(nn.Module):
@@ -40,11 +44,12 @@ class FoldedModule(nn.Module):
         except ArithmeticError:
             return False
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise InputError(
-            "a folded graph cannot be pickled: use result.save('model.pt2'), or keep_class=True"
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in super().__getstate__().items() if name != "_holds"}
+        return state | {"_format": _FORMAT}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        graph = copy.deepcopy(self.folded, memo)
-        return FoldedModule(graph, self._calling, self._returns, self._conditions)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["_format"] > _FORMAT:
+            raise InputError("this folded model was pickled by a later release of bnfold")
+        super().__setstate__(state)
+        self._holds = self._conditions.all_at_once()

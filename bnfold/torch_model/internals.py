@@ -23,7 +23,9 @@ def schema(operation: OpOverload) -> Any:
 
 def slots(module: nn.Module, kind: str) -> dict[str, Any]:
     """The module's own "parameters", "buffers" or "modules", to read or to change."""
-    return vars(module)[f"_{kind}"]
+    held = vars(module)[f"_{kind}"]
+    # TorchScript keeps them in C++.
+    return held if isinstance(held, dict) else dict(held.items())
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -34,8 +36,9 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if compiled is None else unwrapped(compiled)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def hooks_of(module: nn.Module) -> list[Any]:
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    return [hook for kind in kinds for hook in getattr(module, f"_{kind}_hooks").values()]
 
 
 def forget_compilation(module: nn.Module) -> None:

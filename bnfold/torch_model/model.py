@@ -7,12 +7,40 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, fx, nn
 
+from bnfold.errors import InputError
 from bnfold.torch_model.arrays import from_numpy
 from bnfold.torch_model.calling import Calling, Flat
 from bnfold.torch_model.internals import pytree
 from bnfold.torch_model.preparing import eval_copy, typical_tensor
+
+
+@dataclass(frozen=True)
+class Found:
+    """The user's own module, which must not be changed."""
+
+    module: nn.Module
+    # What the model itself says about its input, if anything.
+    shape: tuple[int, ...] | None = None
+    example: Any = None
+    warnings: tuple[str, ...] = ()
+    # It came from a file or a hub, so its user may not know its type.
+    is_loaded: bool = False
+    # Its library has put the checkpoint into it already.
+    has_given_weights: bool = False
+
+    @staticmethod
+    def of(module: nn.Module) -> Found:
+        """timm and Lightning models carry their own input."""
+        size = getattr(module, "pretrained_cfg", {}).get("input_size")
+        return Found(module, size and (1, *size), getattr(module, "example_input_array", None))
+
+    def warnings_for(self, *, to_onnx: bool) -> list[str]:
+        name = str(typical_tensor(self.module).dtype).removeprefix("torch.")
+        half = f"the weights are {name}, and so is the graph; export's --dtype float32 converts it"
+        return [*self.warnings, *[half] * (to_onnx and self.is_loaded and name.endswith("16"))]
 
 
 @dataclass(frozen=True)
@@ -32,11 +60,18 @@ class TorchModel:
     shapes: Sequence[tuple[int | str, ...]] | None = None
     # Made on demand, for the check.
     trace: Callable[[], Trace | None] | None = None
+    # A name for each tensor that it returns, or None for one that an export leaves out.
+    output_names: Sequence[str | None] | None = None
 
     @staticmethod
-    def of(module: nn.Module, example: Any) -> TorchModel:
+    def of(module: nn.Module, example: Any, dtype: Any = None) -> TorchModel:
         """A private copy in eval mode. Arrays in the example become tensors that suit it."""
         module = eval_copy(module)
+        if dtype is not None:
+            wanted = getattr(torch, str(dtype).removeprefix("torch."), None)
+            if wanted not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+                raise InputError(f"dtype is float32, float16, bfloat16 or float64, not {dtype}")
+            module = module.to(wanted)
         typical = typical_tensor(module)
 
         def as_tensor(array: Any) -> Tensor:
@@ -45,6 +80,8 @@ class TorchModel:
 
         example = dict(example) if isinstance(example, Mapping) else example
         calling, tensors = Calling.of(module, pytree.tree_map_only(np.ndarray, as_tensor, example))
+        if dtype is not None:
+            tensors = [x.to(wanted) if x.is_floating_point() else x for x in tensors]
         return TorchModel(Flat(module, calling), tensors)
 
     def native(self) -> nn.Module:

@@ -7,7 +7,7 @@ from torch import fx, nn
 
 from bnfold.engine.outcome import Fate
 from bnfold.torch_model.calling import Flat
-from bnfold.torch_model.internals import slots
+from bnfold.torch_model.internals import hooks_of, slots
 
 
 def user_path(path: str) -> str:
@@ -30,6 +30,7 @@ def is_batch_norm(module: nn.Module) -> bool:
         [*slots(module, "buffers"), *slots(module, "parameters"), *vars(module)]
     ).lower()
     is_named = any("batchnorm" in kind.__name__.lower() for kind in type(module).__mro__)
+    is_named |= "batchnorm" in getattr(module, "original_name", "").lower()
     return is_named or ("mean" in held and "var" in held and not slots(module, "modules"))
 
 
@@ -65,6 +66,18 @@ class Names:
             elif fate.name not in merged or merged[fate.name].reason is None:
                 merged[fate.name] = replace(fate, kind="batch_norm")
         return list(merged.values())
+
+    def lost_hook_warnings(self) -> list[str]:
+        """torch's own hooks compute a weight, which the trace has done for good."""
+        paths = [
+            path or "the model"
+            for path, module in self.modules.items()
+            if any(
+                not type(hook).__module__.startswith("torch.nn.utils") for hook in hooks_of(module)
+            )
+        ]
+        lost = f"the hooks of {', '.join(paths)} no longer run, though what they returned is kept"
+        return [f"{lost}; keep_class=True keeps them"] if paths else []
 
     def untrained_warnings(self) -> list[str]:
         paths = [

@@ -1,6 +1,8 @@
 """Private copies of a user's module, so that the module itself is never touched."""
 
 import copy
+from collections import deque
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -9,26 +11,23 @@ from torch import Tensor, nn
 from bnfold.errors import InputError, first_line
 from bnfold.torch_model.internals import forget_compilation, unwrapped
 
-TORCHSCRIPT_ADVICE = (
-    "TorchScript cannot be captured. Pass the Python model (FILE.py:FACTORY with --weights), "
-    "or write ONNX with torch.onnx.export(..., dynamo=False) and fold that"
-)
+_PLAIN = (type(None), bool, int, float, str, bytes, type, FunctionType, nn.Module)
+_MAX_DEPTH = 6
 
 
 def eval_copy(module: nn.Module) -> nn.Module:
     """A deep copy in eval mode, without the wrappers for parallelism and compilation."""
     if isinstance(module, torch.jit.ScriptModule):
-        raise InputError(TORCHSCRIPT_ADVICE)
+        return copy.deepcopy(module).eval()
     module = unwrapped(module)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise InputError(f"{name} has no values: it is lazy, or on the meta device")
     memo: dict[int, Any] = {}
+    seen: set[int] = set()
     for inner in module.modules():
-        # weight_norm and pruning cache computed weights, which deepcopy refuses.
-        for value in (*vars(inner).values(), *inner.buffers(recurse=False)):
-            if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
+        for value in vars(inner).values():
+            _stand_in_for_uncopyable(value, memo, seen, _MAX_DEPTH)
         if group := getattr(inner, "process_group", None):
             memo[id(group)] = group
     try:
@@ -47,6 +46,29 @@ def eval_copy(module: nn.Module) -> nn.Module:
         for inner in duplicate.modules():
             inner.training = False
     return duplicate
+
+
+def _stand_in_for_uncopyable(value: Any, memo: dict[int, Any], seen: set[int], depth: int) -> None:
+    """A lock or an open file is shared with the copy, and a stored activation loses its history."""
+    if isinstance(value, _PLAIN) or id(value) in seen or not depth:
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        memo.update({} if value.is_leaf else {id(value): value.detach().clone()})
+        return
+    if isinstance(value, dict | list | tuple | set | deque):
+        inner = list(value.values() if isinstance(value, dict) else value)
+    elif isinstance(value, MethodType):
+        inner = [value.__self__]
+    else:
+        try:
+            copy.copy(value)
+        except Exception:
+            memo[id(value)] = value
+            return
+        inner = list(getattr(value, "__dict__", {}).values())
+    for item in inner:
+        _stand_in_for_uncopyable(item, memo, seen, depth - 1)
 
 
 def typical_tensor(module: nn.Module) -> Tensor:

@@ -2,10 +2,11 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from bnfold.torch_model.aliasing import Memory, op_name
 from bnfold.torch_model.calling import Flat
@@ -48,11 +49,23 @@ class Program:
         with torch.no_grad():
             return node.target(*args, **kwargs)
 
+    def is_frozen(self, nodes: Iterable[fx.Node]) -> bool:
+        """None of the parameters that these nodes' constants come from is to be trained."""
+        pending = [operand for node in nodes for operand in node.all_input_nodes]
+        while pending:
+            node = pending.pop()
+            if node.op == "get_attr" and getattr(
+                self.attributes[str(node.target)], "requires_grad", False
+            ):
+                return False
+            pending += node.all_input_nodes if node.meta.get("is_constant") else ()
+        return True
+
     def store(self, name: str, tensor: Tensor) -> fx.Node:
-        """Add a parameter. One that the graph still reads keeps its name."""
+        """Add a parameter or a buffer. One that the graph still reads keeps its name."""
         while any(node.users for node in self.stored_under[name]):
             name += "_folded"
-        self.attributes[name] = nn.Parameter(tensor)
+        self.attributes[name] = tensor
         return self._index(self.graph.get_attr(name))
 
     def to_module(self) -> fx.GraphModule:

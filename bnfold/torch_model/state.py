@@ -4,10 +4,12 @@ import copy
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from logging import Logger
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +20,8 @@ _CONTAINERS = (list, dict, set, deque)
 # What nn.Module keeps for itself: hooks, children and flags.
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _MAX_DEPTH = 3
+_SMALL = 2**12
+_MANY_CALLS = 10**6
 # State that shows on none of this many calls in a row is taken not to matter.
 CALLS = 3
 
@@ -31,14 +35,21 @@ class Snapshot:
         self._tensors: list[tuple[str, Tensor, int, Tensor]] = []
         self._seen: set[int] = set()
         for path, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                self._tensors += [(path, x, version(x), x.clone()) for x in module.buffers(False)]
+                continue
             prefix = f"{path}." if path else ""
-            for held in (vars(module), slots(module, "buffers")):
+            for held in (vars(module), slots(module, "buffers"), slots(module, "parameters")):
                 self._containers.append((prefix, held, dict(held)))
                 for name in held.keys() - _BOOKKEEPING:
                     self._remember(prefix + name, held[name], _MAX_DEPTH)
 
     def changed(self) -> list[str]:
-        names = [name for name, tensor, seen, _ in self._tensors if version(tensor) != seen]
+        names = [
+            name
+            for name, tensor, seen, values in self._tensors
+            if self._has_changed(tensor, seen, values)
+        ]
         for name, now, then in self._containers:
             if not name or name.endswith("."):
                 keys = (now.keys() | then.keys()) - _BOOKKEEPING
@@ -55,17 +66,48 @@ class Snapshot:
                 now.clear()
                 (now.extend if isinstance(now, list | deque) else now.update)(then)
         for _, tensor, seen, values in self._tensors:
-            if version(tensor) != seen:
+            if self._has_changed(tensor, seen, values):
                 tensor.copy_(values)
 
+    def skip_ahead(self) -> None:
+        """Move each counter that a call has changed to where it would be after very many."""
+        for _, now, then in self._containers:
+            for key, value in now.items() if isinstance(now, dict) else ():
+                if type(value) is int and type(then.get(key)) is int and value != then[key]:
+                    now[key] = value + (value - then[key]) * _MANY_CALLS
+        for _, tensor, seen, values in self._tensors:
+            if (
+                tensor.numel() == 1
+                and tensor.dtype != torch.bool
+                and self._has_changed(tensor, seen, values)
+            ):
+                tensor += (tensor - values) * _MANY_CALLS
+
+    @staticmethod
+    def _has_changed(tensor: Tensor, seen: int, values: Tensor) -> bool:
+        # A change by way of .data or NumPy leaves the version as it was.
+        is_small = (
+            tensor.numel() <= _SMALL
+            and tensor.layout == torch.strided
+            and tensor.shape == values.shape
+        )
+        return version(tensor) != seen or (
+            is_small and not torch.equal(tensor, values) and bool(values.isfinite().all())
+        )
+
     def _remember(self, name: str, value: Any, depth: int) -> None:
-        if (
-            id(value) in self._seen
-            or isinstance(value, nn.Module | nn.Parameter)
-            or callable(value)
-        ):
+        if id(value) in self._seen or isinstance(value, nn.Module) or callable(value):
             return
         self._seen.add(id(value))
+        if (
+            isinstance(value, np.ndarray)
+            and value.dtype.kind in "fi"
+            and value.flags.writeable
+            and value.flags.c_contiguous
+        ):
+            value = torch.from_numpy(value)
+        if isinstance(value, nn.Parameter) and value.numel() > _SMALL:
+            return
         if isinstance(value, Tensor):
             self._tensors.append((name, value, version(value), value.detach().clone()))
         elif depth and isinstance(value, (*_CONTAINERS, tuple)):
@@ -117,9 +159,11 @@ def carried_state(flat: Flat, example: Sequence[Tensor]) -> list[str]:
             first = [torch.as_tensor(y).clone() for y in flat(*(x.clone() for x in example))]
         if names := snapshot.changed():
             with suppress(Exception):
-                warm_up(flat, example)
-                later = [torch.as_tensor(y) for y in flat(*(x.clone() for x in example))]
-                torch.testing.assert_close(later, first, equal_nan=True)
+                for advance in partial(warm_up, flat, example), snapshot.skip_ahead:
+                    advance()
+                    with same_chance(flat):
+                        later = [torch.as_tensor(y) for y in flat(*(x.clone() for x in example))]
+                    torch.testing.assert_close(later, first, equal_nan=True)
                 return []
         return names
     return []

@@ -14,7 +14,7 @@ from onnxscript.rewriter import onnx_fusions
 
 from bnfold import protos
 from bnfold.errors import InputError, first_line
-from bnfold.torch_model.capture import Capture
+from bnfold.torch_model.capture import Capture, NotTraceable
 from bnfold.torch_model.context import arguments
 from bnfold.torch_model.names import Names, user_path
 from bnfold.torch_model.process import quietly
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 # torch writes nothing older. Lower opsets are reached by converting afterwards.
 _OLDEST_NATIVE_OPSET = 18
 _HIDDEN = "bnfold.hidden"
+_MODULE = "bnfold.module"
 
 
 def to_onnx(
@@ -50,17 +51,32 @@ def to_onnx(
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise InputError(f"torch cannot export the model to ONNX: {first_line(cause)}") from error
+        raise NotTraceable(f"torch cannot export the model to ONNX: {first_line(cause)}") from error
     assert program
     if opset and program.model.opset_imports[""] < opset:
         raise InputError(f"opset {opset} cannot be written: torch's exporter does not reach it")
-    _tidy(program.model)
     names = Names(capture.flat.model)
     for node in program.model.graph.all_nodes():
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
         if len(scopes) > 1:
             node.name = names.of(user_path(scopes[-2]), scopes[-1])
-    model = ir.to_proto(program.model)
+    return ir.to_proto(program.model)
+
+
+def prepare(model: ModelProto, outputs: Sequence[str]) -> ModelProto:
+    """What either exporter wrote, tidy, with only these outputs and with short names for sizes."""
+    by_name = {value.name: value for value in model.graph.output}
+    del model.graph.output[:]
+    model.graph.output.extend(by_name[name] for name in outputs)
+    # Tidying makes names unique, but the report needs the modules' own.
+    for node in protos.nodes(model):
+        node.metadata_props.add(key=_MODULE, value=node.name)
+    with quietly():
+        tidied = ir.from_proto(model)
+    _tidy(tidied)
+    for inner in tidied.graph.all_nodes():
+        inner.name = inner.metadata_props.get(_MODULE, inner.name)
+    model = ir.to_proto(tidied)
     _name_dimensions(model)
     return model
 
@@ -104,6 +120,12 @@ def _tidy(model: ir.Model) -> None:
         onnx_fusions.fuse(model)
     for node in norms:
         node.domain = ""
+    # One of its rules can give a new constant the name of an older one, which is then lost.
+    for value in (value for node in model.graph.all_nodes() for value in node.inputs if value):
+        if value.const_value is not None and not (value.producer() or value.is_initializer()):
+            while value.name in model.graph.initializers:
+                value.name += "_"
+            model.graph.register_initializer(value)
     model.opset_imports.pop(_HIDDEN, None)
     model.opset_imports.setdefault("", _OLDEST_NATIVE_OPSET)
 
@@ -111,6 +133,7 @@ def _tidy(model: ir.Model) -> None:
 def _name_dimensions(model: ModelProto) -> None:
     """`batch`, rather than the tracer's `s77`."""
     names: dict[str, str] = {}
+    outputs = {value.name for value in model.graph.output}
     for value in model.graph.input:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
             if dim.dim_param.isidentifier():
@@ -119,8 +142,11 @@ def _name_dimensions(model: ModelProto) -> None:
                 names.setdefault(dim.dim_param, "batch" if is_batch else f"{stem}_dim{axis}")
     for graph in protos.graphs(model.graph):
         for value in (*graph.input, *graph.output, *graph.value_info):
-            for dim in value.type.tensor_type.shape.dim:
+            stem = re.sub(r"\W", "_", value.name) if value.name in outputs else ""
+            for axis, dim in enumerate(value.type.tensor_type.shape.dim):
                 if dim.dim_param.isdecimal():
                     dim.dim_value = int(dim.dim_param)
                 elif dim.dim_param:
-                    dim.dim_param = re.sub(r"\w+", lambda m: names.get(m[0], m[0]), dim.dim_param)
+                    # Whatever follows from the inputs would be a formula that can run to lines.
+                    fresh = f"{stem}_dim{axis}" if stem else f"dim{len(names)}"
+                    dim.dim_param = names.setdefault(dim.dim_param, fresh)

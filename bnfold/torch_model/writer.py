@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from bnfold.engine.edits import Edit, Parameter, Remove, Rename, Replace, Reweigh, Step, TensorName
 from bnfold.torch_model.aliasing import Memory
@@ -30,6 +30,8 @@ class _Writer:
         self._program, self._graph = program, program.graph
         self._typical = typical_tensor(program.model)
         self._nodes: dict[TensorName, fx.Node] = {}
+        # Whether the parameters of the edit at hand were not frozen.
+        self._trains = True
 
     def write(self, edits: list[Edit]) -> dict[TensorName, fx.Node]:
         renamed = {edit.old: edit.new for edit in edits if isinstance(edit, Rename)}
@@ -39,11 +41,13 @@ class _Writer:
         for edit in edits:
             if isinstance(edit, Reweigh):
                 (node,) = edit.sources
+                self._trains = not self._program.is_frozen([node])
                 with self._graph.inserting_before(node):
                     is_recurrent = "params" in arguments(node)
                     (self._reweigh_recurrent if is_recurrent else self._reweigh)(edit, node)
             elif isinstance(edit, Replace):
-                x = self._nodes[edit.x]
+                x, templates = self._nodes[edit.x], [s.template for s in edit.steps if s.template]
+                self._trains = not self._program.is_frozen([*edit.sources, *templates])
                 with self._graph.inserting_before(edit.place):
                     for step in edit.steps:
                         x = self._nodes[edit.y] = self._build(edit.name, step, x)
@@ -114,6 +118,8 @@ class _Writer:
         node.update_arg(2, parameters)
 
     def _store(self, name: str, role: str, tensor: Tensor) -> fx.Node:
+        if not role.startswith("running"):
+            tensor = nn.Parameter(tensor, self._trains)
         return self._program.store(re.sub(r"[^\w.]", "_", name) + f".{role}", tensor)
 
     def _call(self, target: Any, *args: Any) -> fx.Node:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bnfold.provenance import Provenance
 from bnfold.report import Check, Comparison, Skipped, Verdict
 from bnfold.verification import limits
 from bnfold.verification.end_to_end import CannotLoad, EndToEnd, Excuse, logits_of
@@ -16,7 +17,7 @@ from bnfold.verification.evidence import Doubt, Finding, Tolerance
 from bnfold.verification.feeds import Feeder, Given
 from bnfold.verification.generated import SIGNALS
 from bnfold.verification.outline import Outline
-from bnfold.verification.runner import CannotRun, Runner, Tensor, Tensors, is_float
+from bnfold.verification.runner import CannotRun, Runner, Tensor, Tensors, epsilon, is_float
 from bnfold.verification.settings import Settings
 from bnfold.verification.survey import Survey
 from bnfold.verification.ties import differ_only_by_ties
@@ -32,12 +33,25 @@ class Case:
     # Two graphs to compare by regions. The second is the candidate's, and the first the
     # reference's or, for an export, that of the ONNX model before the fold.
     outlines: tuple[Outline, Outline] | None = None
-    is_own_work: bool = False
-    is_export: bool = False
-    # For a result that came from a trace, its `Assumptions` about sizes.
-    assumptions: Any = None
+    # For bnfold's own work.
+    provenance: Provenance | None = None
     # The outputs that are sorted or chosen by scores.
     chosen: Container[str] = ()
+
+    @property
+    def is_own_work(self) -> bool:
+        return self.provenance is not None
+
+    @property
+    def is_export(self) -> bool:
+        return bool(self.provenance and self.provenance.unfolded)
+
+    @property
+    def assumptions(self) -> Any:
+        return self.provenance and self.provenance.assumptions
+
+    def is_chosen(self, output: str) -> bool:
+        return output in self.chosen or bool(self.provenance and self.provenance.chooses)
 
 
 def check(case: Case, settings: Settings) -> Check:
@@ -76,7 +90,10 @@ class _Checker:
             return self._verdict("undecided", "there is not enough memory to run both models")
         except Mismatch as mismatch:
             self._record(mismatch.findings, is_final=True)
-            return self._verdict("different", str(mismatch), mismatch.tensor)
+            suspicions = case.provenance.suspicions if case.provenance else []
+            return self._verdict(
+                "different", "; ".join([str(mismatch), *suspicions]), mismatch.tensor
+            )
         if doubt := self._remaining_doubt():
             return self._verdict("undecided", doubt)
         return self._verdict("equivalent")
@@ -125,12 +142,13 @@ class _Checker:
         if label in self._labels and not is_chosen:
             return
         log.info("Comparing on %s", label)
+        feed = self._case.candidate.nearest(feed)
         trial, is_first = self._whole.begin(label, feed), not self._labels
         self._labels.append(label)
         self._coarse |= {
             name
             for name, y in trial.values.items()
-            if not is_float(y.dtype) or name in self._case.chosen
+            if not is_float(y.dtype) or self._case.is_chosen(name)
         }
         try:
             if is_chosen:
@@ -154,7 +172,9 @@ class _Checker:
     def _run_regions(self, trial: Trial) -> None:
         try:
             if self._survey:
-                self._survey.run(trial.label, trial.feed, is_whole=True)
+                self._survey.run(
+                    trial.label, self._case.candidate.as_given(trial.feed), is_whole=True
+                )
         except Mismatch as inner:
             # The verdict is settled. How much of it reaches the outputs is still worth knowing.
             try:
@@ -177,7 +197,7 @@ class _Checker:
 
         def excuse(name: str, finding: Finding, found: Tensor | None) -> bool:
             if not survey or self._to_prove([name]):
-                if found is None or name not in self._case.chosen:
+                if found is None or not self._case.is_chosen(name):
                     return False
                 if not differ_only_by_ties(trial.values[name], found, bounds.output):
                     return False
@@ -200,6 +220,8 @@ class _Checker:
     def _to_prove(self, outputs: Iterable[str]) -> set[str]:
         """The outputs that no region vouches for."""
         names = {name for name in outputs if not name.startswith(logits_of(""))}
+        if self._case.provenance and self._case.provenance.parts is not None:
+            return set()
         if self._survey and not self._case.is_export:
             # A sequence is compared as the tensors in it.
             open_outputs = self._survey.open_outputs
@@ -254,6 +276,13 @@ class _Checker:
 
     def _verdict(self, verdict: Verdict, reason: str | None = None, at: str | None = None) -> Check:
         case, survey = self._case, self._survey
+        self._notes += survey.notes() if survey else ()
+        if verdict == "different" and epsilon(case.candidate.precision) > epsilon(
+            case.reference.precision
+        ):
+            self._notes.append(
+                f"the candidate computes in {case.candidate.precision}; --rtol allows for that"
+            )
         notes = dict.fromkeys(case.reference.notes + case.candidate.notes + self._notes)
         inner = [found.comparison for found in survey.findings().values()] if survey else []
         outputs = [replace(c, live=not self._doubts[n]) for n, c in self._closest.items()]

@@ -91,6 +91,10 @@ class OnnxOutline(Outline):
             return ours.string_data == theirs.string_data
         return self._array(ours).tobytes() == other._array(theirs).tobytes()
 
+    def array(self, name: str) -> Any:
+        tensor = self._stored.get(name)
+        return self._array(tensor) if isinstance(tensor, TensorProto) else None
+
     def observe(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         results = self._runner.open(names)(feed)
         return {name: results[name] for name in names if name in results}
@@ -165,9 +169,19 @@ class OnnxOutline(Outline):
         ):
             effect = "jump"
         captured = sorted({*protos.reads(node)[sum(map(bool, node.input)) :]})
+        inner = (other for body in protos.nested_graphs([node]) for other in body.node)
+        has_branches = any(other.op_type == "If" for other in (node, *inner))
         bodies = [self._digest(body) for _, body in _named_bodies(node)]
         return Step(
-            op, list(node.input), list(node.output), settings, node, effect, captured, bodies
+            op,
+            list(node.input),
+            list(node.output),
+            settings,
+            node,
+            effect,
+            captured,
+            bodies,
+            has_branches,
         )
 
     def _digest(self, message: Any) -> bytes:

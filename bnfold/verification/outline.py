@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bnfold.verification.runner import Runner, Tensors
+from bnfold.verification.runner import Runner, Tensor, Tensors
 
 # "size" reads nothing but a shape. "jump" can turn a rounding error into a whole step, and "choose"
 # into another order. "clip" can hide a difference in its input, and "normalize" rightly cancel one.
@@ -25,6 +25,7 @@ class Step:
     # For control flow: what its bodies read from outside, and their bytes.
     captured: Sequence[str] = ()
     bodies: Sequence[bytes] = ()
+    has_branches: bool = False
 
 
 class Outline:
@@ -57,6 +58,10 @@ class Outline:
     def stores_the_same(self, name: str, other: Any, other_name: str) -> bool:
         """Whether a constant of this graph has the bytes of one of the other."""
         raise NotImplementedError
+
+    def array(self, name: str) -> Tensor | None:
+        """The values of a constant."""
+        return None
 
     def observe(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         """Run the whole graph, and return these tensors."""

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 from bnfold.errors import UndecidedError
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.renaming import ends, rename_ends
 from bnfold.onnx_model.saving import on_disk
-from bnfold.report import Check
+from bnfold.provenance import Provenance
+from bnfold.report import Check, Regions
 from bnfold.verification.check import Case, check
 from bnfold.verification.feeds import Given
+from bnfold.verification.frames import FromFrames
 from bnfold.verification.generated import SIGNALS, generate
 from bnfold.verification.onnx_outline import OnnxOutline
 from bnfold.verification.onnx_runner import OnnxRunner
@@ -23,45 +25,61 @@ from bnfold.verification.sizes import first_choices
 
 
 def check_models(
-    reference: Any,
-    candidate: Any,
-    settings: Settings,
-    *,
-    is_own_work: bool = False,
-    unfolded: OnnxModel | None = None,
-    assumptions: Any = None,
+    reference: Any, candidate: Any, settings: Settings, provenance: Provenance | None = None
 ) -> Check:
-    """For an export, `unfolded` is its ONNX model before the fold."""
-    if (
-        settings.by_position
-        and isinstance(reference, OnnxModel)
-        and isinstance(candidate, OnnxModel)
-    ):
+    """`provenance` is for bnfold's own work."""
+    if provenance and provenance.parts is not None:
+        return _check_in_parts(reference, candidate, settings, provenance)
+    return _check(reference, candidate, settings, provenance)
+
+
+def _check_in_parts(reference: Any, candidate: Any, settings: Settings, whole: Provenance) -> Check:
+    """Each part on what the example gave it, and then the whole for its wiring."""
+    checks, own = [], replace(settings, inputs=None, shape=None)
+    for name, (original, result, provenance) in (whole.parts or {}).items():
+        part = _check(original, result, own, provenance)
+        if not part:
+            return replace(part, reason=f"in {name}, {part.reason}")
+        checks.append(
+            replace(part, holds_for=tuple(f"{x} (of what {name} is given)" for x in part.holds_for))
+        )
+    found = _check(reference, candidate, settings, whole)
+    counts = (astuple(part.regions)[:3] for part in checks if part.regions)
+    inner = (tensor for part in checks for tensor in part.tensors if tensor.role == "inner")
+    return replace(
+        found,
+        tensors=(*inner, *found.tensors),
+        regions=Regions(*map(sum, zip((0, 0, 0), *counts, strict=True))),  # type: ignore[arg-type]
+        holds_for=tuple(words for part in checks for words in part.holds_for),
+    )
+
+
+def _check(
+    reference: Any, candidate: Any, settings: Settings, provenance: Provenance | None
+) -> Check:
+    if settings.by_position and all(isinstance(m, OnnxModel) for m in (reference, candidate)):
         rename_ends(candidate.proto.graph, *ends(reference.proto.graph))
         candidate.content = None
-    models = [reference, candidate, *([unfolded] if unfolded else [])]
-    with runners_for(models, settings, is_export=bool(unfolded)) as (runners, settings):
+    unfolded = [provenance.unfolded] if provenance and provenance.unfolded else []
+    with runners_for([reference, candidate, *unfolded], settings, provenance) as (
+        runners,
+        settings,
+    ):
         a, b = (_outline(runners[at]) for at in (2 if unfolded else 0, 1))
         onnx = (found for found in (b, a) if isinstance(found, OnnxOutline))
-        case = Case(
-            runners[0],
-            runners[1],
-            (a, b) if a and b and type(a) is type(b) else None,
-            is_own_work,
-            bool(unfolded),
-            assumptions,
-            next((outline.after("choose") for outline in onnx), set()),
-        )
-        return check(case, settings)
+        chosen = next((outline.after("choose") for outline in onnx), set())
+        outlines = (a, b) if a and b and type(a) is type(b) else None
+        return check(Case(runners[0], runners[1], outlines, provenance, chosen), settings)
 
 
 def _outline(runner: Any) -> Outline | None:
+    runner = runner.inner if isinstance(runner, FromFrames) else runner
     return OnnxOutline.of(runner) if isinstance(runner, OnnxRunner) else runner.outline()
 
 
 @contextmanager
 def runners_for(
-    models: Sequence[Any], settings: Settings, is_export: bool = False
+    models: Sequence[Any], settings: Settings, provenance: Provenance | None = None
 ) -> Iterator[tuple[list[Runner], Settings]]:
     """Each is an OnnxModel, a TorchModel or a Found. The settings come back in their names."""
     with ExitStack() as stack:
@@ -70,6 +88,9 @@ def runners_for(
             for i, model in enumerate(models)
             if isinstance(model, OnnxModel)
         }
+        is_export = bool(provenance and provenance.unfolded)
+        if provenance and provenance.raw_input:
+            runners[1] = FromFrames(runners[1], provenance.raw_input)
         partner, flattened = next(iter(runners.values()), None), settings
         modules = {i: model for i, model in enumerate(models) if i not in runners}
         for index, model in modules.items():

@@ -11,6 +11,9 @@ from functools import cached_property
 
 from bnfold.verification.outline import Outline, Step
 
+# Enough for the way from a key's bias to the Softmax of its attention.
+_MAX_CUTS_TO_A_NORM = 12
+
 
 @dataclass
 class Side:
@@ -29,6 +32,7 @@ class Region:
     sides: tuple[Side, Side]
     # Control flow that is in both versions, and whose bodies are compared as graphs of their own.
     bodies: dict[Step, list[tuple[Outline, Outline]]] = field(default_factory=dict)
+    paired: set[Step] = field(default_factory=set)
 
     @property
     def reads(self) -> list[str]:
@@ -41,30 +45,52 @@ class Region:
     def has(self, effect: str) -> bool:
         return any(step.effect == effect for side in self.sides for step in side.steps)
 
+    @property
+    def clips_otherwise(self) -> bool:
+        ours, theirs = (
+            [step.op for step in side.steps if step.effect == "clip"] for side in self.sides
+        )
+        return ours != theirs
+
     @cached_property
     def is_same(self) -> bool:
         """Both versions have the same steps and constants. Only their inner names may differ."""
+        a, b = (side.outline for side in self.sides)
+        constants = self._constants
+        return constants is not None and all(a.stores_the_same(x, b, y) for x, y in constants)
+
+    @cached_property
+    def lone_constant(self) -> tuple[str, str] | None:
+        """The one constant in which the versions differ, if nothing could make up for it."""
+        a, b = (side.outline for side in self.sides)
+        pairs = dict.fromkeys(() if self.has("normalize") else self._constants or ())
+        unlike = [(x, y) for x, y in pairs if not a.stores_the_same(x, b, y)]
+        return unlike[0] if len(unlike) == 1 else None
+
+    @cached_property
+    def _constants(self) -> list[tuple[str, str]] | None:
+        """The constants of both versions side by side, if they have the same steps."""
         a, b = self.sides
         if len(a.steps) != len(b.steps):
-            return False
+            return None
         twins = {name: name for name in ("", *self.reads)}
         constants = [(name, name) for name in self.writes if name not in a.outline.producers]
         for ours, theirs in zip(a.steps, b.steps, strict=True):
             pairs = list(zip(ours.inputs, theirs.inputs, strict=False))
             if ours.bodies and ours not in self.bodies:
                 if (ours.bodies, ours.captured) != (theirs.bodies, theirs.captured):
-                    return False
+                    return None
                 pairs += zip(ours.captured, theirs.captured, strict=True)
             if _signature(ours) != _signature(theirs):
-                return False
+                return None
             if any(twins[x] != y for x, y in pairs if x in twins):
-                return False
+                return None
             constants += [(x, y) for x, y in pairs if x not in twins]
             for x, y in zip(ours.outputs, theirs.outputs, strict=True):
                 if x != y and (x in self.writes or y in self.writes):
-                    return False
+                    return None
                 twins.setdefault(x, y)
-        return all(a.outline.stores_the_same(x, b.outline, y) for x, y in constants)
+        return constants
 
 
 def _signature(step: Step) -> tuple[object, ...]:
@@ -150,13 +176,14 @@ def _side(outline: Outline, writes: Iterable[str], cuts: Collection[str]) -> Sid
 
 def _pair_bodies(region: Region, cuts: set[str]) -> None:
     a, b = (side.outline for side in region.sides)
-    for step in region.sides[0].steps:
-        twin = b.producers.get(step.outputs[0]) if step.bodies else None
-        if not twin or (_signature(step), step.outputs) != (_signature(twin), twin.outputs):
+    ours, theirs = ([step for step in side.steps if step.bodies] for side in region.sides)
+    for step, twin in zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ():
+        if _signature(step) != _signature(twin):
             continue
         read = [n for o, s in ((a, step), (b, twin)) for n in s.captured if n in o.variables]
         if cuts.issuperset(read) and (bodies := a.bodies(step, b, twin)):
             region.bodies[step] = bodies
+            region.paired |= {step, twin}
 
 
 def widened(regions: list[Region], failing: list[str]) -> set[str]:
@@ -175,8 +202,11 @@ def widened(regions: list[Region], failing: list[str]) -> set[str]:
     for start in failing:
         if start in spared or start in dropped:
             continue
-        passed, ends, pending = {start}, set(), [start]
-        if readers[start] and all(region.has("normalize") for region in readers[start]):
+        passed, ends, pending = {start}, set[str](), [start]
+        if normalized := _normalized(start, readers, outputs):
+            (passed, ends), pending = normalized, []
+        # Values that the first graph gives a cut may not show what the second does to its own.
+        elif readers[start] and all(region.clips_otherwise for region in readers[start]):
             ends, pending = {name for region in readers[start] for name in region.writes}, []
         while pending:
             for name in (n for region in readers[pending.pop()] for n in region.writes):
@@ -189,6 +219,25 @@ def widened(regions: list[Region], failing: list[str]) -> set[str]:
             dropped |= _leading_to(ends, passed, readers)
             spared |= ends
     return dropped
+
+
+def _normalized(
+    start: str, readers: dict[str, list[Region]], outputs: list[str]
+) -> tuple[set[str], set[str]] | None:
+    """The cuts on the way and at its ends, if every way leads to a normalization unclipped."""
+    passed, ends, pending = {start}, set[str](), [start]
+    while pending:
+        if (name := pending.pop()) in outputs or len(passed) > _MAX_CUTS_TO_A_NORM:
+            return None
+        for region in readers[name]:
+            if region.has("normalize"):
+                ends.update(region.writes)
+            elif region.has("clip"):
+                return None
+            else:
+                pending += set(region.writes) - passed
+                passed.update(region.writes)
+    return (passed, ends) if ends else None
 
 
 def _leading_to(ends: set[str], among: set[str], readers: dict[str, list[Region]]) -> set[str]:

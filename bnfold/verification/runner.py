@@ -84,6 +84,14 @@ class Runner:
         """Run it as it would be deployed, with as little around it as possible."""
         raise NotImplementedError
 
+    def nearest(self, feed: Tensors) -> Tensors:
+        """The nearest input that it can be given."""
+        return feed
+
+    def as_given(self, feed: Tensors) -> Tensors:
+        """The input as its graph takes it."""
+        return feed
+
     def accepts(self, feed: Tensors) -> bool:
         """False for a shape that it is known and allowed to refuse."""
         return True

@@ -40,7 +40,11 @@ class Pictures:
 
 def pictures_for(settings: Settings, usual_shape: tuple[int, ...] | None = None) -> Pictures:
     shape = settings.shapes[0][1] if settings.shapes else usual_shape
-    return Pictures(settings.mean, settings.std, shape)
+    mean, std = (
+        [own] if x is None else np.ravel(x).tolist()
+        for x, own in ((settings.mean, 0), (settings.std, 1))
+    )
+    return Pictures(mean, std, shape)
 
 
 def as_arrays(inputs: Any) -> Any:
@@ -76,6 +80,10 @@ def read_samples(given: Any, specs: list[InputSpec], pictures: Pictures) -> list
         usable = [p for p in entries if p.name.startswith("test_data_set_") and p.is_dir()]
         suffixes = {".npy", ".npz"} | _picture_suffixes()
         usable = usable or [p for p in entries if p.suffix.lower() in suffixes and p.is_file()]
+        # A data set keeps one folder for each class.
+        inner = (sorted(p.iterdir(), key=_by_number) for p in entries if p.is_dir())
+        files = (p for each in inner for p in each if not p.name.startswith(".") and p.is_file())
+        usable = usable or [p for p in files if p.suffix.lower() in suffixes]
         if not usable:
             raise InputError("this folder has no pictures, arrays or test_data_set_N folders")
     return read_samples(usable, specs, pictures)
@@ -158,21 +166,36 @@ def _picture(path: Path, specs: list[InputSpec], pictures: Pictures) -> Tensor:
         raise InputError(f"--mean and --std take one number or {count}, and --std no zero")
     with Image.open(path) as opened:
         picture = ImageOps.exif_transpose(opened)
-    if picture.mode.startswith("I;16"):
-        # Pillow would clip these at 255 rather than scale them.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     size = [
         n if isinstance(n, int) else own
         for n, own in zip((width, height), picture.size, strict=True)
     ]
     batch = shape[0] if isinstance(shape[0], int) else 1
     require_generable(spec.name, (batch, count, size[1], size[0]))
-    picture = picture.convert(_PICTURE_MODES[count]).resize((size[0], size[1]))
-    values = np.atleast_3d(np.asarray(picture))
+    values = _pixels(picture, count, (size[0], size[1]))
     if is_float(spec.dtype):
-        values = (values / 255 - np.array(pictures.mean)) / np.array(pictures.std)
+        values = (values - np.array(pictures.mean)) / np.array(pictures.std)
+    else:
+        values = np.round(values * (65535 if spec.dtype == np.uint16 else 255))
     values = values if is_last else values.transpose(2, 0, 1)
     return np.repeat(values[None], batch, axis=0)
+
+
+def _pixels(picture: Image.Image, channels: int, size: tuple[int, int]) -> Tensor:
+    """From 0 to 1, as HWC. Pillow's own conversion would clip deep pictures at 255."""
+    if picture.mode[0] not in "IF":
+        return (
+            np.atleast_3d(np.asarray(picture.convert(_PICTURE_MODES[channels]).resize(size))) / 255
+        )
+    white = 1 if picture.mode == "F" else 65535
+    values = np.asarray(picture, np.float32)
+    if not 0 <= values.min() <= values.max() <= white:
+        raise InputError(
+            f"its values run from {values.min():g} to {values.max():g} rather than from 0 to "
+            f"{white}, so it is not clear what is white; pass it as a .npy array"
+        )
+    grey = np.clip(np.asarray(Image.fromarray(values / white).resize(size)), 0, 1)
+    return np.stack([grey, grey, grey, np.ones_like(grey)][:channels], -1)
 
 
 def _matched(arrays: Any, specs: list[InputSpec]) -> Tensors:

@@ -19,8 +19,8 @@ class Settings:
     provider: str = "cpu"
     rtol: float | None = None
     atol: float | None = None
-    mean: Sequence[float] = (0.0,)
-    std: Sequence[float] = (1.0,)
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
     by_position: bool = False
 
     def __post_init__(self) -> None:

@@ -11,11 +11,12 @@ from itertools import chain
 import numpy as np
 
 from bnfold.report import Regions, Skipped
+from bnfold.verification import limits
 from bnfold.verification.evidence import Doubt, Tolerance
 from bnfold.verification.generated import perturbed
 from bnfold.verification.outline import Outline
 from bnfold.verification.regions import Region, cut, shared_tensors, widened
-from bnfold.verification.runner import CannotRun, Run, Runner, Tensors, common_precision
+from bnfold.verification.runner import CannotRun, Run, Runner, Tensors, common_precision, is_float
 from bnfold.verification.trial import Findings, Mismatch, Trial, differing
 
 log = logging.getLogger(__name__)
@@ -119,13 +120,34 @@ class Survey:
         for survey in self._all():
             for region in survey._changed:
                 result, name = survey._results.get(region.key), region.writes[0]
-                if branch := _unpaired_branch(region):
-                    yield [], Skipped(name, f"the branches of its {branch} cannot be lined up")
+                if any(_unpaired_branches(region)):
+                    yield [], Skipped(name, "the branches of its If cannot be lined up")
+                elif constant := survey._unseen_constant(region):
+                    yield [], Skipped(name, f"no input reached the change to {constant}")
                 elif result and result.obstacle:
                     yield [], Skipped(name, result.obstacle)
                 elif result and result.doubt:
                     writes = region.writes if survey is self else []
                     yield writes, Skipped(name, f"it {result.doubt.value} on every input tried")
+
+    def notes(self) -> Iterator[str]:
+        for region in (region for survey in self._all() for region in survey._changed):
+            if list(_unpaired_branches(region)):
+                yield f"an If ahead of {region.writes[0]} was only compared at the sizes that ran"
+
+    def _unseen_constant(self, region: Region) -> str | None:
+        """A row of a table, a bound or a threshold may differ without any run showing it."""
+        if self._tolerance.is_overridden or not region.lone_constant:
+            return None
+        a, b = (s.outline.array(n) for s, n in zip(region.sides, region.lone_constant, strict=True))
+        if a is None or b is None or not is_float(a.dtype) or a.shape != b.shape:
+            return None
+        ceiling = limits.BY_TYPE[a.dtype.name].ceiling
+        a, b = (
+            np.clip(x.astype(np.float64), limits.LOWEST_LOGIT, -limits.LOWEST_LOGIT) for x in (a, b)
+        )
+        is_far = np.abs(a - b).max(initial=0) > ceiling * np.abs(a).max(initial=0)
+        return region.lone_constant[0] if is_far else None
 
     def summary(self, skipped: list[Skipped]) -> Regions:
         surveys = list(self._all())
@@ -166,7 +188,7 @@ class Survey:
         except CannotRun:
             return set()
         steady = set(names) - self.reference.after("jump", "choose")
-        return {name for name in steady if ours.get(name) != theirs.get(name)}
+        return {name for name in steady if name not in ours or ours[name] != theirs.get(name)}
 
     def _mismatch(self, failures: Findings, first_failures: Findings) -> Mismatch:
         """Name the earliest tensor that failed within the first region that still does."""
@@ -242,8 +264,11 @@ class _Pair:
         (reference, run), (candidate, rival) = (self._open(index, feed) for index in (0, 1))
         tolerance = replace(self._tolerance, precision=common_precision(reference, candidate))
         rng, result, count = np.random.default_rng(0), _Result(doubt=Doubt.DEAD), 0
+        # A tool may rely on a Softmax's sum of one.
+        producers = self._region.sides[0].outline.producers
+        kept = {n for n in feed if is_real and n in producers and producers[n].op == "Softmax"}
         for _ in range(1 if exact else _MAX_RUNS):
-            probe = feed if exact else {name: perturbed(x, rng) for name, x in feed.items()}
+            probe = {n: x if exact or n in kept else perturbed(x, rng) for n, x in feed.items()}
             trial = Trial(run, label, probe, lambda name: "inner", tolerance)
             try:
                 results = rival(probe)
@@ -277,12 +302,10 @@ class _Pair:
         return opened
 
 
-def _unpaired_branch(region: Region) -> str | None:
-    """A run takes one branch of an If, so the others are only seen if they can be lined up."""
-    paired = {step.outputs[0] for step in region.bodies}
+def _unpaired_branches(region: Region) -> Iterator[bool]:
+    """A run takes one branch of an If. For each whose others go unseen: whether values choose."""
     for side in region.sides:
-        for step in side.steps:
-            is_chosen_by_values = step.op == "If" and step.inputs[0] in side.outline.variables
-            if is_chosen_by_values and step.outputs[0] not in paired:
-                return step.op
-    return None
+        for step in (
+            step for step in side.steps if step.has_branches and step not in region.paired
+        ):
+            yield step.op != "If" or step.inputs[0] in side.outline.variables

@@ -46,14 +46,14 @@ class TorchOutline(Outline):
             for node in graph.find_nodes(op="get_attr")
         }
         steps = [self._step(node) for node in graph.nodes if node.op == "call_function"]
-        for name, node in zip(outputs, _nodes_in(graph.output_node().args), strict=True):
+        returned = filter(_is_tensor, _nodes_in(graph.output_node().args))
+        for name, node in zip(outputs, returned, strict=True):
             steps.append(Step("output", [self._names[node]], [name], None, None))
         super().__init__(inputs, outputs, steps)
 
     def can_cut(self, name: str) -> bool:
         node = getattr(self.producers.get(name), "source", None)
-        # The nodes that a fold adds return tensors, and have no traced value.
-        return node is None or isinstance(node.meta.get("val", torch.empty(0)), Tensor)
+        return node is None or _is_tensor(node)
 
     def stores_the_same(self, name: str, other: TorchOutline, other_name: str) -> bool:
         ours, theirs = self._stored.get(name), other._stored.get(other_name)
@@ -123,6 +123,11 @@ def real_copy(value: Any) -> Tensor:
     """A result may be a buffer that is about to be restored, or be changed in place later."""
     tensor = torch.as_tensor(value)
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).clone()
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    # The nodes that a fold adds return tensors, and have no traced value.
+    return isinstance(node.meta.get("val", torch.empty(0)), Tensor)
 
 
 def _nodes_in(arguments: Any) -> list[fx.Node]:

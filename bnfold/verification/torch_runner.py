@@ -14,10 +14,9 @@ from bnfold.errors import InputError
 from bnfold.torch_model.arrays import like, to_numpy
 from bnfold.torch_model.calling import Calling, Flat, output_names
 from bnfold.torch_model.capture import explain
-from bnfold.torch_model.finding import Found
 from bnfold.torch_model.folded_module import FoldedModule
 from bnfold.torch_model.internals import guards_of, pytree
-from bnfold.torch_model.model import TorchModel
+from bnfold.torch_model.model import Found, TorchModel
 from bnfold.torch_model.preparing import eval_copy, typical_tensor
 from bnfold.torch_model.state import carried_state, repeatable, warm_up
 from bnfold.torch_model.tf32 import full_precision
@@ -72,7 +71,7 @@ class TorchRunner(Runner):
             example = [tensor.to(device) for tensor in example]
         self._flat, self._tensors, self._trace, self._device = flat, example, model.trace, device
         self._output_names: list[str] | None = None
-        self._by_position = False
+        self._by_position, self._exported = False, model.output_names
         arrays = [to_numpy(tensor) for tensor in example]
         batch = arrays[0].shape[:1]
         shapes = shapes or [
@@ -158,6 +157,8 @@ class TorchRunner(Runner):
         except Exception as error:
             raise failure(error, explain(error)) from error
         names, wanted = output_names(nest), self._output_names or []
+        if self._exported and len(self._exported) == len(names):
+            return {name: y for name, y in zip(self._exported, outputs, strict=True) if name}
         if len(wanted) == len(names) and (self._by_position or set(wanted) != set(names)):
             names = wanted
         arrays = dict(zip(names, outputs, strict=True))

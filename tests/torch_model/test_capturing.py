@@ -1,5 +1,7 @@
 """Wrappers, arguments, sizes, and code that cannot be traced."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -70,11 +72,9 @@ def branches_on_data(m, x):
 
 
 def test_a_model_that_cannot_be_captured_points_at_the_users_line(capfd):
-    with pytest.raises(
-        bnfold.BnfoldError, match=r"(?s)values in a tensor.*test_capturing.py:\d+: .*x.sum"
-    ) as error:
-        bnfold.fold(of(branches_on_data), image())
-    assert len(str(error.value).splitlines()) == 2
+    (warning,) = bnfold.fold(trained(of(branches_on_data)), image()).report.warnings
+    assert re.search(r"(?s)values in a tensor.*test_capturing.py:\d+: .*x.sum", warning)
+    assert len(warning.splitlines()) == 2
     assert capfd.readouterr() == ("", "")
 
 
@@ -111,3 +111,9 @@ def test_a_module_without_values_says_so():
     for model in nn.LazyConv2d(4, 1), conv(device="meta"):
         with pytest.raises(bnfold.BnfoldError, match="weight has no values"):
             bnfold.fold(model, image())
+
+
+@both_modes
+def test_a_returned_size_follows_the_input(keep_class):
+    model = trained(of(lambda m, x: (x.shape[2], m.bn(m.conv(x)))))
+    assert bnfold.fold(model, image(1), keep_class=keep_class).model(image(3, 11))[0] == 11

@@ -11,6 +11,7 @@ import torchvision
 import transformers
 from safetensors.torch import save_file
 
+import bnfold
 from bnfold.torch_model.finding import find
 from tests.modules import network, trained
 from tests.nets import run
@@ -93,7 +94,8 @@ def test_what_is_no_model_gets_the_way_forward(cli):
     torch.save(STATE, "state.pth")
     Path("bad.py").write_text("def make():\n    return 1 / 0\n")
     for arguments, message in [
-        (["script.pt", "--trust"], "TorchScript cannot be captured. Pass the Python model"),
+        (["script.pt"], "it is TorchScript, so opening it would run code"),
+        (["script.pt", "--trust", SHAPE], "TorchScript cannot be captured. Pass the Python model"),
         (["state.pth"], "--weights state.pth"),
         (["bad.py:make"], "bad.py:2: return 1 / 0"),
         (["bad.py:other"], "defines no 'other'"),
@@ -129,3 +131,121 @@ def test_a_hugging_face_folder_keeps_its_output_class(cli):
     got, want = torch.export.load("tiny.folded.pt2").module()(x), model(x)
     assert type(got) is type(want)
     torch.testing.assert_close(got.logits, want.logits)
+
+
+def export_json(cli, *arguments):
+    return json.loads(cli("export", *arguments, "-o", "m.onnx", "--json").stdout)
+
+
+def loaded(tmp_path, content, **options):
+    torch.save(content, tmp_path / "w.pt")
+    return find(FACTORY, tmp_path / "w.pt", trust=True, **options)
+
+
+AVERAGE = trained(network(), 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "key"),
+    [
+        ({"state_dict": STATE, "state_dict_ema": AVERAGE.state_dict()}, "state_dict_ema"),
+        ({"model": STATE, "ema": {"module": AVERAGE.state_dict(), "updates": 3}}, "ema.module"),
+        ({"model": STATE, "ema": torch.optim.swa_utils.AveragedModel(AVERAGE).state_dict()}, "ema"),
+        ({"model": trained(network()), "ema": AVERAGE}, "ema"),
+    ],
+)
+def test_other_sets_of_weights_are_named_and_can_be_chosen(content, key, tmp_path):
+    found = loaded(tmp_path, content)
+    torch.testing.assert_close(found.module.state_dict(), STATE)
+    assert f"also holds {key}; --weights-key" in found.warnings[0]
+    chosen = loaded(tmp_path, content, key=key)
+    torch.testing.assert_close(chosen.module.state_dict(), AVERAGE.state_dict())
+    assert not chosen.warnings
+    with pytest.raises(bnfold.BnfoldError, match=f"no weights under typo, only .*{key}"):
+        loaded(tmp_path, content, key="typo")
+
+
+def test_an_optimizers_state_is_no_set_of_weights(tmp_path):
+    optimizer = torch.optim.Adam((model := network()).parameters())
+    model(torch.randn(2, 3, 8, 8)).sum().backward()
+    optimizer.step()
+    assert not loaded(tmp_path, {"model": STATE, "optimizer": optimizer.state_dict()}).warnings
+
+
+def test_two_networks_in_one_flat_dict(tmp_path):
+    averaged = {f"ema.{key}": tensor for key, tensor in AVERAGE.state_dict().items()}
+    content = {"state_dict": prefixed("net.") | averaged}
+    with pytest.raises(bnfold.BnfoldError, match="--weights-key"):
+        loaded(tmp_path, content)
+    torch.testing.assert_close(
+        loaded(tmp_path, content, key="ema").module.state_dict(), AVERAGE.state_dict()
+    )
+
+
+def test_shards_by_their_index_or_their_folder(tmp_path):
+    files = {key: f"part-{index % 2}.safetensors" for index, key in enumerate(STATE)}
+    for file in set(files.values()):
+        save_file({key: STATE[key] for key in STATE if files[key] == file}, tmp_path / file)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": files}), encoding="utf-8-sig")
+    for path in index, tmp_path:
+        torch.testing.assert_close(find(FACTORY, path, trust=False).module.state_dict(), STATE)
+    (tmp_path / "part-1.safetensors").unlink()
+    with pytest.raises(bnfold.BnfoldError, match=r"part-1\.safetensors: No such file"):
+        find(FACTORY, index, trust=False)
+
+
+def test_a_half_precision_module_says_so_and_can_be_converted(cli):
+    torch.save({"epoch": 3, "model": None, "ema": trained(network()).half()}, "last.pt")
+    assert "float16" in export_json(cli, "last.pt", "--trust", SHAPE)["warnings"][0]
+    assert not export_json(cli, "last.pt", "--trust", SHAPE, "--dtype", "float32")["warnings"]
+    assert run("m.onnx", {"input": np.ones((1, 3, 8, 8), np.float32)})[0].dtype == np.float32
+    assert (
+        "not int8" in cli("export", "last.pt", "--trust", SHAPE, "--dtype", "int8", status=2).stderr
+    )
+
+
+def test_arguments_for_a_factory_are_literals_or_text(cli):
+    Path("net.py").write_text(
+        "import torch\ndef make(**a):\n    print(a)\n    return torch.nn.Tanh()"
+    )
+    arguments = "--model-arg", "sizes=(1, 2)", "--model-arg", "act=relu", "--model-arg", "a=b=c"
+    printed = cli("inspect", "net.py:make", SHAPE, *arguments).stderr
+    assert "{'sizes': (1, 2), 'act': 'relu', 'a': 'b=c'}" in printed
+    assert "NAME=VALUE" in cli("inspect", "net.py:make", "--model-arg", "act", status=2).stderr
+
+
+def test_an_argument_that_pretrained_weights_imply_is_named(tmp_path):
+    model = torchvision.models.googlenet(aux_logits=False, init_weights=False)
+    torch.save(model.state_dict(), tmp_path / "w.pt")
+    found = find("torchvision:googlenet", tmp_path / "w.pt", trust=False)
+    assert "--model-arg transform_input=True" in found.warnings[0]
+    told = find(
+        "torchvision:googlenet", tmp_path / "w.pt", trust=False, arguments={"transform_input": True}
+    )
+    assert (told.warnings, told.module.transform_input) == ((), True)
+
+
+def test_a_hugging_face_models_own_file_as_weights(tmp_path):
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"]
+    )
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 2}
+    model = transformers.DetrForObjectDetection(
+        transformers.DetrConfig(backbone_config=backbone, **sizes)
+    )
+    trained(model).save_pretrained(tmp_path)
+    found = find(f"hf:{tmp_path}", tmp_path / "model.safetensors", trust=False)
+    torch.testing.assert_close(found.module.state_dict(), model.state_dict())
+    torch.save({f"module.{key}": x for key, x in model.state_dict().items()}, tmp_path / "w.pt")
+    found = find(f"hf:{tmp_path}", tmp_path / "w.pt", trust=False)
+    torch.testing.assert_close(found.module.state_dict(), model.state_dict())
+
+
+def test_a_timm_model_from_hugging_face_keeps_its_classifier(tmp_path):
+    timm.models.save_for_hf(
+        model := timm.create_model("test_resnet"), tmp_path, safe_serialization=True
+    )
+    found, x = find(f"hf:{tmp_path}", None, trust=False), torch.randn(1, 3, 160, 160)
+    assert found.shape == x.shape
+    torch.testing.assert_close(found.module.eval()(x).logits, model.eval()(x))

@@ -2,6 +2,9 @@
 
 import copy
 import io
+import pickle
+import threading
+from types import SimpleNamespace
 
 import pytest
 import timm.layers
@@ -10,7 +13,8 @@ from torch import nn
 
 import bnfold
 from tests.modules import bn, conv, fold, image, trained
-from tests.torch_model.examples import WithTanh, both_modes, of
+from tests.onnx_model.files import python
+from tests.torch_model.examples import Rich, WithTanh, both_modes, of
 
 
 @both_modes
@@ -95,6 +99,48 @@ def test_state_that_forward_changes_is_handed_on_as_it_was(keep_class):
             torch.testing.assert_close(folded(image()), model(image()))
 
 
-def test_a_folded_graph_says_how_to_save_it(pair):
-    with pytest.raises(bnfold.BnfoldError, match=r"model\.pt2"):
-        torch.save(pair[1].model, io.BytesIO())
+def test_a_folded_graph_pickles_and_traces(pair):
+    model, result = pair
+    reloaded = pickle.loads(pickle.dumps(result.model))
+    assert reloaded.state_dict().keys() == result.model.state_dict().keys()
+    torch.testing.assert_close(reloaded(image(3, 11)), model(image(3, 11)))
+    torch.testing.assert_close(torch.jit.trace(result.model, image())(image(3)), model(image(3)))
+    with pytest.raises(bnfold.BnfoldError, match="not captured"):
+        reloaded(image()[0])
+
+
+def test_a_pickle_with_a_dataclass_opens_in_a_new_process(tmp_path):
+    example = {"x": image(), "ids": torch.tensor([2, 0]), "mask": image() > 1}
+    torch.save((bnfold.fold(trained(Rich()), example).model, example), tmp_path / "m.pt")
+    code = (
+        "import sys, torch; m, x = torch.load(sys.argv[1], weights_only=False); print(type(m(**x)))"
+    )
+    assert "Scores" in python(code, tmp_path / "m.pt").stdout
+
+
+@both_modes
+def test_frozen_weights_stay_frozen_and_the_rest_can_be_trained(keep_class):
+    model = trained(
+        nn.Sequential(conv(), bn(), nn.Tanh(), conv(), bn(), bn(), nn.Tanh(), bn(), bn())
+    )
+    model[:2].requires_grad_(False)
+    folded = fold(model, keep_class=keep_class).model
+    folded(image()).sum().backward()
+    graded = {name.split(".")[-2] for name, p in folded.named_parameters() if p.grad is not None}
+    assert "3" in graded
+    assert "0" not in graded
+
+
+@both_modes
+def test_attributes_that_cannot_be_copied_are_no_obstacle(keep_class, tmp_path):
+    model = trained(nn.Sequential(conv(), bn()))
+    with (tmp_path / "log").open("w") as log:
+        model.helper = SimpleNamespace(lock=threading.Lock(), log=log, seen=[model(image())])
+        fold(model, keep_class=keep_class)
+
+
+def test_hooks_that_no_longer_run_are_named():
+    model = trained(nn.Sequential(nn.Sequential(conv(), bn()), nn.Tanh()))
+    model[0].register_forward_hook(lambda *arguments: None)
+    assert "hooks of 0 no longer run" in fold(model).report.warnings[0]
+    assert not fold(model, keep_class=True).report.warnings

@@ -44,6 +44,13 @@ def test_a_bound_is_named_and_run_on_both_sides(export, forward, dynamic, words)
     assert report.warnings == (f"the result holds for {holds_for}",)
 
 
+def test_a_branch_on_two_sizes_is_found(export):
+    _, report = export(
+        lambda f, x: f(x) * (2 if x.shape[2] > 20 and x.shape[3] > 20 else 1), dynamic="all"
+    )
+    assert report.check.holds_for == ("a height of 20 or less",)
+
+
 def test_a_condition_that_does_no_harm_gets_no_warning(export):
     _, report = export(lambda f, x: f(x) * 2 if x.shape[-1] < 20 else f(x) + f(x), dynamic="all")
     assert not report.warnings

@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,6 +69,17 @@ def test_an_export_names_its_state_and_verify_sees_it(tmp_path):
     report = bnfold.export(model, image(), tmp_path / "m.onnx")
     assert report.warnings == ("forward changes carry, which ONNX holds constant",)
     assert "state in carry" in bnfold.verify(model, tmp_path / "m.onnx", image()).reason
+
+
+def counting(m, x):
+    m.count += 1
+    return m.bn(m.conv(x)) + float(m.count[0] if isinstance(m.count, np.ndarray) else m.count > 9)
+
+
+@pytest.mark.parametrize("start", [0, np.zeros(1)], ids=["late effect", "array"])
+def test_a_counter_that_is_read_is_state(start):
+    with pytest.raises(bnfold.BnfoldError, match="state in count"):
+        bnfold.fold(with_attribute(counting, count=start), image())
 
 
 def counts_and_stores(m, x):

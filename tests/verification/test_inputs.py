@@ -134,3 +134,22 @@ def test_a_picture_is_resized_if_its_own_size_does_not_run(tmp_path):
     Image.effect_noise((101, 75), 50).save(tmp_path / "a.png")
     model = build(lambda n: n.SpaceToDepth(n.input("n", 3, "h", "w"), blocksize=2))
     assert bnfold.verify(model, model, tmp_path).inputs == ("a.png 1x3x224x224",)
+
+
+def test_a_folder_with_one_subfolder_for_each_class(tmp_path):
+    for name in "cat/1.png", "dog/2.png", "dog/.hidden.png":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("RGB", (4, 4)).save(tmp_path / name)
+    assert [sample.label for sample in read_samples(tmp_path, [], Pictures())] == ["1.png", "2.png"]
+
+
+def test_deep_pictures_are_read_at_their_real_range(tmp_path):
+    def read(name, value, dtype):
+        Image.fromarray(np.full((4, 4), value, dtype)).save(tmp_path / name)
+        return read_samples(tmp_path / name, [], Pictures())[0].feed["arr_0"]
+
+    np.testing.assert_allclose(read("a.png", 100, np.uint16), 100 / 65535, rtol=1e-6)
+    np.testing.assert_allclose(read("a.tif", 40000, np.int32), 40000 / 65535, rtol=1e-6)
+    np.testing.assert_allclose(read("b.tif", 0.3, np.float32), 0.3, rtol=1e-6)
+    with pytest.raises(bnfold.BnfoldError, match="not clear what is white"):
+        read("c.tif", 812.5, np.float32)

@@ -150,14 +150,45 @@ def test_bodies_are_checked_whether_or_not_an_input_reaches_them(kind, monkeypat
         bnfold.fold(in_a_body(kind))
 
 
-def test_branches_that_cannot_be_lined_up_are_not_called_equivalent():
-    other = in_a_body("If", 2.0)
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "equivalent"), (2.0, "different")])
+def test_branches_are_lined_up_whatever_their_result_is_called(factor, verdict):
+    other = in_a_body("If", factor)
     (branching,) = (node for node in other.graph.node if node.op_type == "If")
     name, branching.output[0] = branching.output[0], "moved"
     other.graph.node.append(helper.make_node("Identity", ["moved"], [name]))
+    assert bnfold.verify(in_a_body("If"), other).verdict == verdict
+
+
+def test_a_dropped_branch_is_not_called_equivalent():
+    other = in_a_body("If")
+    branching = other.graph.node.pop()
+    usual = next(item.g for item in branching.attribute if item.name == "else_branch")
+    usual.node[-1].output[0] = branching.output[0]
+    other.graph.node.extend(usual.node)
     check = bnfold.verify(in_a_body("If"), other)
     assert (check.verdict, len(check.regions.not_run)) == ("undecided", 1)
     assert "branches of its If" in check.reason
+
+
+def test_rows_that_differ_and_are_never_read_are_not_called_equivalent():
+    def make(factor):
+        n = Net()
+        table = n.weight(3000, 4)
+        table[2000:] *= factor
+        return n.model(n.Tanh(n.Gather(table, n.input(1, 16, dtype=np.int64))))
+
+    check = bnfold.verify(make(1), make(0))
+    assert (check.verdict, "no input reached the change" in check.reason) == ("undecided", True)
+    assert bnfold.verify(make(1), make(0), np.arange(1990, 2006)[None]).verdict == "different"
+
+
+def test_a_bias_on_the_keys_of_an_attention_is_no_difference():
+    def make(factor):
+        n = Net()
+        keys = n.Add(n.MatMul(x := n.input(2, 5, 4), n.weight(4, 4)), factor * n.signed(4))
+        return n.model(n.MatMul(n.Softmax(n.MatMul(x, n.Transpose(keys, perm=[0, 2, 1]))), x))
+
+    assert bnfold.verify(make(1), make(0))
 
 
 def behind_a_plugin(n):

@@ -77,7 +77,9 @@ def test_dead_outputs_prove_nothing_but_regions_and_logits_do():
     assert bnfold.verify(deep(last=dead), wrong).verdict == "different"
     check = bnfold.verify(deep(last=dead), renamed(wrong))
     assert (check.verdict, bool(check)) == ("undecided", False)
-    assert "does not respond" in check.reason
+    assert "no input reached" in check.reason
+    folded = renamed(bnfold.fold(deep(last=dead)).model)
+    assert "does not respond" in bnfold.verify(deep(last=dead), folded).reason
     folded = bnfold.fold(deep(last=buried)).model
     assert bnfold.verify(deep(last=buried), renamed(folded))
 
