@@ -68,6 +68,9 @@ def _hugging_face(name: str, state: State | None, arguments: Arguments) -> Found
     if unknown := unused.keys() & arguments.keys():
         raise InputError(f"the configuration of hf:{name} has no {min(unknown)}")
     is_timm = config.model_type == "timm_wrapper"
+    if is_timm and config.model_args:
+        # timm saves this, and transformers would pass it twice.
+        config.model_args.pop("num_classes", None)
     usual = "TimmWrapperForImageClassification" if is_timm else "AutoModel"
     kind = getattr(transformers, (config.architectures or [usual])[0])
     if kind is transformers.AutoModel:

@@ -1,27 +1,28 @@
 """Gather evidence on two models until the verdict is clear."""
 
 import logging
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from bnfold.provenance import Provenance
-from bnfold.report import Check, Comparison, Skipped, Verdict
+from bnfold.report import Check, Verdict
 from bnfold.verification import limits
-from bnfold.verification.end_to_end import CannotLoad, EndToEnd, Excuse, logits_of
-from bnfold.verification.evidence import Doubt, Finding, Tolerance
+from bnfold.verification.end_to_end import CannotLoad, EndToEnd, Excuse
+from bnfold.verification.evidence import Finding, Tolerance
 from bnfold.verification.feeds import Feeder, Given
 from bnfold.verification.generated import SIGNALS
 from bnfold.verification.outline import Outline
+from bnfold.verification.proof import Proof
 from bnfold.verification.runner import CannotRun, Runner, Tensor, Tensors, epsilon, is_float
 from bnfold.verification.settings import Settings
 from bnfold.verification.survey import Survey
 from bnfold.verification.ties import differ_only_by_ties
-from bnfold.verification.trial import Findings, Mismatch, Trial
+from bnfold.verification.trial import Mismatch, Trial
 
 log = logging.getLogger(__name__)
 
@@ -68,11 +69,7 @@ class _Checker:
         self._notes: list[str] = []
         self._holds_for: list[str] = []
         self._survey: Survey | None = None
-        self._closest: dict[str, Comparison] = {}
-        # Why no input so far says anything about an output. None once one does.
-        self._doubts: dict[str, Doubt | None] = {}
-        self._idle: dict[str, frozenset[int]] = {}
-        self._coarse = set[str]()
+        self._proof = Proof(None, set(), is_export=False, has_parts=False)
 
     def run(self) -> Check:
         case = self._case
@@ -80,6 +77,9 @@ class _Checker:
             return self._verdict("different", difference)
         try:
             self._survey = case.outlines and Survey(*case.outlines, self._tolerance)
+            has_parts = bool(case.provenance and case.provenance.parts is not None)
+            exempt = case.reference.constant_outputs
+            self._proof = Proof(self._survey, exempt, is_export=case.is_export, has_parts=has_parts)
             self._whole = EndToEnd(case.reference, case.candidate, self._tolerance, self._notes)
             self._gather(Given.of(self._settings, case.reference))
         except CannotLoad as error:
@@ -89,12 +89,12 @@ class _Checker:
         except MemoryError:
             return self._verdict("undecided", "there is not enough memory to run both models")
         except Mismatch as mismatch:
-            self._record(mismatch.findings, is_final=True)
+            self._proof.record(mismatch.findings, is_final=True)
             suspicions = case.provenance.suspicions if case.provenance else []
             return self._verdict(
                 "different", "; ".join([str(mismatch), *suspicions]), mismatch.tensor
             )
-        if doubt := self._remaining_doubt():
+        if doubt := self._proof.remaining_doubt(self._notes):
             return self._verdict("undecided", doubt)
         return self._verdict("equivalent")
 
@@ -133,7 +133,7 @@ class _Checker:
             has_room = self._reference.precision in ("float32", "float64")
             has_room &= self._settings.atol is None
             feeder.run_other_signals(
-                self._is_settled, is_foreign=not case.is_own_work, has_room=has_room
+                self._proof.is_settled, is_foreign=not case.is_own_work, has_room=has_room
             )
 
     def _try(self, label: str, feed: Tensors, is_chosen: bool) -> None:
@@ -145,7 +145,7 @@ class _Checker:
         feed = self._case.candidate.nearest(feed)
         trial, is_first = self._whole.begin(label, feed), not self._labels
         self._labels.append(label)
-        self._coarse |= {
+        self._proof.coarse |= {
             name
             for name, y in trial.values.items()
             if not is_float(y.dtype) or self._case.is_chosen(name)
@@ -154,7 +154,7 @@ class _Checker:
             if is_chosen:
                 self._run_regions(trial)
             findings = self._whole.compare(
-                trial, self._excuse_on(trial), must_prove=bool(self._to_prove(trial.values))
+                trial, self._excuse_on(trial), must_prove=bool(self._proof.to_prove(trial.values))
             )
             if is_first and not self._case.is_export:
                 self._whole.compare_later_calls(label, feed)
@@ -167,7 +167,7 @@ class _Checker:
                 raise Mismatch(f"{mismatch}; {words}", mismatch.tensor, mismatch.findings) from None
             self._holds_for.append(words)
         else:
-            self._record(findings)
+            self._proof.record(findings)
 
     def _run_regions(self, trial: Trial) -> None:
         try:
@@ -178,7 +178,7 @@ class _Checker:
         except Mismatch as inner:
             # The verdict is settled. How much of it reaches the outputs is still worth knowing.
             try:
-                self._record(self._whole.compare(trial, lambda *_: False, must_prove=False))
+                self._proof.record(self._whole.compare(trial, lambda *_: False, must_prove=False))
             except Mismatch as outer:
                 reason = f"{outer}; it starts where {inner}".removesuffix(f", on {trial.label}")
                 reason = str(inner) if outer.tensor == inner.tensor else reason
@@ -196,7 +196,7 @@ class _Checker:
         )
 
         def excuse(name: str, finding: Finding, found: Tensor | None) -> bool:
-            if not survey or self._to_prove([name]):
+            if not survey or self._proof.to_prove([name]):
                 if found is None or not self._case.is_chosen(name):
                     return False
                 if not differ_only_by_ties(trial.values[name], found, bounds.output):
@@ -217,63 +217,6 @@ class _Checker:
 
         return excuse
 
-    def _to_prove(self, outputs: Iterable[str]) -> set[str]:
-        """The outputs that no region vouches for."""
-        names = {name for name in outputs if not name.startswith(logits_of(""))}
-        if self._case.provenance and self._case.provenance.parts is not None:
-            return set()
-        if self._survey and not self._case.is_export:
-            # A sequence is compared as the tensors in it.
-            open_outputs = self._survey.open_outputs
-            names = {n for n in names if not open_outputs.isdisjoint([n, n.partition("[")[0]])}
-        return names - self._reference.constant_outputs
-
-    def _record(self, findings: Findings, *, is_final: bool = False) -> None:
-        for name, finding in findings.items():
-            new, old = finding.comparison, self._closest.get(name)
-            if (
-                is_final
-                or not old
-                or (new.live, new.share_of_limit) > (old.live, old.share_of_limit)
-            ):
-                self._closest[name] = new
-            if self._doubts.get(name, True):
-                self._doubts[name] = finding.doubt
-            self._idle[name] = self._idle.get(name, finding.idle_channels) & finding.idle_channels
-
-    def _unproven(self) -> list[str]:
-        wanted = self._to_prove(self._closest)
-        doubtful = (name for name in self._closest if name in wanted and self._doubts[name])
-        return [name for name in doubtful if self._doubts.get(logits_of(name), True)]
-
-    def _skipped(self) -> list[Skipped]:
-        proven = self._to_prove(self._closest).difference(self._unproven())
-        unsettled = self._survey.unsettled() if self._survey else ()
-        return [skipped for writes, skipped in unsettled if not (writes and proven >= {*writes})]
-
-    def _is_settled(self) -> bool:
-        wanted = self._to_prove(self._closest)
-        has_idle = not self._case.is_export and any(self._idle[name] for name in wanted)
-        has_doubts = any(self._doubts[name] for name in wanted)
-        return not (has_idle or has_doubts or (self._survey and self._survey.has_doubts))
-
-    def _remaining_doubt(self) -> str | None:
-        advice = "pass inputs that exercise it with --inputs"
-        if skipped := self._skipped():
-            return f"the region that writes {skipped[0].name} differs, and {skipped[0].reason}"
-        if not self._closest and not self._survey:
-            return "no output is a tensor"
-        unproven, doubts = self._unproven(), self._doubts
-        # A class, a count or a choice of boxes is a coarse view of what other outputs show in full.
-        has_proof = bool(self._to_prove(self._closest).difference(unproven))
-        for name in unproven:
-            doubt = f"output {name} {getattr(doubts[name], 'value', '')} on every input tried"
-            is_quiet_export = self._case.is_export and doubts[name] is not Doubt.NOISY
-            if not (is_quiet_export or (has_proof and name in self._coarse)):
-                return f"{doubt}; {advice}"
-            self._notes.append(doubt)
-        return None
-
     def _verdict(self, verdict: Verdict, reason: str | None = None, at: str | None = None) -> Check:
         case, survey = self._case, self._survey
         self._notes += survey.notes() if survey else ()
@@ -284,17 +227,15 @@ class _Checker:
                 f"the candidate computes in {case.candidate.precision}; --rtol allows for that"
             )
         notes = dict.fromkeys(case.reference.notes + case.candidate.notes + self._notes)
-        inner = [found.comparison for found in survey.findings().values()] if survey else []
-        outputs = [replace(c, live=not self._doubts[n]) for n, c in self._closest.items()]
         return Check(
             verdict,
             case.candidate.provider,
             reason,
             at,
             tuple(self._labels),
-            tuple(dict.fromkeys([*inner, *outputs])),
+            self._proof.comparisons(),
             tuple(notes),
-            survey.summary(self._skipped()) if survey else None,
+            survey.summary(self._proof.skipped()) if survey else None,
             tuple(dict.fromkeys(self._holds_for)),
         )
 

@@ -44,3 +44,8 @@ ROUNDING_UNITS = 4
 SATURATION = 1e-3
 # A masked logit may be -1e4, -1e9 or -inf, and comes to the same.
 LOWEST_LOGIT = -1e3
+
+# A region is run until it has given this many values, since half may be clipped, or this often.
+ENOUGH_VALUES, MAX_PROBES = 2**12, 4
+# How far a region is widened to reach a normalization: enough for a key's bias in an attention.
+MAX_CUTS_TO_A_NORM = 12

@@ -9,10 +9,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from bnfold.verification import limits
 from bnfold.verification.outline import Outline, Step
-
-# Enough for the way from a key's bias to the Softmax of its attention.
-_MAX_CUTS_TO_A_NORM = 12
 
 
 @dataclass
@@ -34,11 +32,11 @@ class Region:
     bodies: dict[Step, list[tuple[Outline, Outline]]] = field(default_factory=dict)
     paired: set[Step] = field(default_factory=set)
 
-    @property
+    @cached_property
     def reads(self) -> list[str]:
         return list(dict.fromkeys(name for side in self.sides for name in side.reads))
 
-    @property
+    @cached_property
     def key(self) -> tuple[tuple[str, ...], ...]:
         return tuple(self.writes), tuple(self.reads)
 
@@ -192,6 +190,8 @@ def widened(regions: list[Region], failing: list[str]) -> set[str]:
     Then something after them must make up for that: a region that fails too, or a normalization.
     A difference that merely fades on its way to the outputs stays a difference.
     """
+    if not failing:
+        return set()
     readers, outputs = defaultdict(list), regions[0].sides[0].outline.outputs
     for region in regions:
         for name in region.sides[0].value_reads | region.sides[1].value_reads:
@@ -227,7 +227,7 @@ def _normalized(
     """The cuts on the way and at its ends, if every way leads to a normalization unclipped."""
     passed, ends, pending = {start}, set[str](), [start]
     while pending:
-        if (name := pending.pop()) in outputs or len(passed) > _MAX_CUTS_TO_A_NORM:
+        if (name := pending.pop()) in outputs or len(passed) > limits.MAX_CUTS_TO_A_NORM:
             return None
         for region in readers[name]:
             if region.has("normalize"):

@@ -5,33 +5,19 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import chain
 
 import numpy as np
 
 from bnfold.report import Regions, Skipped
 from bnfold.verification import limits
-from bnfold.verification.evidence import Doubt, Tolerance
-from bnfold.verification.generated import perturbed
+from bnfold.verification.evidence import Tolerance
 from bnfold.verification.outline import Outline
+from bnfold.verification.probing import Probe, Result
 from bnfold.verification.regions import Region, cut, shared_tensors, widened
-from bnfold.verification.runner import CannotRun, Run, Runner, Tensors, common_precision, is_float
-from bnfold.verification.trial import Findings, Mismatch, Trial, differing
+from bnfold.verification.runner import CannotRun, Tensors, is_float
+from bnfold.verification.trial import Findings, Mismatch, differing
 
 log = logging.getLogger(__name__)
-
-# A region whose results are this few is run again, since half of them may be clipped.
-_FEW_VALUES = 2**12
-_MAX_RUNS = 4
-
-
-@dataclass
-class _Result:
-    findings: Findings = field(default_factory=dict)
-    # Why it was not run, or why its runs showed nothing.
-    obstacle: str | None = None
-    doubt: Doubt | None = None
 
 
 class Survey:
@@ -40,27 +26,27 @@ class Survey:
     def __init__(self, reference: Outline, candidate: Outline, tolerance: Tolerance) -> None:
         self.reference, self._candidate, self._tolerance = reference, candidate, tolerance
         self._cuts = shared_tensors(reference, candidate)
-        self._results: dict[object, _Result] = {}
+        self._results: dict[object, Result] = {}
         self._bodies: dict[object, list[Survey]] = {}
         # The regions that only the run end to end is to judge.
-        self._left: list[Region] = []
+        self._left: set[Region] = set()
         self._cut()
 
     def leave_to_outputs(self, *, everything: bool) -> None:
         """A region from the inputs to the outputs is what a run end to end compares anyway."""
         ends = {*self.reference.inputs, *self.reference.outputs}
-        self._left = [
+        self._left = {
             region
             for region in self._changed
             if everything or ends.issuperset([*region.reads, *region.writes])
-        ]
+        }
 
     def leave_nothing(self) -> None:
-        self._left = []
+        self._left = set()
 
     @property
     def has_doubts(self) -> bool:
-        return any(self._results.get(region.key, _Result()).doubt for region in self._changed)
+        return any(self._result(region).doubt for region in self._changed)
 
     @property
     def open_outputs(self) -> set[str]:
@@ -68,7 +54,7 @@ class Survey:
         outputs = set(self.reference.outputs)
         if any(not outputs.issuperset(region.writes) for region in self._left):
             return outputs
-        doubtful = [r for r in self._changed if self._results.get(r.key, _Result()).doubt]
+        doubtful = [r for r in self._changed if self._result(r).doubt]
         return {name for region in (*self._left, *doubtful) for name in region.writes} & outputs
 
     def run(self, label: str, feed: Tensors, *, is_whole: bool, exact: bool = False) -> None:
@@ -79,38 +65,39 @@ class Survey:
         values, first_failures = dict(feed), Findings()
         while True:
             todo = [r for r in self._changed if r not in self._left and (exact or self._is_open(r))]
-            wanted = [n for r in self._regions if r in todo or r.bodies for n in r.reads]
-            wanted += [n for r in self._regions for step in r.bodies for n in step.captured]
-            known = self.reference.producers
-            if is_whole and (missing := [n for n in wanted if n not in values and n in known]):
-                with suppress(CannotRun):
-                    values |= self.reference.observe(feed, list(dict.fromkeys(missing)))
-            self._run_regions(todo, label, values, exact, carries=not is_whole)
-            failures = {n: f for n, f in self._own_findings().items() if f.difference}
-            is_stuck = any(self._results[region.key].obstacle for region in todo)
-            dropped = (
-                set() if first_failures or not is_whole else self._unlike(feed, failures, is_stuck)
-            )
-            first_failures = failures | first_failures
+            if is_whole:
+                self._observe(feed, todo, values)
+            self._probe(todo, label, values, exact, carries=not is_whole)
+            failures = {name: f for name, f in self._own_findings().items() if f.difference}
             # An index or a size matters only by what is done with it.
-            dropped |= {n for n, f in failures.items() if f.is_discrete} - {*self.reference.outputs}
+            dropped = {n for n, f in failures.items() if f.is_discrete} - {*self.reference.outputs}
+            is_stuck = any(self._result(region).obstacle for region in todo)
+            if is_whole and not first_failures and (failures or is_stuck):
+                dropped |= self._unlike(feed)
+            first_failures = failures | first_failures
             if not (dropped := dropped or widened(self._regions, list(failures))):
                 break
             self._cuts -= dropped
             self._cut()
         if failures:
             raise self._mismatch(failures, first_failures)
-        for region in self._regions:
-            for step, pairs in region.bodies.items():
-                surveys = self._bodies.setdefault(step, [])
-                surveys += [Survey(*pair, self._tolerance) for pair in pairs[len(surveys) :]]
-                for body in surveys:
-                    given = {
-                        n: values[n]
-                        for n in body.reference.inputs
-                        if n in step.captured and n in values
-                    }
-                    body.run(label, given, is_whole=False, exact=exact)
+        for step, pairs in (item for region in self._regions for item in region.bodies.items()):
+            if step not in self._bodies:
+                self._bodies[step] = [Survey(*pair, self._tolerance) for pair in pairs]
+            for body in self._bodies[step]:
+                names = set(body.reference.inputs).intersection(step.captured, values)
+                body.run(label, {n: values[n] for n in sorted(names)}, is_whole=False, exact=exact)
+
+    def _observe(self, feed: Tensors, todo: list[Region], values: Tensors) -> None:
+        """Add what these regions and all bodies read in a run of the reference."""
+        branching = [region for region in self._regions if region.bodies]
+        wanted = [name for region in (*todo, *branching) for name in region.reads]
+        wanted += [name for region in branching for step in region.bodies for name in step.captured]
+        missing = [
+            n for n in dict.fromkeys(wanted) if n not in values and n in self.reference.producers
+        ]
+        with suppress(CannotRun):
+            values |= self.reference.observe(feed, missing) if missing else {}
 
     def findings(self) -> Findings:
         return {n: f for survey in self._all() for n, f in survey._own_findings().items()}
@@ -119,20 +106,20 @@ class Survey:
         """What each region writes that differs and has not been shown to agree, and why not."""
         for survey in self._all():
             for region in survey._changed:
-                result, name = survey._results.get(region.key), region.writes[0]
+                result, name = survey._result(region), region.writes[0]
                 if any(_unpaired_branches(region)):
                     yield [], Skipped(name, "the branches of its If cannot be lined up")
                 elif constant := survey._unseen_constant(region):
                     yield [], Skipped(name, f"no input reached the change to {constant}")
-                elif result and result.obstacle:
+                elif result.obstacle:
                     yield [], Skipped(name, result.obstacle)
-                elif result and result.doubt:
+                elif result.doubt:
                     writes = region.writes if survey is self else []
                     yield writes, Skipped(name, f"it {result.doubt.value} on every input tried")
 
     def notes(self) -> Iterator[str]:
         for region in (region for survey in self._all() for region in survey._changed):
-            if list(_unpaired_branches(region)):
+            if _unpaired_branches(region):
                 yield f"an If ahead of {region.writes[0]} was only compared at the sizes that ran"
 
     def _unseen_constant(self, region: Region) -> str | None:
@@ -166,20 +153,21 @@ class Survey:
         self._regions = cut(self.reference, self._candidate, self._cuts)
         self._changed = [region for region in self._regions if not region.is_same]
         left = {region.key for region in self._left}
-        self._left = [region for region in self._changed if region.key in left]
+        self._left = {region for region in self._changed if region.key in left}
+
+    def _result(self, region: Region) -> Result:
+        return self._results.get(region.key) or Result()
 
     def _is_open(self, region: Region) -> bool:
-        return region.key not in self._results or bool(self._results[region.key].doubt)
+        return region.key not in self._results or bool(self._result(region).doubt)
 
     def _own_findings(self) -> Findings:
-        results = (self._results.get(region.key, _Result()) for region in self._changed)
+        results = (self._result(region) for region in self._changed)
         return {name: found for result in results for name, found in result.findings.items()}
 
-    def _unlike(self, feed: Tensors, failures: Findings, is_stuck: bool) -> set[str]:
+    def _unlike(self, feed: Tensors) -> set[str]:
         """The cuts whose type or shape shows that they are two tensors that share a name."""
         names = sorted(self._cuts - {*self.reference.inputs, *self.reference.outputs})
-        if not (names and (failures or is_stuck)):
-            return set()
         try:
             ours, theirs = (
                 {n: (x.dtype, x.shape) for n, x in outline.observe(feed, names).items()}
@@ -193,11 +181,7 @@ class Survey:
     def _mismatch(self, failures: Findings, first_failures: Findings) -> Mismatch:
         """Name the earliest tensor that failed within the first region that still does."""
         name = next(iter(failures))
-        region = next(
-            r
-            for r in self._changed
-            if failures[name] in self._results.get(r.key, _Result()).findings.values()
-        )
+        region = next(r for r in self._changed if name in self._result(r).findings)
         inside = [n for step in region.sides[0].steps for n in step.outputs if n in first_failures]
         name = next((n for n in self.reference.producers if n in inside), name)
         found = failures.get(name) or first_failures[name]
@@ -205,107 +189,40 @@ class Survey:
             f"{name} {found.difference}, on {found.comparison.input}", name, {name: found}
         )
 
-    def _run_regions(
+    def _probe(
         self, todo: list[Region], label: str, values: Tensors, exact: bool, *, carries: bool
     ) -> None:
         """Where the graph cannot run whole, each region `carries` values on to the next."""
-        pending = dict.fromkeys(todo)
-        has_bodies = any(region.bodies for region in self._regions)
+        pending, has_bodies = set(todo), any(region.bodies for region in self._regions)
         for region in self._regions if carries else todo:
             if region in pending:
                 log.info("Comparing %s", region.writes[0])
-                self._results[region.key] = self._run_region(region, label, values, exact)
-                del pending[region]
-            elif (pending or has_bodies) and values.keys() >= set(region.sides[0].reads):
-                side, feed = region.sides[0], {n: values[n] for n in region.sides[0].reads}
-                writes = [*region.writes, *(n for s in region.bodies for n in s.captured)]
-                writes = [n for n in writes if n not in values and n in side.outline.producers]
-                with suppress(CannotRun):
-                    values |= (
-                        side.outline.part(side.steps, feed, writes).open()(feed) if writes else {}
-                    )
-
-    def _run_region(self, region: Region, label: str, values: Tensors, exact: bool) -> _Result:
-        reads, side = region.reads, region.sides[0]
-        known = {name: values[name] for name in reads if name in values}
-        unknown = [name for name in reads if name not in known]
-        made_up = chain(
-            (known | more for more in side.outline.made_up(side.steps, unknown))
-            if known and unknown
-            else (),
-            side.outline.made_up(side.steps, reads),
-        )
-        choices = chain(
-            [] if unknown else [(label, known)], (("made-up values", x) for x in made_up)
-        )
-        pair, obstacle = _Pair(region, self._tolerance), None
-        for name, feed in choices:
-            try:
-                result, outputs = pair.compare(name, feed, exact, is_real=feed is known)
-            except CannotRun as error:
-                obstacle = obstacle or str(error)
-                continue
-            for written, value in outputs.items():
-                values.setdefault(written, value)
-            return result
-        return _Result(obstacle=obstacle or f"no values can be made up for {', '.join(unknown)}")
+                pending.remove(region)
+                result, computed = Probe(region, self._tolerance, exact=exact).run(label, values)
+                # A second look may find a difference, but cannot settle what the first did not.
+                if not exact or differing(result.findings) or region.key not in self._results:
+                    self._results[region.key] = result
+                values.update({name: x for name, x in computed.items() if name not in values})
+            elif pending or has_bodies:
+                values.update(_carried(region, values))
 
 
-class _Pair:
-    """Both versions of a region, open for any values of one set of types."""
-
-    def __init__(self, region: Region, tolerance: Tolerance) -> None:
-        self._region, self._tolerance = region, tolerance
-        self._opened: dict[object, tuple[Runner, Run] | CannotRun] = {}
-
-    def compare(
-        self, label: str, feed: Tensors, exact: bool, is_real: bool
-    ) -> tuple[_Result, Tensors]:
-        (reference, run), (candidate, rival) = (self._open(index, feed) for index in (0, 1))
-        tolerance = replace(self._tolerance, precision=common_precision(reference, candidate))
-        rng, result, count = np.random.default_rng(0), _Result(doubt=Doubt.DEAD), 0
-        # A tool may rely on a Softmax's sum of one.
-        producers = self._region.sides[0].outline.producers
-        kept = {n for n in feed if is_real and n in producers and producers[n].op == "Softmax"}
-        for _ in range(1 if exact else _MAX_RUNS):
-            probe = {n: x if exact or n in kept else perturbed(x, rng) for n, x in feed.items()}
-            trial = Trial(run, label, probe, lambda name: "inner", tolerance)
-            try:
-                results = rival(probe)
-            except CannotRun as error:
-                # Made-up sizes may be ones that the candidate was rightly not made for.
-                if not is_real:
-                    raise CannotRun(f"the candidate's version does not run: {error}") from error
-                results = {}
-            findings = trial.judge(results, trial.values, rival)
-            # Without clipping, a constant result is simply what the region computes.
-            harmless = () if self._region.has("clip") else (Doubt.DEAD, Doubt.SATURATED)
-            doubts = (f.doubt for f in findings.values() if f.doubt not in (None, *harmless))
-            if differing(findings) or result.doubt:
-                result = _Result(findings, doubt=None if exact else next(doubts, None))
-            count += min((x.size for x in trial.values.values()), default=0)
-            if differing(findings) or (count >= _FEW_VALUES and not result.doubt):
-                break
-        return result, trial.values
-
-    def _open(self, index: int, feed: Tensors) -> tuple[Runner, Run]:
-        side, key = self._region.sides[index], (index, *(x.dtype for x in feed.values()))
-        if key not in self._opened:
-            try:
-                runner = side.outline.part(side.steps, feed, self._region.writes)
-                self._opened[key] = runner, runner.open()
-            except CannotRun as error:
-                title = "the candidate's" if index else "the reference's"
-                self._opened[key] = CannotRun(f"{title} version does not load: {error}")
-        if isinstance(opened := self._opened[key], CannotRun):
-            raise opened
-        return opened
+def _carried(region: Region, values: Tensors) -> Tensors:
+    side = region.sides[0]
+    wanted = [*region.writes, *(name for step in region.bodies for name in step.captured)]
+    wanted = [name for name in wanted if name not in values and name in side.outline.producers]
+    if wanted and all(name in values for name in side.reads):
+        feed = {name: values[name] for name in side.reads}
+        with suppress(CannotRun):
+            return side.outline.part(side.steps, feed, wanted).open()(feed)
+    return {}
 
 
-def _unpaired_branches(region: Region) -> Iterator[bool]:
+def _unpaired_branches(region: Region) -> list[bool]:
     """A run takes one branch of an If. For each whose others go unseen: whether values choose."""
-    for side in region.sides:
-        for step in (
-            step for step in side.steps if step.has_branches and step not in region.paired
-        ):
-            yield step.op != "If" or step.inputs[0] in side.outline.variables
+    return [
+        step.op != "If" or step.inputs[0] in side.outline.variables
+        for side in region.sides
+        for step in side.steps
+        if step.has_branches and step not in region.paired
+    ]
