@@ -101,7 +101,7 @@ def _row(name: str) -> list[object]:
     def by_fold() -> str:
         result = bnfold.fold(model, example)
         found = _scores(name, result.model(list(unseen) if is_listed else unseen))
-        way = "whole" if result.report.parts is None else f"{len(result.report.parts)} parts"
+        way = "whole" if result.report.parts is None else "in parts"
         return f"{norms(result.report, 'kept')} left, {way}, {error(found)}"
 
     def by_export() -> str:

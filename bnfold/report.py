@@ -21,6 +21,8 @@ class Layer:
     reason: str | None = None
     # The reason without the names in it, by which a terminal groups layers. It is not in the JSON.
     cause: str | None = field(default=None, repr=False, compare=False)
+    # "conv" or "arithmetic", for a BN that was kept in such a form.
+    form: str | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class WeightRange:
     name: str
     before: tuple[float, float]
     after: tuple[float, float]
+
+    @property
+    def widths(self) -> tuple[float, float]:
+        """The largest peak over the smallest, before and after."""
+        before, after = (high / low if low else 1.0 for low, high in (self.before, self.after))
+        return before, after
 
 
 @dataclass(frozen=True)
@@ -127,6 +135,8 @@ class Report:
     # For a module that could not be traced whole, the submodules that were folded.
     parts: tuple[str, ...] | None = None
     exporter: str | None = None
+    # The layers that were equalized, before and after that.
+    equalized: tuple[WeightRange, ...] = ()
 
     def __str__(self) -> str:
         return self.summary()
@@ -148,6 +158,10 @@ class Report:
                     lines.append(f"{title:<11}{old:,} -> {new:,}")
         if self.parts is not None:
             lines.append(f"in parts   {_some(self.parts) or 'none'}")
+        if self.equalized:
+            before, after = map(max, zip(*(layer.widths for layer in self.equalized), strict=True))
+            widest = f"largest over smallest channel {before:,.1f} -> {after:,.1f} at most"
+            lines.append(f"equalized  {len(self.equalized)} layers, {widest}")
         lines += [f"exporter   {self.exporter}"] if self.exporter else []
         lines += _describe_kept(self.layers) if with_layers else []
         lines += [f"warning: {warning}" for warning in self.warnings]

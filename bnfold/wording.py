@@ -1,9 +1,11 @@
 """The words for why a layer stays. Flags are named here, and nowhere in the engine."""
 
+from collections.abc import Sequence
+
 from bnfold.engine.change import Part
 from bnfold.engine.outcome import Fate
 from bnfold.engine.reasons import Cause, CauseKind, Obstacle, Reason, Way
-from bnfold.report import Layer
+from bnfold.report import Layer, WeightRange
 
 _STAYS = ", and must stay with keep_class"
 # A clause that starts with "which" or "whose" follows the name of a node, and can be turned into
@@ -49,6 +51,9 @@ WORDS: dict[CauseKind, str] = {
     "far_scale": "the accuracy of {}: a scale too far from one for other layers to undo",
     "swamps": "the accuracy of {}: a shift that would swamp a tensor that other layers read",
     "cancels": "the accuracy of {}: a shift so large that the next layer would lose its digits",
+    "hurts_quantization": "its uneven {} would spoil a later quantization; --fold-all folds it",
+    "on_a_grid": "whose weight is quantized with steps that cannot take this scale",
+    "no_opposite": "whose weight is quantized, with a code that a negative scale cannot flip",
     "adds_nodes": "the nodes that it would add elsewhere",
     "graph_end": "the graph {} {}",
     "model_end": "the model's {}",
@@ -66,12 +71,17 @@ WORDS: dict[CauseKind, str] = {
     "read_only": "whose numbers cannot be rewritten with keep_class",
     "takes_no_bias": "which cannot be given a bias with keep_class",
 }  # fmt: skip
+# Three more bits of the eight.
+_WIDENED = 8
+_FORMS = {"conv": "a depthwise convolution", "arithmetic": "a Mul and an Add"}
 
 
 def as_layer(fate: Fate) -> Layer:
     if fate.reason is None:
         return Layer(fate.name, fate.kind, "folded")
-    return Layer(fate.name, fate.kind, "kept", _say(fate.reason, True), _say(fate.reason, False))
+    form = f"; it stays as {_FORMS[fate.form]}" if fate.form else ""
+    reason, cause = (_say(fate.reason, with_names) + form for with_names in (True, False))
+    return Layer(fate.name, fate.kind, "kept", reason, cause, fate.form)
 
 
 def _say(reason: Reason, with_names: bool) -> str:
@@ -101,3 +111,13 @@ def _obstacle(obstacle: Obstacle, with_names: bool) -> str:
 def _clause(cause: Cause) -> str:
     details = (_obstacle(d, True) if isinstance(d, Obstacle) else d for d in cause.details)
     return WORDS[cause.kind].format(*details)
+
+
+def merge_hints(ranges: Sequence[WeightRange]) -> list[str]:
+    widened = [r for r in ranges if r.widths[1] > _WIDENED * r.widths[0]]
+    if not (worst := max(widened, key=lambda r: r.widths[1], default=None)):
+        return []
+    return [
+        f"merging branches widened the weights' range of {len(widened)} layers, in {worst.name} "
+        f"to {worst.widths[1]:,.0f} to 1; before you quantize per tensor, pass --equalize"
+    ]

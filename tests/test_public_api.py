@@ -11,6 +11,7 @@ from tests.nets import block
 
 CHECKING = "shape=None, provider='cpu', rtol=None, atol=None"
 PLANNING = "keep=(), adjacent_only=False, merge=True"
+FOR_INT8 = "fold_all=False, equalize=False, kept_as=None"
 
 
 def signature(function):
@@ -39,12 +40,12 @@ def test_names():
 def test_arguments():
     assert signature(bnfold.fold) == (
         f"model, example_inputs=None, *, {PLANNING}, freeze_initializers=False, keep_class=False, "
-        f"verify=True, inputs=None, {CHECKING}"
+        f"verify=True, inputs=None, {CHECKING}, {FOR_INT8}"
     )
     assert signature(bnfold.export) == (
         "module, example_inputs, path, *, fold=True, opset=None, dynamic='batch', input_names=(), "
         f"output_names=(), {PLANNING}, verify=True, inputs=None, {CHECKING}, "
-        "dtype=None, raw_input=None, mean=None, std=None, outputs=(), metadata=None"
+        f"dtype=None, raw_input=None, mean=None, std=None, outputs=(), metadata=None, {FOR_INT8}"
     )
     assert signature(bnfold.load) == "model, path"
     assert signature(bnfold.verify) == (
@@ -74,6 +75,7 @@ def test_flags():
     shared = "--weights --trust --shape --inputs --mean --std --provider --json -q --quiet"
     shared += " --weights-key --model-arg"
     planning, limits = "--keep --adjacent-only --no-merge", "--rtol --atol --report"
+    planning += " --fold-all --equalize --kept-as"
     writing = f"model -o --output --no-verify {planning} {limits}"
     expected = {
         "fold": f"{writing} --freeze-initializers",
@@ -109,8 +111,8 @@ def test_report_keys(cli):
     assert report == bnfold.fold("m.onnx").report.to_dict()
     assert report["format"] == timings["format"] == 1
     for record, keys in [
-        (report, "format layers arithmetic before after check warnings parts exporter"),
-        (report["layers"][0], "name kind status reason"),
+        (report, "format layers arithmetic before after check warnings parts exporter equalized"),
+        (report["layers"][0], "name kind status reason form"),
         (report["before"], "nodes convolutions bytes"),
         (
             report["check"],

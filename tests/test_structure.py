@@ -134,12 +134,17 @@ TWINS = {
     "Squeeze Unsqueeze": "(un)?squeeze",
     "DepthToSpace SpaceToDepth": "pixel_(un)?shuffle",
     "Concat Split Slice": "(con)?cat split(_with_sizes)? chunk slice",
+    "QuantizeLinear DequantizeLinear": r"fake_quantize_\w+ fused_moving_avg_obs_fake_quant",
     "Shape Size": "sym_size sym_numel",
 }
 
 
 def test_the_operators_that_only_one_format_has():
     onnx_ops, patterns = (" ".join(side).split() for side in (TWINS, TWINS.values()))
-    assert ONNX_RULES.keys() ^ set(onnx_ops) == {"Clip", "MeanVarianceNormalization"}
+    assert ONNX_RULES.keys() ^ set(onnx_ops) == {
+        "Clip",
+        "DynamicQuantizeLinear",
+        "MeanVarianceNormalization",
+    }
     assert [op for op in TORCH_RULES if not any(re.fullmatch(p, op) for p in patterns)] == []
     assert [p for p in patterns if not any(re.fullmatch(p, op) for op in TORCH_RULES)] == []

@@ -32,6 +32,9 @@ def fold(
     provider: str = "cpu",
     rtol: float | None = None,
     atol: float | None = None,
+    fold_all: bool = False,
+    equalize: bool = False,
+    kept_as: str | None = None,
 ) -> FoldResult:
     """Fold an `nn.Module`, an `onnx.ModelProto` or an ONNX file. The argument is not changed.
 
@@ -43,6 +46,9 @@ def fold(
         merge: Merge parallel branches into one convolution.
         freeze_initializers: Treat ONNX initializers that an input can override as constants.
         keep_class: Return a copy of the module's own class rather than a captured graph.
+        fold_all: Also make the folds that would spoil a later quantization.
+        equalize: Even out the ranges of weights between neighbouring layers.
+        kept_as: "conv" or "arithmetic", to write the BNs that stay without a BN operator.
         verify: Check the result against the original. The other arguments are `bnfold.verify`'s.
 
     Raises:
@@ -76,6 +82,9 @@ def export(
     std: Sequence[float] | None = None,
     outputs: Sequence[str] = (),
     metadata: Mapping[str, str] | None = None,
+    fold_all: bool = False,
+    equalize: bool = False,
+    kept_as: str | None = None,
 ) -> Report:
     """Write an `nn.Module`, as in eval mode, to a folded ONNX file. The module is not changed.
 

@@ -19,7 +19,7 @@ from bnfold.onnx_model.model import OnnxModel
 from bnfold.provenance import Provenance
 from bnfold.report import Check, Report, WeightRange
 from bnfold.verification.settings import Settings
-from bnfold.wording import as_layer
+from bnfold.wording import as_layer, merge_hints
 
 log = logging.getLogger(__name__)
 
@@ -92,14 +92,16 @@ def _finish(model: Any, given: dict[str, Any], warnings: Sequence[str] = ()) -> 
         limits = [f"the result holds for {words}" for words in check.holds_for]
     layers = [as_layer(fate) for fate in folded.fates]
     unmatched = [f"--keep {p} matches no layer" for p in folded.outcome.unmatched(options.keep)]
+    hints = [] if options.equalize else merge_hints(folded.outcome.weight_ranges("merge"))
     report = Report(
         tuple(layer for layer in layers if layer.kind != "arithmetic"),
         tuple(layer for layer in layers if layer.kind == "arithmetic"),
         *folded.sizes,
         check,
-        (*warnings, *folded.warnings, *limits, *unmatched, *idle_option_warnings(given)),
+        (*warnings, *folded.warnings, *limits, *unmatched, *hints, *idle_option_warnings(given)),
         None if parts is None else tuple(parts),
         folded.exporter,
+        tuple(folded.outcome.weight_ranges("equalize")) if options.equalize else (),
     )
     if check is not None and check.verdict == "different":
         raise NotEquivalentError(f"the result is not equivalent: {check.reason}", report)

@@ -93,6 +93,11 @@ planning = _group(
     click.option("--keep", multiple=True, metavar="PATTERN", help="Leave these layers alone."),
     click.option("--adjacent-only", is_flag=True, help="Only fold into the layer just before."),
     _switch_off("merge", "Do not merge parallel branches."),
+    click.option("--fold-all", is_flag=True, help="Also fold what would spoil a quantization."),
+    click.option("--equalize", is_flag=True, help="Even out the ranges of weights between layers."),
+    click.option(
+        "--kept-as", type=click.Choice(["conv", "arithmetic"]), help="The form of BNs that stay."
+    ),
 )
 freezing = click.option(
     "--freeze-initializers", is_flag=True, help="Fold initializers that an input can override."

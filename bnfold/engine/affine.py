@@ -126,6 +126,8 @@ class Affine(Node):
     read_only: bool = False
     # Why it is still there.
     reason: Reason | None = None
+    # "conv" or "arithmetic", if it has statistics and yet is not to be written as a BN.
+    form: str | None = None
 
     @property
     def node_count(self) -> int:

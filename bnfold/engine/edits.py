@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from bnfold.engine.affine import Affine
 from bnfold.engine.carriers import Sum
-from bnfold.engine.change import Array, Part
+from bnfold.engine.change import Array, Part, per_channel
 from bnfold.engine.graph import Graph, Node, Value
+from bnfold.engine.grid import Grid
 from bnfold.engine.linear import Geometry, Linear
 
 
@@ -59,6 +60,8 @@ class Reweigh(NamedTuple):
     is_scaled: bool
     has_bias: bool
     bias_needs_a_node: bool
+    # For a quantized weight, what takes the place of `weight`.
+    grid: Grid | None
 
 
 class Replace(NamedTuple):
@@ -94,7 +97,8 @@ def list_edits(graph: Graph) -> list[Edit]:
             edits += [Remove(node.sources)] if node.sources else []
         elif node.rewritten and isinstance(node, Linear) and node.sources:
             facts = node.is_scaled, bool(node.state.bias.any()), bool(node.added_nodes)
-            edits.append(Reweigh(node.name, node.sources, *_weight_and_bias(node), *facts))
+            grid = node.folded_grid() if node.weight.grid else None
+            edits.append(Reweigh(node.name, node.sources, *_weight_and_bias(node), *facts, grid))
         elif node.rewritten:
             # A merged node has no place of its own, and goes before the sum that it replaces.
             later = (graph.nodes[at] for at in range(index, len(graph.nodes)))
@@ -126,7 +130,12 @@ def _steps(node: Node, name_of: Callable[[Value], TensorName]) -> list[Step]:
     def stored(role: str, values: Array) -> Parameter:
         return Parameter(role, values.shape, precision.dtype, lambda: precision.round(values))
 
-    if state.statistics:
+    if (known := state.statistics) and node.form == "conv":
+        scale, shift = (per_channel(x, known.channels) for x in (state.scale, state.shift))
+        ones, zeros = ((n,) * (-known.axis - 1) for n in (1, 0))
+        kernel = stored("weight", scale.reshape(-1, 1, *ones)), stored("bias", shift)
+        return [Step("Conv", kernel, 0.0, Geometry(ones, ones, zeros, zeros), known.channels)]
+    if state.statistics and not node.form:
         parameters = map(
             stored, ("gamma", "beta", "mean", "variance"), state.batch_norm_parameters()
         )

@@ -16,8 +16,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bnfold.engine.change import ONE, ZERO, Array, Part, per_channel, varying_axes
+from bnfold.engine.change import (
+    ONE,
+    ZERO,
+    Array,
+    Part,
+    compact,
+    per_channel,
+    varying_axes,
+    with_rank,
+)
 from bnfold.engine.graph import Alternative, Blocked, Changes, Node
+from bnfold.engine.grid import Grid
 from bnfold.engine.precision import Precision
 from bnfold.engine.reasons import Cause
 
@@ -38,6 +48,7 @@ class Weight:
     shape: tuple[int, ...]
     layout: Layout = Layout.OUT_IN
     groups: int = 1
+    grid: Grid | None = None
 
     def view(self, stored: NDArray[Any]) -> NDArray[Any]:
         grouped = stored.reshape(self.groups, -1, self.shape[1], math.prod(self.shape[2:]))
@@ -94,6 +105,7 @@ class Linear(Node):
     geometry: Geometry | None = None
     # For a merged convolution, its first branch.
     before_merging: Linear | None = None
+    before_equalizing: Absorbed | None = None
 
     def __post_init__(self) -> None:
         self.inputs[0].learn_dim(self.input_axis or self.axis, self.weight.in_channels)
@@ -108,6 +120,8 @@ class Linear(Node):
         x = self.inputs[0]
         if self.is_recurrent and any(y in changes for y in self.outputs):
             raise self.blocked("output_not_linear")
+        if self.weight.grid and changes.part is Part.SCALE and x in changes:
+            raise self.blocked("on_a_grid")
         if changes.part is Part.SHIFT:
             if self.no_input_shift and x in changes:
                 raise Blocked(self.obstacle(self.no_input_shift))
@@ -144,6 +158,8 @@ class Linear(Node):
             raise self.blocked("not_finite")
         if not precision.holds(state.bias):
             raise self.blocked("overflow", "bias", precision.dtype)
+        if self.weight.grid:
+            self.folded_grid()
         ins, outs = np.abs(state.in_scale), np.abs(state.out_scale)
         floor = min(UNDERFLOW_MARGIN * precision.smallest_normal, self.weight.peak)
         low, high = (self.weight.peak * f(ins) * f(outs) for f in (np.min, np.max))
@@ -155,12 +171,30 @@ class Linear(Node):
         if 0 < peak < floor:
             raise self.blocked("underflow", precision.dtype)
 
-    def channel_peaks(self, state: Absorbed) -> Array:
-        """The largest weight of each output channel, in absolute value."""
-        peaks = self._by_group(ZERO, self.weight.out_channels).copy()
-        for at, piece in self._scaled_pieces(state):
-            peaks[at[:2]] = np.maximum(peaks[at[:2]], np.abs(piece).max(axis=(2, 3)))
+    def channel_peaks(self, state: Absorbed, *, of_input: bool = False) -> Array:
+        """The largest weight of each output channel, or each input channel, in absolute value."""
+        count = self.weight.in_channels if of_input else self.weight.out_channels
+        peaks = self._by_group(ZERO, count).copy()
+        for (groups, rows, columns), piece in self._scaled_pieces(state):
+            at, others = ((groups, columns), (1, 3)) if of_input else ((groups, rows), (2, 3))
+            peaks[at] = np.maximum(peaks[at], np.abs(piece).max(axis=others))
         return peaks.reshape(-1)
+
+    def folded_grid(self) -> Grid:
+        """For a quantized weight. Raises Blocked if its steps and codes cannot take the scale."""
+        weight, grid = self.weight, self.weight.grid
+        assert grid
+        scale = np.empty(weight.shape[:2] + (1,) * (len(weight.shape) - 2))
+        outs = self._by_group(self.state.out_scale, weight.out_channels)
+        replace(weight, shape=scale.shape).view(scale)[:] = outs[:, :, None, None]
+        scale = with_rank(compact(scale), scale.ndim)
+        if (steps := grid.steps_for(scale)) is None:
+            raise self.blocked("on_a_grid")
+        if steps.min() < self.precision.smallest_normal:
+            raise self.blocked("underflow", self.precision.dtype)
+        if (scaled := grid.scaled(scale)) is None:
+            raise self.blocked("no_opposite")
+        return scaled
 
     def folded_weight(self, precision: Precision | None = None) -> NDArray[Any]:
         """The weight with both scales applied, in its stored layout and rounded once."""

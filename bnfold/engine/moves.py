@@ -8,7 +8,7 @@ from bnfold.engine.affine import Affine, Map
 from bnfold.engine.change import Array, Part, compact, same
 from bnfold.engine.draft import Draft
 from bnfold.engine.graph import Blocked, Changes
-from bnfold.engine.payoff import require_accuracy, require_gain
+from bnfold.engine.payoff import judge_move, require_gain
 from bnfold.engine.propagation import Barriers, Propagation
 from bnfold.engine.reasons import Cause, Move, Obstacle, Way
 
@@ -23,9 +23,11 @@ class MoveFailed(Exception):
     for_any_values: bool
 
 
-def attempt(node: Affine, plan: Plan, barriers: Barriers, max_visits: int | None) -> None:
+def attempt(
+    node: Affine, plan: Plan, barriers: Barriers, max_visits: int | None, *, spares_int8: bool
+) -> None:
     """Make the moves, or raise MoveFailed or TooFar and leave the view as it was."""
-    whole, searching = node.state, False
+    whole, searching, harmful = node.state, False, list[str]()
     try:
         with Draft() as draft:
             for move in plan:
@@ -40,12 +42,15 @@ def attempt(node: Affine, plan: Plan, barriers: Barriers, max_visits: int | None
                     start = node.inputs[0] if way is Way.BACK else node.outputs[0]
                     changes = Propagation(node, part, barriers, max_visits).run(start, change)
                 searching = False
-                require_accuracy(node, whole, move, change, changes)
+                harmful += [part.value] * judge_move(node, whole, move, change, changes)
                 draft.apply(changes, node)
                 draft.update(node, rest)
             require_gain(draft)
             if not node.state.is_identity:
                 node.check()
+            # Last of all, since this is the one obstacle that the user can lift.
+            if harmful and spares_int8:
+                raise Blocked(Obstacle(Cause("hurts_quantization", harmful[0])))
     except Blocked as blocked:
         raise MoveFailed(move, blocked.obstacle, for_any_values=searching) from None
 

@@ -29,6 +29,10 @@ class Site(Protocol):
     def head(self) -> Head: ...
 
 
+def _quantizer(op: Site) -> Node:
+    raise NoRule("quantized", "tensor")
+
+
 # Rules that need nothing but a node's tensors, for both readers' tables.
 PLAIN: dict[str, Callable[[Site], Node]] = {
     "copy": lambda op: Filter(*op.head),
@@ -36,6 +40,7 @@ PLAIN: dict[str, Callable[[Site], Node]] = {
     "negation": lambda op: carriers.Sum(*op.head, [-1]),
     "reshape": lambda op: carriers.Reshape(*op.head),
     "observer": lambda op: Observer(*op.head),
+    "quantizer": _quantizer,
 }
 
 
@@ -111,7 +116,8 @@ def convolution(
     layer = Linear(*head, weight, precision, 1 - len(weight.shape), Absorbed(bias))
     is_transposed = weight.layout is Layout.IN_OUT
     layer.no_input_shift = Cause("uneven_shift") if is_transposed else padding_of(geometry)
-    layer.geometry = geometry
+    # Quantized kernels cannot be added up.
+    layer.geometry = None if weight.grid else geometry
     return layer
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class Fate:
     kind: Kind
     # Why it stays, or None if it was folded.
     reason: Reason | None = None
+    form: str | None = None
 
 
 @dataclass
@@ -44,13 +46,21 @@ class Outcome:
         names = [node.name for node in self.nodes] + [fate.name for fate in self.fates]
         return [p for p in patterns if not any(matches(name, p) for name in names)]
 
-    def weight_ranges(self) -> list[WeightRange]:
+    def weight_ranges(
+        self, step: Literal["fold", "merge", "equalize"] = "fold"
+    ) -> list[WeightRange]:
+        """Of each layer that this step changed, without the step and in the end."""
         ranges = []
         for node in self.nodes:
             if isinstance(node, Linear) and node.rewritten and not node.removed:
-                before = node.before_merging or node
-                spans = _span(before, Absorbed()), _span(node, node.state)
-                ranges.append(WeightRange(node.name, *spans))
+                first = node.before_merging
+                starts: dict[str, Any] = {
+                    "fold": (first or node, Absorbed()),
+                    "merge": first and (first, first.state),
+                    "equalize": node.before_equalizing and (node, node.before_equalizing),
+                }
+                if start := starts[step]:
+                    ranges.append(WeightRange(node.name, _span(*start), _span(node, node.state)))
         return ranges
 
 
@@ -71,6 +81,6 @@ def _affine_fates(node: Affine) -> list[Fate]:
         wanted = "batch_norm" if node.state.statistics else "arithmetic"
         kept = sorted(order, key=lambda i: node.origins[i].kind != wanted)[: node.node_count]
     return [
-        Fate(origin.name, origin.kind, node.reason if index in kept else None)
+        Fate(origin.name, origin.kind, *((node.reason, node.form) if index in kept else ()))
         for index, origin in enumerate(node.origins)
     ]

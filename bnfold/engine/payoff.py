@@ -8,27 +8,37 @@ from bnfold.engine.draft import Draft, absorbers
 from bnfold.engine.graph import Blocked, Changes
 from bnfold.engine.reasons import Cause, CauseKind, Move, Obstacle, Way
 
+# Eight bits leave this much room: for a shift over the values that it is added to, and for one
+# channel's scale over or under the median.
+INT8_ROOM = 8
 
-def require_accuracy(node: Affine, whole: Map, move: Move, change: Array, changes: Changes) -> None:
-    """`whole` is the node's map from before any part of it moved."""
+
+def judge_move(node: Affine, whole: Map, move: Move, change: Array, changes: Changes) -> bool:
+    """Raise Blocked if it costs the model's own type its digits, and say if it would cost INT8's.
+
+    `whole` is the node's map from before any part of it moved.
+    """
     (part, way), precision = move, node.precision
     ends = [(n.inputs[0] in changes, n.outputs[0] in changes) for n in absorbers(changes, node)]
     if way is Way.BACK:
         undone = any(len(value.users) > 1 for value in changes) or (True, False) in ends
     else:
         undone = (False, True) in ends
-    kind: CauseKind
     if part is Part.SCALE:
-        gain = np.maximum(np.abs(change), 1 / np.abs(change)).max()
-        kind, harmful = "far_scale", undone and gain > precision.max_gain
-    elif way is Way.BACK:
-        room = precision.max_cancellation * np.abs(whole.scale) * whole.input_size
-        kind, harmful = "swamps", undone and (np.abs(whole.shift) > room).any()
-    else:
-        room = precision.max_cancellation * whole.output_size
-        kind, harmful = "cancels", (np.abs(whole.shift) > room).any()
-    if harmful:
+        gains = np.abs(change)
+        if undone and np.maximum(gains, 1 / gains).max() > precision.max_gain:
+            raise Blocked(Obstacle(Cause("far_scale", precision.dtype)))
+        scales = np.abs(whole.scale)
+        median = np.median(scales)
+        return bool(((scales > INT8_ROOM * median) | (INT8_ROOM * scales < median)).any())
+    if way is Way.BACK and not undone:
+        return False
+    kind: CauseKind = "swamps" if way is Way.BACK else "cancels"
+    size = np.abs(whole.scale) * whole.input_size if way is Way.BACK else whole.output_size
+    if (np.abs(whole.shift) > precision.max_cancellation * size).any():
         raise Blocked(Obstacle(Cause(kind, precision.dtype)))
+    # Without statistics the size is a guess, which is too rough for so little room.
+    return bool(whole.statistics and (np.abs(whole.shift) > INT8_ROOM * size).any())
 
 
 def require_gain(draft: Draft) -> None:

@@ -12,11 +12,13 @@ from bnfold.engine.branches import merge_branches
 from bnfold.engine.chains import join_chains, shorten
 from bnfold.engine.change import Part
 from bnfold.engine.edits import Edit, list_edits
+from bnfold.engine.equalizing import equalize
 from bnfold.engine.graph import Graph, Node, bypass
 from bnfold.engine.linear import Linear
 from bnfold.engine.moves import MoveFailed, Plan, attempt
 from bnfold.engine.propagation import Barriers, TooFar
 from bnfold.engine.reasons import Cause, Move, Way
+from bnfold.errors import InputError
 
 _SCALE_BACK, _SCALE_FORWARD = (Part.SCALE, Way.BACK), (Part.SCALE, Way.FORWARD)
 _SHIFT_BACK, _SHIFT_FORWARD = (Part.SHIFT, Way.BACK), (Part.SHIFT, Way.FORWARD)
@@ -43,14 +45,19 @@ class Options:
     keep: Sequence[str] = ()
     adjacent_only: bool = False
     merge: bool = True
+    fold_all: bool = False
+    equalize: bool = False
+    kept_as: str | None = None
 
     def __post_init__(self) -> None:
         self.keep = (self.keep,) if isinstance(self.keep, str) else tuple(self.keep)
+        if self.kept_as not in (None, "conv", "arithmetic"):
+            raise InputError(f"kept_as is conv or arithmetic, not {self.kept_as!r}")
 
 
 @dataclass(frozen=True)
 class Pass:
-    run: Callable[[Graph], bool]
+    run: Callable[[Graph, Options], bool]
     is_wanted: Callable[[Options], bool]
     starts_over: bool = True
 
@@ -68,21 +75,21 @@ def fold_graph(graph: Graph, options: Options) -> list[Edit]:
     passes = [one for one in PASSES if one.is_wanted(options)]
     # Infinities stand for a division by a zero scale, and are caught where they land.
     with np.errstate(all="ignore"):
-        while any(one.run(graph) and one.starts_over for one in passes):
+        while any(one.run(graph, options) and one.starts_over for one in passes):
             pass
     for affine in graph.remaining(Affine):
         affine.reason = affine.locked or affine.reason or Cause("not_adjacent")
     return list_edits(graph)
 
 
-def _sweep(fold: Callable[[Affine, Barriers], bool], graph: Graph) -> bool:
+def _sweep(fold: Callable[[Affine, Barriers, bool], bool], graph: Graph, options: Options) -> bool:
     join_chains(graph)
     barriers, progress = Barriers(), False
     for node in graph.remaining(Affine):
         if node.locked:
             continue
         if not node.state.is_identity:
-            progress |= fold(node, barriers)
+            progress |= fold(node, barriers, not options.fold_all)
         if node.state.is_identity:
             if node.inputs[0].fixed and node.outputs[0].fixed:
                 node.reason = Cause("joins", node.inputs[0].fixed, node.outputs[0].fixed)
@@ -92,47 +99,59 @@ def _sweep(fold: Callable[[Affine, Barriers], bool], graph: Graph) -> bool:
     return progress
 
 
-def _fold_adjacent(node: Affine, barriers: Barriers) -> bool:
+def _fold_adjacent(node: Affine, barriers: Barriers, spares_int8: bool) -> bool:
     (x,) = node.inputs
     if not isinstance(x.producer, Linear) or len(x.users) > 1:
         return False
-    return _try(node, (_BACK,), barriers)
+    # Every tool makes this one, and a quantizer expects it.
+    return _try(node, (_BACK,), barriers, spares_int8=False)
 
 
-def _fold_whole(node: Affine, barriers: Barriers) -> bool:
-    return _try(node, _WHOLE_PLANS, barriers)
+def _fold_whole(node: Affine, barriers: Barriers, spares_int8: bool) -> bool:
+    return _try(node, _WHOLE_PLANS, barriers, spares_int8)
 
 
-def _fold_half(node: Affine, barriers: Barriers) -> bool:
+def _fold_half(node: Affine, barriers: Barriers, spares_int8: bool) -> bool:
     """Leave fewer nodes of a chain that cannot go as a whole."""
     if node.node_count < 2 or node.read_only:
         return False
     if shorten(node):
         return True
     reason = node.reason
-    progress = not node.state.statistics and _try(node, _HALF_PLANS, barriers)
+    progress = not node.state.statistics and _try(node, _HALF_PLANS, barriers, spares_int8)
     node.reason = reason
     return progress
 
 
-def _try(node: Affine, plans: tuple[Plan, ...], barriers: Barriers) -> bool:
+def _change_forms(graph: Graph, options: Options) -> bool:
+    norms = [n for n in graph.remaining(Affine) if n.state.statistics and not n.locked]
+    for node in norms:
+        # A convolution has one to three axes besides the batch and the channels.
+        fits = len(node.inputs[0].shape or ()) in (3, 4, 5)
+        node.form, node.rewritten = options.kept_as if fits else "arithmetic", True
+    return bool(norms)
+
+
+def _try(node: Affine, plans: tuple[Plan, ...], barriers: Barriers, spares_int8: bool) -> bool:
     failures: dict[Move, MoveFailed] = {}
-    untried = list(plans)
+    untried, liftable = list(plans), None
     for max_visits in (_NEARBY, None):
         far = []
         for plan in untried:
             if any(move in failures and failures[move].for_any_values for move in plan):
                 continue
             try:
-                attempt(node, plan, barriers, max_visits)
+                attempt(node, plan, barriers, max_visits, spares_int8=spares_int8)
                 return True
             except TooFar:
                 far.append(plan)
             except MoveFailed as failure:
                 failures[failure.move] = failure
+                if failure.obstacle.cause.kind == "hurts_quantization":
+                    liftable = failure.obstacle.cause
         # A far scale is the costly move, so let the shifts fail first.
         untried = sorted(far, key=lambda plan: plan[0][0] is Part.SCALE)
-    node.reason = {move: failure.obstacle for move, failure in failures.items()}
+    node.reason = liftable or {move: failure.obstacle for move, failure in failures.items()}
     return False
 
 
@@ -142,9 +161,16 @@ PASSES = (
     # The classic fold. It opens no way for another of its kind, so it need not start over.
     Pass(partial(_sweep, _fold_adjacent), lambda options: True, starts_over=False),
     # Parallel linear branches become one layer, with no more arithmetic.
-    Pass(merge_branches, lambda options: options.merge and not options.adjacent_only),
+    Pass(
+        lambda graph, _: merge_branches(graph),
+        lambda options: options.merge and not options.adjacent_only,
+    ),
     # An affine node goes, its scale and its shift each in whichever direction is open.
     Pass(partial(_sweep, _fold_whole), lambda options: not options.adjacent_only),
     # A chain that cannot go is left as fewer nodes.
     Pass(partial(_sweep, _fold_half), lambda options: not options.adjacent_only),
+    # Positive scales move between neighbouring layers until their weights' ranges are even.
+    Pass(lambda graph, _: equalize(graph), lambda options: options.equalize, starts_over=False),
+    # Each BN that stays gets another form.
+    Pass(_change_forms, lambda options: bool(options.kept_as), starts_over=False),
 )

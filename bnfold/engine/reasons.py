@@ -17,6 +17,7 @@ CauseKind = Literal[
     "not_reached", "not_traced",
     # Numbers
     "not_finite", "zero_scale", "overflow", "underflow", "far_scale", "swamps", "cancels",
+    "hurts_quantization", "on_a_grid", "no_opposite",
     # Tensors that are fixed, and folds that do not pay
     "graph_end", "model_end", "captured", "joins", "adds_nodes",
     # The user's choices

@@ -13,6 +13,7 @@ from bnfold.engine.graph import Graph, NoRule, Value
 from bnfold.engine.operators import Head
 from bnfold.engine.precision import PRECISIONS, Precision
 from bnfold.onnx_model.constants import Constants
+from bnfold.onnx_model.quantized import Quantized, find_quantized
 from bnfold.onnx_model.shapes import TensorType
 
 
@@ -25,6 +26,16 @@ class Scope:
     types: dict[str, TensorType]
     opset: int
     view: Graph = field(default_factory=Graph)
+    _quantized: dict[str, Quantized | None] = field(default_factory=dict)
+
+    @cached_property
+    def _producers(self) -> dict[str, NodeProto]:
+        return {name: node for node in self.proto.node for name in node.output}
+
+    def quantized(self, name: str) -> Quantized | None:
+        if name not in self._quantized and name not in self.constants:
+            self._quantized[name] = find_quantized(name, self._producers, self.constants)
+        return self._quantized.get(name)
 
     def value(self, name: str) -> Value:
         return self.view.value(name, self.types.get(name, TensorType()).shape)
@@ -94,6 +105,11 @@ class Op:
     def floats(self, index: int, role: str) -> Array:
         return self.scope.constants[self.constant_name(index, role)].astype(np.float64)
 
+    def bias(self, index: int) -> Array:
+        """One that is quantized is written back as floats, since a shift is not on its grid."""
+        quantized = self.scope.quantized(self.proto.input[index])
+        return quantized.grid.values() if quantized else self.floats(index, "bias")
+
     def setting(self, name: str, index: int, default: Any = None) -> Any:
         """A list that older opsets give as an attribute, and newer ones as an input."""
         if self.has(index):
@@ -104,6 +120,8 @@ class Op:
         name, constants = self.proto.input[index], self.scope.constants
         if name in constants:
             dtype = constants.header(name).dtype
+        elif quantized := self.scope.quantized(name):
+            dtype = quantized.float_type
         elif elem_type := self.scope.types.get(name, TensorType()).elem_type:
             dtype = helper.tensor_dtype_to_np_dtype(elem_type)
         else:

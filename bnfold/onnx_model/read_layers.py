@@ -60,7 +60,7 @@ def convolution(op: Op) -> Node:
         raise InputError(f"{op.name}: a weight of shape {weight.shape} cannot have {groups} groups")
     for value in (op.x, op.y):
         value.shape = value.shape or (None,) * len(weight.shape)
-    bias = _vector(op, op.floats(2, "bias"), weight) if op.has(2) else ZERO
+    bias = _vector(op, op.bias(2), weight) if op.has(2) else ZERO
     geometry = None if is_transposed else _geometry(op, weight.shape[2:])
     return operators.convolution(op.head, weight, bias, op.precision_of(1), geometry)
 
@@ -69,7 +69,7 @@ def gemm(op: Op) -> Node:
     settings = op.attributes
     weight = _matrix(op, 1, Layout.OUT_IN if settings.get("transB") else Layout.IN_OUT)
     op.x.shape, op.y.shape = op.x.shape or (None, None), op.y.shape or (None, None)
-    bias = op.floats(2, "bias") * settings.get("beta", 1.0) if op.has(2) else ZERO
+    bias = op.bias(2) * settings.get("beta", 1.0) if op.has(2) else ZERO
     if varying_axes(bias) - {-1}:
         raise NoRule("unsupported", "bias")
     state = Absorbed(_vector(op, bias, weight), out_scale=ZERO + settings.get("alpha", 1.0))
@@ -106,6 +106,9 @@ def recurrent(op: Op) -> Node:
 
 
 def _weight(op: Op, index: int, layout: Layout) -> Weight:
+    quantized = op.has(index) and op.scope.quantized(op.proto.input[index])
+    if quantized and all(quantized.shape) and op.proto.op_type not in ("LSTM", "GRU", "RNN"):
+        return Weight(quantized.grid.values, quantized.shape, layout, grid=quantized.grid)
     name, constants = op.constant_name(index, "weight"), op.scope.constants
     shape = constants.header(name).shape
     if 0 in shape:

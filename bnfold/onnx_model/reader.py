@@ -47,6 +47,7 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "Concat": carriers.concat,
     "Split": carriers.split,
     "Slice": carriers.slice_,
+    "QuantizeLinear DequantizeLinear DynamicQuantizeLinear": PLAIN["quantizer"],
     "Shape Size": PLAIN["observer"],
 }
 RULES = {op: rule for ops, rule in _TABLE.items() for op in ops.split()}

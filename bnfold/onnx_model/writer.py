@@ -1,15 +1,19 @@
 """Apply edits to an ONNX model, in place. What was not folded is not touched."""
 
+from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper
+from numpy.typing import NDArray
+from onnx import NodeProto, helper, numpy_helper
 
 from bnfold import protos
 from bnfold.engine.edits import Edit, Parameter, Rename, Replace, Reweigh, Step, TensorName
 from bnfold.onnx_model.context import Scope
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.pruning import prune, remove_named, used_names
+from bnfold.onnx_model.quantized import requantized
 
 
 def write(model: OnnxModel, edited: list[tuple[Scope, list[Edit]]]) -> None:
@@ -38,6 +42,11 @@ class _Additions:
         self._taken.add(name)
         return name
 
+    def array(self, stem: str, values: NDArray[Any]) -> str:
+        tensor = numpy_helper.from_array(values, self.name(stem))
+        self._model.proto.graph.initializer.append(tensor)
+        return tensor.name
+
     def constant(self, stem: str, values: Parameter) -> str:
         name, graph = self.name(stem), self._model.proto.graph
         elem_type = helper.np_dtype_to_tensor_dtype(values.dtype)
@@ -53,7 +62,8 @@ class _Additions:
 
 class _GraphWriter:
     def __init__(self, scope: Scope, additions: _Additions) -> None:
-        self._graph, self._constants, self._opset = scope.proto, scope.constants, scope.opset
+        self._scope, self._graph = scope, scope.proto
+        self._constants, self._opset = scope.constants, scope.opset
         self._add = additions
         self._protos = list(scope.proto.node)
         self._fresh: dict[TensorName, str] = {}
@@ -87,7 +97,11 @@ class _GraphWriter:
 
     def _reweigh(self, layer: Reweigh, proto: NodeProto) -> None:
         at = 0 if proto.op_type == "MatMul" and proto.input[0] in self._constants else 1
-        if layer.is_scaled or protos.attributes(proto).get("alpha", 1.0) != 1.0:
+        is_scaled, ahead = layer.is_scaled or protos.attributes(proto).get("alpha", 1.0) != 1.0, []
+        if is_scaled and layer.grid and (old := self._scope.quantized(proto.input[at])):
+            ahead = requantized(old, layer.grid, self._add.name, self._add.array)
+            proto.input[at] = ahead[-1].output[0]
+        elif is_scaled:
             weight = layer.weight._replace(shape=self._constants.header(proto.input[at]).shape)
             proto.input[at] = self._add.constant(proto.input[at], weight)
         if proto.op_type == "MatMul":
@@ -98,6 +112,8 @@ class _GraphWriter:
             remove_named(proto.attribute, {"alpha", "beta"})
             if layer.has_bias or len(proto.input) > 2:
                 proto.input[2:] = [self._bias(layer)]
+        if ahead:
+            self._placed[layer.sources[0]] = ahead + self._placed.get(layer.sources[0], [proto])
 
     def _bias(self, layer: Reweigh, **changes: Any) -> str:
         return self._add.constant(f"{layer.name}.bias", layer.bias._replace(**changes))
@@ -107,7 +123,7 @@ class _GraphWriter:
         if len(layer.sources) > 1:
             self._renamed[product] = self._add.name(product)
             self._protos[layer.sources[1]].input[:] = [product, self._bias(layer, shape=shape)]
-        elif layer.bias_needs_a_node:
+        elif layer.bias_needs_a_node and not self._flatten_first(layer, proto):
             proto.output[0] = self._add.name(f"{layer.name}.product")
             name, bias = self._add.name(f"{layer.name}.add"), self._bias(layer, shape=shape)
             add = helper.make_node("Add", [proto.output[0], bias], [product], name)
@@ -115,6 +131,49 @@ class _GraphWriter:
         elif layer.has_bias:
             proto.op_type = "Gemm"
             proto.input.append(self._bias(layer))
+
+    @cached_property
+    def _readers(self) -> dict[str, list[int]]:
+        readers = defaultdict(list)
+        for index, node in enumerate(self._protos):
+            for name in protos.reads(node):
+                readers[name].append(index)
+        return readers
+
+    def _flatten_first(self, layer: Reweigh, proto: NodeProto) -> bool:
+        """Flatten a product's input in place of its result, so that it can be a Gemm.
+
+        A separate Add of the bias is slow once it is quantized.
+        """
+        x, product, width = proto.input[0], proto.output[0], layer.bias.shape[0]
+        readers = {index: self._protos[index] for index in self._readers[product]}
+        sizers = {i: n for i, n in readers.items() if n.op_type == "Shape" and not n.attribute}
+        others = [(index, node) for index, node in readers.items() if index not in sizers]
+        rank = len(self._scope.value(product).shape or ())
+        if (
+            len(others) != 1
+            or x in self._constants
+            or self._opset < 15
+            or self._scope.value(product).fixed
+        ):
+            return False
+        ((at, flat),) = others
+        rows = self._scope.value(flat.output[0]).shape or ()
+        if flat.op_type not in ("Flatten", "Reshape") or rows[1:] != (width,) or rank < 3:
+            return False
+        flatten = helper.make_node("Flatten", [x], [self._add.name(x)], flat.name, axis=-1)
+        proto.input[0], proto.output[0] = flatten.output[0], flat.output[0]
+        self._placed |= {layer.sources[0]: [flatten, proto], at: []}
+        for index, sizer in sizers.items():
+            front = helper.make_node(
+                "Shape", [x], [self._add.name(x)], self._add.name(sizer.name), end=-1
+            )
+            last = self._add.array(f"{layer.name}.width", np.array([width], np.int64))
+            whole = helper.make_node(
+                "Concat", [front.output[0], last], sizer.output, sizer.name, axis=0
+            )
+            self._placed[index] = [front, whole]
+        return True
 
     def _set_recurrent_bias(self, layer: Reweigh, proto: NodeProto) -> None:
         """Its bias holds the input's half, which changes, and then the state's half."""

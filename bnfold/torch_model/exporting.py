@@ -23,7 +23,7 @@ from bnfold.onnx_model.raw_input import RawInput
 from bnfold.provenance import Provenance
 from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.assumptions import Assumptions
-from bnfold.torch_model.calling import output_names
+from bnfold.torch_model.calling import Flat, output_names
 from bnfold.torch_model.capture import (
     Axes,
     NotTraceable,
@@ -35,9 +35,11 @@ from bnfold.torch_model.capture import (
     run_example,
 )
 from bnfold.torch_model.conditions import Conditions
+from bnfold.torch_model.fake_quantizers import fix_grids
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names
 from bnfold.torch_model.older_exporter import export_traced, free_axes
+from bnfold.torch_model.preparing import eval_copy
 from bnfold.torch_model.program import Program
 from bnfold.torch_model.reader import read
 from bnfold.torch_model.state import carried_state
@@ -84,6 +86,16 @@ class _Unfolded:
 
 def export(model: TorchModel, options: Options, how: Exporting) -> Folded:
     """Through torch's newer exporter or, where that fails, its older one."""
+    warnings = []
+    if any(hasattr(inner, "fake_quant_enabled") for inner in model.flat.modules()):
+        model = replace(model, flat=Flat(eval_copy(model.flat.model), model.flat.calling))
+        warnings = fix_grids(model.flat.model)
+    folded = _by_either(model, options, how)
+    folded.warnings += warnings
+    return folded
+
+
+def _by_either(model: TorchModel, options: Options, how: Exporting) -> Folded:
     if isinstance(model.flat.model, torch.jit.ScriptModule):
         return _export(model, options, how, OLDER)
     try:
@@ -107,13 +119,13 @@ def _export(
     raw = RawInput.of(how.raw_input, mean, std, first) if how.raw_input else None
     by: Any = partial(_by_newer, may_give_up=may_give_up) if exporter == NEWER else _by_older
     made = by(model, how, inputs, outputs)
-    made.proto = prepare(made.proto, wanted)
+    made.proto = prepare(made.proto, wanted, optimize=exporter == NEWER)
     if raw:
         raw.add_to(made.proto)
     exported, options = OnnxModel(made.proto), options if how.fold else Options(("*",))
     folded = folding.fold(exported, options, checked=True, fresh=exporter == NEWER)
     drop_node_names((unfolded := folded.original).proto)
-    proto = _at_opset(finish(exported.native()), how.opset)
+    proto = _at_opset(finish(exported.native(), optimize=exporter == NEWER), how.opset)
     helper.set_model_props(proto, {str(k): str(v) for k, v in (how.metadata or {}).items()})
 
     fates = [fate for fate in folded.fates if fate.kind != "run_time_norm" or exporter == OLDER]

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 
 def fold_whole(model: TorchModel, options: Options, *, keep_class: bool) -> Folded:
+    if keep_class and options.kept_as:
+        raise InputError("kept_as needs a graph, and this model keeps its class: export it instead")
     flat, example = model.flat, model.example
     captured = capture(flat, example, [axes(example) for axes in (all_axes, batch_axes, no_axes)])
     log.info("Folding")

@@ -40,6 +40,8 @@ def fold(model: TorchModel, options: Options, *, keep_class: bool) -> Folded:
     try:
         folded = fold_whole(model, options, keep_class=keep_class)
     except NotTraceable as error:
+        if options.kept_as:
+            raise InputError(f"kept_as needs a graph, so export it instead: {error}") from error
         folded = _fold_in_parts(model, options, str(error))
     folded.warnings[:0] = Names(model.flat.model).untrained_warnings()
     return folded

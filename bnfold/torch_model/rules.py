@@ -19,6 +19,11 @@ from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.context import Op, arguments, is_variable
 
 NORM_PARAMETERS = ("weight", "bias", "running_mean", "running_var")
+_QUANTIZERS = (
+    "fake_quantize_per_tensor_affine fake_quantize_per_channel_affine "
+    "fused_moving_avg_obs_fake_quant"
+)
+_MAX_STEPS_TO_A_WEIGHT = 16
 
 
 def _batch_norm(op: Op) -> Node:
@@ -61,6 +66,8 @@ def _arithmetic(op: Op) -> Node:
 
 def _parameters(op: Op, layout: Layout) -> tuple[Weight, Array, Precision]:
     given, precision = layer_arguments(op.node), op.precision
+    if _is_quantized(given["weight"]):
+        raise NoRule("quantized", "weight")
     if is_variable(given["weight"]):
         raise NoRule("run_time", "weight")
     shape = tuple(given["weight"].meta["val"].shape)
@@ -74,6 +81,17 @@ def _parameters(op: Op, layout: Layout) -> tuple[Weight, Array, Precision]:
     return weight, bias, precision
 
 
+def _is_quantized(weight: fx.Node) -> bool:
+    """A fold would replace the quantizer by its result, which training or conversion then lacks."""
+    pending, seen = [weight], set[fx.Node]()
+    while pending and len(seen) < _MAX_STEPS_TO_A_WEIGHT:
+        seen.add(node := pending.pop(0))
+        if op_name(node) in (*_QUANTIZERS.split(), "round") or "dequantize" in op_name(node):
+            return True
+        pending += [other for other in node.all_input_nodes if other not in seen]
+    return False
+
+
 def layer_arguments(node: fx.Node) -> dict[str, Any]:
     """The second operand of a plain product is its weight."""
     return {"weight": node.args[1], "bias": None} if is_matmul(node) else arguments(node)
@@ -85,7 +103,7 @@ def is_matmul(node: fx.Node) -> bool:
 
 def _matmul(op: Op) -> Node:
     weight = layer_arguments(op.node)["weight"]
-    if is_variable(weight) or weight.meta["val"].dim() != 2:
+    if (is_variable(weight) and not _is_quantized(weight)) or weight.meta["val"].dim() != 2:
         raise NoRule
     return _linear(op, Layout.IN_OUT)
 
@@ -253,6 +271,7 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "cat concat": _cat,
     "split split_with_sizes chunk": _split,
     "slice": _slice,
+    _QUANTIZERS: PLAIN["quantizer"],
     "sym_size sym_numel": PLAIN["observer"],
 }
 RULES = {op: rule for ops, rule in _TABLE.items() for op in ops.split()}

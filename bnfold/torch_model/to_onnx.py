@@ -9,6 +9,7 @@ import onnx
 import onnxscript
 import torch
 from onnx import ModelProto
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from onnxscript import ir
 from onnxscript.rewriter import onnx_fusions
 
@@ -63,7 +64,7 @@ def to_onnx(
     return ir.to_proto(program.model)
 
 
-def prepare(model: ModelProto, outputs: Sequence[str]) -> ModelProto:
+def prepare(model: ModelProto, outputs: Sequence[str], *, optimize: bool) -> ModelProto:
     """What either exporter wrote, tidy, with only these outputs and with short names for sizes."""
     by_name = {value.name: value for value in model.graph.output}
     del model.graph.output[:]
@@ -73,7 +74,7 @@ def prepare(model: ModelProto, outputs: Sequence[str]) -> ModelProto:
         node.metadata_props.add(key=_MODULE, value=node.name)
     with quietly():
         tidied = ir.from_proto(model)
-    _tidy(tidied)
+    _tidy(tidied, optimize)
     for inner in tidied.graph.all_nodes():
         inner.name = inner.metadata_props.get(_MODULE, inner.name)
     model = ir.to_proto(tidied)
@@ -81,10 +82,10 @@ def prepare(model: ModelProto, outputs: Sequence[str]) -> ModelProto:
     return model
 
 
-def finish(model: ModelProto) -> ModelProto:
+def finish(model: ModelProto, *, optimize: bool) -> ModelProto:
     """Tidy what the fold left, and remove what tells of the user's machine."""
     tidied = ir.from_proto(model)
-    _tidy(tidied)
+    _tidy(tidied, optimize)
     model = ir.to_proto(tidied)
     for graph in protos.graphs(model.graph):
         values = *graph.input, *graph.output, *graph.value_info
@@ -109,8 +110,15 @@ def drop_node_names(model: ModelProto) -> None:
         node.ClearField("name")
 
 
-def _tidy(model: ir.Model) -> None:
-    """torch's own clean-up, with the BNs out of its sight: its rules for them are not safe."""
+def _tidy(model: ir.Model, optimize: bool) -> None:
+    """torch's own clean-up, with the BNs out of its sight: its rules for them are not safe.
+
+    Nor are they for what the older exporter writes, whose declared shapes are the example's.
+    """
+    if not optimize:
+        RemoveUnusedNodesPass()(model)
+        NameFixPass()(model)
+        return
     norms = [node for node in model.graph.all_nodes() if node.op_type == "BatchNormalization"]
     model.opset_imports[_HIDDEN] = 1
     for node in norms:

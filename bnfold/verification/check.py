@@ -197,6 +197,9 @@ class _Checker:
 
         def excuse(name: str, finding: Finding, found: Tensor | None) -> bool:
             if not survey or self._proof.to_prove([name]):
+                if survey and self._case.is_export and name in survey.reference.after("quantize"):
+                    self._notes.append(f"{name} is quantized on the way, so it need only be close")
+                    return (finding.comparison.cosine or 0) >= limits.QUANTIZED_COSINE
                 if found is None or not self._case.is_chosen(name):
                     return False
                 if not differ_only_by_ties(trial.values[name], found, bounds.output):
@@ -208,7 +211,7 @@ class _Checker:
             run_regions(survey)
             is_small = not has_floats and finding.comparison.max_rel_error < bounds.ceiling
             is_small &= not self._tolerance.is_overridden
-            if not (is_small or name in survey.reference.after("jump", "choose")):
+            if not (is_small or name in survey.reference.after("jump", "choose", "quantize")):
                 return False
             self._notes.append(
                 f"{name} differs end to end by ties or rounding: every region agrees"

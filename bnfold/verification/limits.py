@@ -49,3 +49,5 @@ LOWEST_LOGIT = -1e3
 ENOUGH_VALUES, MAX_PROBES = 2**12, 4
 # How far a region is widened to reach a normalization: enough for a key's bias in an attention.
 MAX_CUTS_TO_A_NORM = 12
+# An export's codes flip at ties all the way down, so its outputs need only be this much alike.
+QUANTIZED_COSINE = 0.99

@@ -27,8 +27,9 @@ _LISTED: dict[Effect, str] = {
     "size": "Shape Size",
     "choose": "TopK NonMaxSuppression NonZero Unique",
     "jump": "ArgMax ArgMin Hardmax Round Floor Ceil Sign Mod "
-    "Equal Greater GreaterOrEqual Less LessOrEqual QuantizeLinear DynamicQuantizeLinear "
+    "Equal Greater GreaterOrEqual Less LessOrEqual "
     "ThresholdedRelu Shrink",
+    "quantize": "QuantizeLinear DynamicQuantizeLinear",
     "clip": "Relu Clip Sigmoid HardSigmoid HardSwish Tanh Erf Gelu Elu Selu Softplus Max Min Where",
     "normalize": "Softmax LogSoftmax InstanceNormalization GroupNormalization LayerNormalization "
     "RMSNormalization LpNormalization MeanVarianceNormalization",

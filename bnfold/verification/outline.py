@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from bnfold.verification.runner import Runner, Tensor, Tensors
 
-# "size" reads nothing but a shape. "jump" can turn a rounding error into a whole step, and "choose"
-# into another order. "clip" can hide a difference in its input, and "normalize" rightly cancel one.
-Effect = Literal["size", "jump", "choose", "clip", "normalize"]
+# "size" reads nothing but a shape. "jump" and "quantize" can turn a rounding error into a whole
+# step, and "choose" into another order. "clip" can hide a difference in its input, and "normalize"
+# can rightly cancel one.
+Effect = Literal["size", "jump", "choose", "quantize", "clip", "normalize"]
 
 
 @dataclass(eq=False)

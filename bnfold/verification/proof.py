@@ -61,10 +61,13 @@ class Proof:
             return "no output is a tensor"
         proven = self._proven()
         unproven = self.to_prove(self._closest) - proven
+        quantized = self._survey.reference.after("quantize") if self._survey else set()
         for name, doubt in self._doubts.items():
             if doubt and name in unproven:
                 words = f"output {name} {doubt.value} on every input tried"
-                is_quiet_export = self._is_export and doubt is not Doubt.NOISY
+                is_quiet_export = self._is_export and (
+                    doubt is not Doubt.NOISY or name in quantized
+                )
                 if not (is_quiet_export or (proven and name in self.coarse)):
                     return f"{words}; pass inputs that exercise it with --inputs"
                 notes.append(words)

@@ -175,7 +175,7 @@ class Survey:
             )
         except CannotRun:
             return set()
-        steady = set(names) - self.reference.after("jump", "choose")
+        steady = set(names) - self.reference.after("jump", "choose", "quantize")
         return {name for name in steady if name not in ours or ours[name] != theirs.get(name)}
 
     def _mismatch(self, failures: Findings, first_failures: Findings) -> Mismatch:

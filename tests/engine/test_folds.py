@@ -78,7 +78,6 @@ FOLDS = {
     ),
     "matmul from the left": lambda n: n.bn(n.MatMul(n.weight(4, 3), n.input("n", 3, 4))),
     "pruned channel": lambda n: n.bn(stream(n), gamma=PRUNED, var=[1, 0, 6e-45, 2]),
-    "pruned channel, forward": lambda n: n.pointwise(n.bn(n.image(), gamma=PRUNED)),
     "all gammas zero": lambda n: [n.Add(n.bn(n.conv(x := n.image()), gamma=0), n.Sin(x))],
     "epsilon": lambda n: n.bn(stream(n), epsilon=0.5),
     "written out": lambda n: n.Add(
@@ -147,6 +146,12 @@ def test_folds_completely(make):
     found = result.report.layers + result.report.arithmetic
     assert {layer.status for layer in found} == {"folded"}
     assert "BatchNormalization" not in ops(result.model)
+
+
+def test_a_pruned_channel_folds_forward_for_those_who_stay_in_float():
+    assert not reasons(
+        fold(build(lambda n: n.pointwise(n.bn(n.image(), gamma=PRUNED))), fold_all=True)
+    )
 
 
 def swamped_stream(n):

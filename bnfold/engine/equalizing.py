@@ -1,0 +1,72 @@
+"""Even out the ranges of weights between neighbouring layers, for one INT8 step per tensor.
+
+A positive scale k on a channel multiplies the row that writes it and divides the columns that read
+it. With `k = sqrt(column's peak / row's peak)`, each relative to its layer's, the two become equal.
+"""
+
+from contextlib import suppress
+
+import numpy as np
+
+from bnfold.engine.change import Array, Part, along, compact, same
+from bnfold.engine.draft import Draft, absorbers
+from bnfold.engine.graph import Blocked, Changes, Graph, Value
+from bnfold.engine.linear import Linear
+from bnfold.engine.propagation import Barriers, Propagation, TooFar
+
+_MAX_SWEEPS = 20
+_MAX_VISITS = 32
+# A change of less than this factor in every channel is not worth making.
+_SETTLED = 1.05
+# The tensor between the layers has one step too, so no channel of it may move further than this.
+_MAX_GAIN = 16
+
+
+def equalize(graph: Graph) -> bool:
+    layers = [
+        n for n in graph.remaining(Linear) if not (n.locked or n.is_recurrent or n.weight.grid)
+    ]
+    before = {layer: layer.state for layer in graph.remaining(Linear)}
+    links = {layer: link for layer in layers if (link := _link(layer))}
+    totals = dict.fromkeys(links, Part.SCALE.neutral)
+    for _ in range(_MAX_SWEEPS):
+        moved = False
+        for layer, (values, readers) in links.items():
+            wanted = _balance(layer, readers)
+            gain = np.clip(totals[layer] * wanted, 1 / _MAX_GAIN, _MAX_GAIN) / totals[layer]
+            if np.maximum(gain, 1 / gain).max() > _SETTLED:
+                changes = Changes(Part.SCALE)
+                changes.update(dict.fromkeys(values, compact(along(layer.axis, gain))))
+                with suppress(Blocked), Draft() as draft:
+                    draft.apply(changes)
+                    totals[layer], moved = totals[layer] * gain, True
+        if not moved:
+            break
+    changed = [layer for layer, state in before.items() if layer.state is not state]
+    for layer in changed:
+        layer.before_equalizing = before[layer]
+    return bool(changed)
+
+
+def _link(layer: Linear) -> tuple[list[Value], list[Linear]] | None:
+    """The tensors that a scale on its output reaches as it is, and the layers that read them."""
+    trial = along(layer.axis, np.linspace(2, 3, layer.weight.out_channels))
+    try:
+        changes = Propagation(layer, Part.SCALE, Barriers(), _MAX_VISITS).run(
+            layer.outputs[0], trial
+        )
+    except (Blocked, TooFar):
+        return None
+    others = absorbers(changes, layer)
+    readers = [n for n in others if isinstance(n, Linear) and n.outputs[0] not in changes]
+    is_plain = all(
+        change.shape == trial.shape and same(change, trial) for change in changes.values()
+    )
+    return (list(changes), readers) if is_plain and readers and readers == others else None
+
+
+def _balance(layer: Linear, readers: list[Linear]) -> Array:
+    rows = layer.channel_peaks(layer.state)
+    columns = [reader.channel_peaks(reader.state, of_input=True) for reader in readers]
+    ratios = np.max([peaks / peaks.max() for peaks in columns], axis=0) / (rows / rows.max())
+    return np.sqrt(np.where(np.isfinite(ratios) & (ratios > 0), ratios, 1.0))
