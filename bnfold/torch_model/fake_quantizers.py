@@ -12,19 +12,24 @@ class FixedGrid(nn.Module):
     def __init__(self, quantizer: Any) -> None:
         super().__init__()
         observer = quantizer.activation_post_process
-        self.limits = observer.quant_min, observer.quant_max
-        self.axis = quantizer.ch_axis
-        self.steps, self.zero_points = (
-            quantizer.scale.detach().clone(),
-            quantizer.zero_point.detach().int(),
-        )
+        self.limits, self.axis = (observer.quant_min, observer.quant_max), quantizer.ch_axis
+        self.steps, self.zero_points = quantizer.scale.detach().clone(), quantizer.zero_point.int()
         self.grid = () if quantizer.is_per_channel else (float(self.steps), int(self.zero_points))
 
     def forward(self, x: Tensor) -> Tensor:
+        low, high = self.limits
+        # ONNX has only the whole range of a byte, so a narrower one is clipped to beforehand.
+        whole = (-128, 127) if low < 0 else (0, 255)
+        limits = whole if whole[0] <= low and high <= whole[1] else self.limits
+        if limits != self.limits:
+            shape = [-1 if axis == self.axis % x.dim() else 1 for axis in range(x.dim())]
+            ends = (((end - self.zero_points) * self.steps).view(shape) for end in self.limits)
+            x = x.maximum(next(ends)).minimum(next(ends))
         if self.grid:
-            return torch.fake_quantize_per_tensor_affine(x, *self.grid, *self.limits)
-        grid = self.steps, self.zero_points, self.axis
-        return torch.fake_quantize_per_channel_affine(x, *grid, *self.limits)
+            return torch.fake_quantize_per_tensor_affine(x, *self.grid, *limits)
+        return torch.fake_quantize_per_channel_affine(
+            x, self.steps, self.zero_points, self.axis, *limits
+        )
 
 
 def fix_grids(model: nn.Module) -> list[str]:
