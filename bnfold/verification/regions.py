@@ -193,6 +193,10 @@ def widened(regions: list[Region], failing: list[str]) -> set[str]:
     if not failing:
         return set()
     readers, outputs = defaultdict(list), regions[0].sides[0].outline.outputs
+    # A region that reads what it writes is fed values for both that need not go together.
+    broken = (region for region in regions if not set(failing).isdisjoint(region.writes))
+    if looped := {n for r in broken for n in r.writes if n in r.reads} - {*failing, *outputs}:
+        return looped
     for region in regions:
         for name in region.sides[0].value_reads | region.sides[1].value_reads:
             readers[name].append(region)

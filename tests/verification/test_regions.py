@@ -67,6 +67,19 @@ def test_a_tool_that_leaves_each_fold_the_name_of_its_convolution():
     assert (check.verdict, check.regions.changed) == ("equivalent", 6)
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "equivalent"), (1.01, "different")])
+def test_a_second_reader_may_take_over_a_tensor_of_the_first(factor, verdict):
+    def make(shares):
+        n = Net()
+        y = named(n, f"inner{shares}", n.Tanh(n.image()))
+        twice = named(n, "twice", n.Mul(y, np.array(2.0)))
+        half = n.Mul(twice, np.array(factor / 4)) if shares else n.Mul(y, np.array(0.5))
+        half = named(n, f"half{shares}", half)
+        return n.model(named(n, "y", n.Add(twice, half)))
+
+    assert bnfold.verify(make(False), make(True)).verdict == verdict
+
+
 def test_a_shift_that_a_normalization_cancels_is_no_difference():
     def make(shift):
         n = Net()
