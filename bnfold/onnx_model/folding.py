@@ -7,6 +7,7 @@ from bnfold.engine.outcome import Outcome
 from bnfold.engine.planner import Options, fold_graph
 from bnfold.folded import Folded
 from bnfold.onnx_model.functions import Functions
+from bnfold.onnx_model.lookups import store_lookups
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.pruning import remove_named
 from bnfold.onnx_model.reader import read
@@ -36,6 +37,8 @@ def fold(
         edited = [(scope, fold_graph(scope.view, options)) for scope in scopes]
         if any(edits for _, edits in edited):
             write(model, edited)
+            if not (options.fold_all or options.adjacent_only):
+                store_lookups(model, options.keep)
         else:
             model.proto = as_read
     outcome = Outcome([scope.view for scope in scopes])

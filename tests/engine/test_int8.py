@@ -241,3 +241,17 @@ def test_a_product_that_gains_a_bias_before_a_flatten_becomes_a_gemm():
     result = bnfold.fold(model := build(make))
     assert ops(result.model) == {"Flatten": 1, "Gemm": 1, "Shape": 1, "Concat": 1, "Reshape": 1}
     assert_same(model, result.model)
+
+
+@pytest.mark.parametrize(
+    ("options", "left"),
+    [({}, 0), ({"fold_all": True}, 1), ({"adjacent_only": True}, 1), ({"keep": "lookup"}, 1)],
+)
+def test_a_constant_lookup_is_stored(options, left):
+    def make(n):
+        indices = n.Constant(value=numpy_helper.from_array(np.int64([[2], [-1], [0], [2]])))
+        bias = n.Gather(n.weight(5, 1), indices, name="lookup")
+        return n.Add(n.Tanh(n.bn(n.conv(n.image()))), bias)
+
+    counts = ops(fold(build(make), **options).model)
+    assert (counts["Gather"], counts["Constant"]) == (left, left)
