@@ -10,7 +10,7 @@ test: .venv-dev/installed
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
-	.venv-dev/bin/pytest
+	.venv-dev/bin/pytest -n 2
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks

@@ -74,4 +74,5 @@ def _stand_in_for_uncopyable(value: Any, memo: dict[int, Any], seen: set[int], d
 def typical_tensor(module: nn.Module) -> Tensor:
     """A tensor with the float type and the device that the module computes in."""
     tensors = [t for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()]
-    return max(tensors, key=Tensor.numel, default=torch.empty(0))
+    sized = (tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
+    return max(sized, key=Tensor.numel, default=torch.empty(0))
