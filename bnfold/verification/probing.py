@@ -67,6 +67,7 @@ class Probe:
                     raise CannotRun(f"the candidate's version does not run: {error}") from error
                 results = {}
             findings = trial.judge(results, trial.values, rival)
+            trial.close()
             if differing(findings) or result.doubt:
                 doubts = (found.doubt for found in findings.values() if found.doubt not in harmless)
                 result = Result(findings, doubt=next(doubts, None))

@@ -1,6 +1,6 @@
 """The reference's side of one input, against which any number of results can be judged."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Generator
 
 from bnfold.verification import limits
 from bnfold.verification.evidence import Evidence, Finding, Role, Tolerance
@@ -38,6 +38,10 @@ class Trial:
         # A second model whose noise counts too, and its results.
         self._rival: tuple[Run, Tensors] | None = None
 
+    def close(self) -> None:
+        """The paused rounds refer to the trial, and would hold its memory until a collection."""
+        self._rounds.close()
+
     def study(self) -> None:
         """Measure enough to say whether this input proves anything."""
         if not self._is_studied:
@@ -56,7 +60,7 @@ class Trial:
             if not suspects or not next(self._rounds, False):
                 return findings
 
-    def _gather(self) -> Iterator[bool]:
+    def _gather(self) -> Generator[bool, None, None]:
         """Each round adds evidence that may clear a suspect."""
         self._is_studied, unit = True, epsilon(self._tolerance.precision)
         self._add(Evidence.add_response, shaken(self.feed))

@@ -1,6 +1,7 @@
 """The check by regions: what it finds, what it spares, and what it says it has shown."""
 
 import copy
+import gc
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import bnfold
 from bnfold.engine.linear import Linear
+from bnfold.verification.trial import Trial
 from tests.nets import Net, block, build, fold, ops
 
 
@@ -24,6 +26,17 @@ def test_the_report_counts_regions():
     assert (check.regions.total, check.regions.changed, check.regions.run) == (3, 2, 2)
     assert "regions: 2 of 3 differ, 2 of them run" in str(check)
     assert bnfold.verify(block(), block()).regions.changed == 0
+
+
+def test_a_region_is_let_go_without_the_garbage_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        check = bnfold.fold(block()).report.check
+        alive = sum(type(item) is Trial for item in gc.get_objects())
+    finally:
+        gc.enable()
+    assert alive <= len(check.inputs)
 
 
 def test_a_fault_that_fades_before_the_output_is_different():
