@@ -112,7 +112,12 @@ def _tensors_of_attributes(items: Iterable[AttributeProto]) -> Iterator[TensorPr
 
 def reads(node: NodeProto) -> list[str]:
     """The names that a node or its bodies read."""
-    names = [name for name in node.input if name]
+    return [*filter(None, node.input), *captured(node)]
+
+
+def captured(node: NodeProto) -> list[str]:
+    """The names that a node's bodies read from outside."""
+    names = []
     for body in bodies(node):
         inner = [name for child in body.node for name in reads(child)]
         local = defined_names(body)

@@ -2,10 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
 from bnfold.engine.change import (
+    ONE,
     ROUNDING,
     Array,
     Part,
@@ -19,7 +22,7 @@ from bnfold.engine.change import (
     varying_axes,
     with_rank,
 )
-from bnfold.engine.graph import Alternative, Barrier, Blocked, Changes, Node, Value
+from bnfold.engine.graph import Alternative, Barrier, Changes, Node, Value
 from bnfold.engine.linear import Linear
 from bnfold.engine.reasons import Cause
 
@@ -57,7 +60,7 @@ class Filter(Passage):
 
     def forward(self, change: Array, part: Part) -> Array:
         if cause := self.no_shift if part is Part.SHIFT else self.no_scale:
-            raise Blocked(self.obstacle(cause))
+            raise Barrier(self.obstacle(cause), self.inputs[0])
         if self.compares and part is Part.SCALE and (change < 0).any():
             raise Barrier(
                 self.obstacle(Cause("negative_scale")), self.inputs[0], only_negative=True
@@ -197,35 +200,59 @@ class Join(Node):
     splits: bool = False
 
     def alternatives(self, changes: Changes) -> list[Alternative]:
-        (whole,) = self.inputs if self.splits else self.outputs
-        pieces = self.outputs if self.splits else self.inputs
-        along_axis = any(self.axis in varying_axes(changes[value]) for value in self.ports)
+        (whole,), pieces = self.inputs if self.splits else self.outputs, self.pieces
+        changed = [changes[value] for value in self.ports if value in changes]
+        along_axis = any(self.axis in varying_axes(change) for change in changed)
         if not along_axis and all(same(changes[whole], changes[piece]) for piece in pieces):
             return []
         uniform = None if along_axis else _same_everywhere(self.ports, changes)
         alternatives = [uniform] if uniform else []
-        sizes = [size for piece in pieces if isinstance(size := piece.dim(self.axis), int)]
-        if len(sizes) < len(pieces) or 0 in sizes:
+        if not self.borders:
             if not alternatives:
                 raise self.blocked("hidden_channels")
             return alternatives
-        joined = self._joined([changes[piece] for piece in pieces], sizes)
+        joined = self._joined(changes)
         if same(joined, changes[whole]):
             return []
-        full = spelled_out(changes[whole], self.axis, sum(sizes))
-        cut = map(compact, np.split(full, np.cumsum(sizes)[:-1], self.axis))
-        piecewise = [(whole, joined), *zip(pieces, cut, strict=True)]
+        piecewise = [(whole, joined), *self._cut(changes[whole], changes.part)]
         # Piecewise suits a join of channels; a change along any other axis must reach every piece.
-        is_scalar = not any(changes[value].ndim for value in self.ports)
+        is_scalar = not any(change.ndim for change in changed)
         return [piecewise, *alternatives] if is_scalar else [*alternatives, piecewise]
 
-    def _joined(self, pieces: list[Array], sizes: list[int]) -> Array:
-        rank = max(-self.axis, *(piece.ndim for piece in pieces))
-        shapes = np.array([with_rank(piece, rank).shape for piece in pieces])
-        shapes[:] = shapes.max(axis=0)
-        shapes[:, self.axis] = sizes
-        full = [np.broadcast_to(p, shape) for p, shape in zip(pieces, shapes, strict=True)]
-        return compact(np.concatenate(full, self.axis))
+    @property
+    def pieces(self) -> list[Value]:
+        return self.outputs if self.splits else self.inputs
+
+    @cached_property
+    def borders(self) -> list[int] | None:
+        """Where each piece starts along the axis, and where the last one ends."""
+        sizes = [size for piece in self.pieces if isinstance(size := piece.dim(self.axis), int)]
+        return [0, *accumulate(sizes)] if len(sizes) == len(self.pieces) and all(sizes) else None
+
+    def _joined(self, changes: Changes) -> Array:
+        assert self.borders
+        changed = {at: changes[piece] for at, piece in enumerate(self.pieces) if piece in changes}
+        rank = max([-self.axis, *(change.ndim for change in changed.values())])
+        shapes = [with_rank(change, rank).shape for change in (ONE, *changed.values())]
+        shape = np.max(shapes, axis=0)
+        shape[self.axis] = self.borders[-1]
+        joined = np.full(shape, changes.part.neutral)
+        for at, change in changed.items():
+            self._piece_of(joined, at)[...] = change
+        return compact(joined)
+
+    def _cut(self, change: Array, part: Part) -> Alternative:
+        """A dense network joins hundreds of pieces, so those that stay as they are are left out."""
+        assert self.borders
+        full = spelled_out(change, self.axis, self.borders[-1])
+        positions = np.nonzero(full != part.neutral)[self.axis]
+        touched = np.unique(np.searchsorted(self.borders, positions, "right") - 1)
+        return [(self.pieces[at], compact(self._piece_of(full, at))) for at in touched]
+
+    def _piece_of(self, array: Array, at: int) -> Array:
+        assert self.borders
+        cut = slice(self.borders[at], self.borders[at + 1])
+        return array[(..., cut) + (slice(None),) * (-self.axis - 1)]
 
 
 @dataclass(eq=False)

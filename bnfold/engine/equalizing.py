@@ -8,11 +8,12 @@ from contextlib import suppress
 
 import numpy as np
 
+from bnfold.engine.barriers import Barriers
 from bnfold.engine.change import Array, Part, along, compact, same
 from bnfold.engine.draft import Draft, absorbers
 from bnfold.engine.graph import Blocked, Changes, Graph, Value
 from bnfold.engine.linear import Linear
-from bnfold.engine.propagation import Barriers, Propagation, TooFar
+from bnfold.engine.propagation import Propagation, TooFar
 
 _MAX_SWEEPS = 20
 _MAX_VISITS = 32

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -118,6 +119,10 @@ class Node:
 
     def barrier(self, changes: Changes, cause: Cause | None) -> Barrier:
         return Barrier(self.obstacle(cause), next(v for v in self.ports if v in changes))
+
+    def uncarried(self, operands: list[Value]) -> list[Value]:
+        """Those of its source's operands that its rule does not answer for."""
+        return [] if operands == self.inputs else list(Counter(operands) - Counter(self.inputs))
 
     @property
     def ports(self) -> list[Value]:

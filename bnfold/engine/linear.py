@@ -26,7 +26,7 @@ from bnfold.engine.change import (
     varying_axes,
     with_rank,
 )
-from bnfold.engine.graph import Alternative, Blocked, Changes, Node
+from bnfold.engine.graph import Alternative, Barrier, Blocked, Changes, Node
 from bnfold.engine.grid import Grid
 from bnfold.engine.precision import Precision
 from bnfold.engine.reasons import Cause
@@ -124,7 +124,7 @@ class Linear(Node):
             raise self.blocked("on_a_grid")
         if changes.part is Part.SHIFT:
             if self.no_input_shift and x in changes:
-                raise Blocked(self.obstacle(self.no_input_shift))
+                raise Barrier(self.obstacle(self.no_input_shift), x)
             if self.no_bias:
                 raise Blocked(self.obstacle(self.no_bias))
         for change, axis, channels in (

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bnfold.engine.affine import Affine, Map
+from bnfold.engine.barriers import Barriers
 from bnfold.engine.change import Array, Part, compact, same
 from bnfold.engine.draft import Draft
-from bnfold.engine.graph import Blocked, Changes
+from bnfold.engine.graph import Blocked, Changes, Value
 from bnfold.engine.payoff import judge_move, require_gain
-from bnfold.engine.propagation import Barriers, Propagation
+from bnfold.engine.propagation import Propagation
 from bnfold.engine.reasons import Cause, Move, Obstacle, Way
 
 Plan = tuple[Move, ...]
@@ -27,8 +28,12 @@ def attempt(
     node: Affine, plan: Plan, barriers: Barriers, max_visits: int | None, *, spares_int8: bool
 ) -> None:
     """Make the moves, or raise MoveFailed or TooFar and leave the view as it was."""
-    whole, searching, harmful = node.state, False, list[str]()
+    whole, searching, harmful = node.state, True, list[str]()
     try:
+        # No search for the first move is worth making if a later one is known to fail.
+        for move in plan[1:]:
+            barriers.check(move[0], _start(node, move[1]), _split_off(whole, *move)[0])
+        searching = False
         with Draft() as draft:
             for move in plan:
                 part, way = move
@@ -39,8 +44,8 @@ def attempt(
                     raise Blocked(Obstacle(Cause("zero_scale")))
                 changes, searching = Changes(part), True
                 if not same(change, part.neutral):
-                    start = node.inputs[0] if way is Way.BACK else node.outputs[0]
-                    changes = Propagation(node, part, barriers, max_visits).run(start, change)
+                    search = Propagation(node, part, barriers, max_visits)
+                    changes = search.run(_start(node, way), change)
                 searching = False
                 harmful += [part.value] * judge_move(node, whole, move, change, changes)
                 draft.apply(changes, node)
@@ -53,6 +58,10 @@ def attempt(
                 raise Blocked(Obstacle(Cause("hurts_quantization", harmful[0])))
     except Blocked as blocked:
         raise MoveFailed(move, blocked.obstacle, for_any_values=searching) from None
+
+
+def _start(node: Affine, way: Way) -> Value:
+    return node.inputs[0] if way is Way.BACK else node.outputs[0]
 
 
 def _split_off(state: Map, part: Part, way: Way) -> tuple[Array, Map]:

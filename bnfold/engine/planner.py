@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from bnfold.engine.affine import Affine
+from bnfold.engine.barriers import Barriers
 from bnfold.engine.branches import merge_branches
 from bnfold.engine.chains import join_chains, shorten
 from bnfold.engine.change import Part
@@ -16,7 +17,7 @@ from bnfold.engine.equalizing import equalize
 from bnfold.engine.graph import Graph, Node, bypass
 from bnfold.engine.linear import Linear
 from bnfold.engine.moves import MoveFailed, Plan, attempt
-from bnfold.engine.propagation import Barriers, TooFar
+from bnfold.engine.propagation import TooFar
 from bnfold.engine.reasons import Cause, Move, Way
 from bnfold.errors import InputError
 

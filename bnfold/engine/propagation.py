@@ -3,7 +3,8 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from bnfold.engine.carriers import Filter, Join, Sum
+from bnfold.engine.barriers import Barriers
+from bnfold.engine.carriers import Join
 from bnfold.engine.change import Array, Part, combine, same, varying_axes
 from bnfold.engine.graph import Alternative, Barrier, Blocked, Changes, Node, Value
 
@@ -13,33 +14,6 @@ MAX_DEAD_ENDS = 200
 
 class TooFar(Exception):
     """The change reaches more nodes than the caller wanted to visit."""
-
-
-class Barriers(dict[Value, Barrier]):
-    """Tensors that are known not to take a scale.
-
-    A residual stream takes one scale as a whole. Remembering its obstacle saves every later BN
-    the walk there, which keeps the time linear in the depth.
-    """
-
-    def learn(self, barrier: Barrier) -> None:
-        # It may be known from before a fold joined it to a stream, so look at it afresh.
-        self.pop(barrier.value, None)
-        pending = [barrier.value]
-        while pending:
-            value = pending.pop()
-            known = self.get(value)
-            if known and (barrier.only_negative or not known.only_negative):
-                continue
-            self[value] = barrier
-            for node in [value.producer, *value.readers]:
-                if isinstance(node, Sum | Filter):
-                    pending += node.ports
-
-    def check(self, value: Value, scale: Array) -> None:
-        known = self.get(value)
-        if known and (not known.only_negative or (scale < 0).any()):
-            raise Barrier(known.obstacle, value, only_negative=known.only_negative)
 
 
 @dataclass
@@ -75,8 +49,8 @@ class Propagation:
                 self._settle()
                 return self._changes
             except Blocked as obstacle:
-                if self.part is Part.SCALE and isinstance(obstacle, Barrier):
-                    self.barriers.learn(obstacle)
+                if isinstance(obstacle, Barrier):
+                    self.barriers.learn(self.part, obstacle)
                 first = first or obstacle
             if not self._choices:
                 break
@@ -152,8 +126,7 @@ class Propagation:
             raise Barrier(value.fixed, value)
         if node is not self.origin and value in self.origin.ports:
             raise node.blocked("cycle")
-        if self.part is Part.SCALE:
-            self.barriers.check(value, change)
+        self.barriers.check(self.part, value, change)
         if value.shape is not None and (
             change.ndim > len(value.shape)
             or any(

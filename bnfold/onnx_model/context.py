@@ -27,6 +27,7 @@ class Scope:
     opset: int
     view: Graph = field(default_factory=Graph)
     _quantized: dict[str, Quantized | None] = field(default_factory=dict)
+    _variables: dict[str, Value | None] = field(default_factory=dict)
 
     @cached_property
     def _producers(self) -> dict[str, NodeProto]:
@@ -36,6 +37,12 @@ class Scope:
         if name not in self._quantized and name not in self.constants:
             self._quantized[name] = find_quantized(name, self._producers, self.constants)
         return self._quantized.get(name)
+
+    def variable(self, name: str) -> Value | None:
+        """None for a constant, or an operand that is left out."""
+        if name not in self._variables:
+            self._variables[name] = None if not name or name in self.constants else self.value(name)
+        return self._variables[name]
 
     def value(self, name: str) -> Value:
         return self.view.value(name, self.types.get(name, TensorType()).shape)
@@ -89,9 +96,17 @@ class Op:
         return self.has(index) and self.proto.input[index] in self.scope.constants
 
     def input(self, index: int) -> Value:
-        if not self.has(index) or self.is_constant(index):
+        if not (value := self.has(index) and self.scope.variable(self.proto.input[index])):
             raise NoRule("unsupported", "constant")
-        return self.scope.value(self.proto.input[index])
+        return value
+
+    @property
+    def inputs(self) -> list[Value]:
+        """For a node none of whose operands may be constant."""
+        values = list(filter(None, map(self.scope.variable, self.proto.input)))
+        if len(values) < len(self.proto.input):
+            raise NoRule("unsupported", "constant")
+        return values
 
     def constant_name(self, index: int, role: str) -> str:
         if not self.has(index):

@@ -94,8 +94,7 @@ def pixel_shuffle(op: Op) -> Node:
 
 
 def concat(op: Op) -> Node:
-    pieces = [op.input(index) for index in range(len(op.proto.input))]
-    return Join(op.name, "Concat", pieces, [op.y], op.from_end(op.attributes["axis"]))
+    return Join(op.name, "Concat", op.inputs, [op.y], op.from_end(op.attributes["axis"]))
 
 
 def split(op: Op) -> Node:

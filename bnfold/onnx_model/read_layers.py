@@ -45,8 +45,7 @@ def arithmetic(op: Op) -> Node:
         at = 0 if op.is_constant(0) else 1
         head, precision = (op.name, kind, [op.input(1 - at)], [op.y]), op.precision_of(at)
         return operators.with_constant(head, kind, op.floats(at, "constant"), precision, at == 0)
-    operands = [op.input(index) for index in range(len(op.proto.input))]
-    return operators.of_tensors((op.name, kind, operands, [op.y]), kind)
+    return operators.of_tensors((op.name, kind, op.inputs, [op.y]), kind)
 
 
 def convolution(op: Op) -> Node:

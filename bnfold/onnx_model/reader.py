@@ -85,7 +85,7 @@ def _read_graph(
             protos.bodies(proto), protos.bodies(inferred.node[index]), strict=True
         ):
             yield from _read_graph(model, body, outline, Constants(model, body, constants), types)
-        for name in protos.reads(proto)[sum(map(bool, proto.input)) :]:
+        for name in protos.captured(proto):
             scope.value(name).fixed = node.obstacle(Cause("captured", name))
     for value in scope.view.values.values():
         if not value.producer:
@@ -118,9 +118,7 @@ def _read_node(op: Op, fusions: Fusions) -> Node:
 def _block_other_tensors(op: Op, node: Node) -> None:
     """Whatever a rule does not carry, such as a slope, a shape or a mask, must not change."""
     scope = op.scope
-    operands = [scope.value(n) for n in op.proto.input if n and n not in scope.constants]
-    for carried in node.inputs:
-        operands.remove(carried)
+    operands = node.uncarried(list(filter(None, map(scope.variable, op.proto.input))))
     results = [value for value in op.outputs if value not in node.outputs]
     if operands or results:
         scope.view.add(Node(node.name, node.op, operands, results, locked=node.locked))

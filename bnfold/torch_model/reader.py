@@ -56,10 +56,7 @@ def _add(op: Op) -> None:
     scope.view.add(node)
     operands: list[fx.Node] = []
     fx.map_arg((op.node.args, op.node.kwargs), operands.append)
-    others = [scope.value(operand) for operand in operands if is_variable(operand)]
-    for carried in node.inputs:
-        others.remove(carried)
-    if others:
+    if others := node.uncarried([scope.value(x) for x in operands if is_variable(x)]):
         kind = Observer if node.inputs and op.kind in _LOOK_AT_OTHER else Node
         scope.view.add(kind(node.name, node.op, others, [], locked=node.locked))
 

@@ -169,7 +169,7 @@ class OnnxOutline(Outline):
             op == "Cast" and protos.attributes(node)["to"] not in _FLOATS
         ):
             effect = "jump"
-        captured = sorted({*protos.reads(node)[sum(map(bool, node.input)) :]})
+        captured = sorted(set(protos.captured(node)))
         inner = (other for body in protos.nested_graphs([node]) for other in body.node)
         has_branches = any(other.op_type == "If" for other in (node, *inner))
         bodies = [self._digest(body) for _, body in _named_bodies(node)]
