@@ -13,6 +13,7 @@ from onnx import (
     NodeProto,
     SparseTensorProto,
     TensorProto,
+    defs,
     helper,
 )
 
@@ -40,6 +41,15 @@ def slice_of(start: int, end: int, step: int, size: int) -> slice | None:
 
 def opset_of(model: ModelProto) -> int:
     return next((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), 1)
+
+
+def version_of(op: str, opset: int, domain: str = "") -> int:
+    """The opset in which an operator last changed."""
+    if not defs.has(op, opset, domain):
+        return opset
+    # All that later versions of these add is types, or other ways to spell the same.
+    first = {"Constant": 1, "If": 1, "Loop": 1, "Scan": 9}.get(op, opset) if not domain else opset
+    return min(first, defs.get_schema(op, opset, domain).since_version)
 
 
 def bodies(node: NodeProto) -> list[GraphProto]:

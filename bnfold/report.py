@@ -157,7 +157,7 @@ class Report:
                 if old != new or key != "convolutions":
                     lines.append(f"{title:<11}{old:,} -> {new:,}")
         if self.parts is not None:
-            lines.append(f"in parts   {_some(self.parts) or 'none'}")
+            lines.append(f"in parts   {some(self.parts) or 'none'}")
         if self.equalized:
             before, after = map(max, zip(*(layer.widths for layer in self.equalized), strict=True))
             widest = f"largest over smallest channel {before:,.1f} -> {after:,.1f} at most"
@@ -190,7 +190,7 @@ def _tally(layers: list[Layer]) -> str:
     return f"{len(layers)} found, {len(layers) - kept} folded, {kept} kept"
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     return ", ".join(names[:2]) + (f", and {len(names) - 2} more" if names[2:] else "")
 
 
@@ -203,7 +203,7 @@ def _describe_kept(layers: tuple[Layer, ...]) -> Iterator[str]:
         if not others:
             yield f"kept  {first.name}  {first.reason}"
             continue
-        start, names = f"kept  {len(others) + 1}  ", _some([x.name for x in (first, *others)])
+        start, names = f"kept  {len(others) + 1}  ", some([x.name for x in (first, *others)])
         yield f"{start}{cause}\n{' ' * len(start)}{names}"
 
 

@@ -44,6 +44,7 @@ WORDS: dict[CauseKind, str] = {
     "in_body": "it is inside torch.cond, autocast or enable_grad, whose bodies are not folded",
     "not_reached": "the example never reached it",
     "not_traced": "the code around it cannot be traced",
+    "tied": "whose table is read elsewhere too, and would have to be stored twice",
     "not_finite": "whose weights are not finite",
     "zero_scale": "a channel whose scale is zero",
     "overflow": "whose {} would overflow {}",
@@ -118,6 +119,6 @@ def merge_hints(ranges: Sequence[WeightRange]) -> list[str]:
     if not (worst := max(widened, key=lambda r: r.widths[1], default=None)):
         return []
     return [
-        f"merging branches widened the weights' range of {len(widened)} layers, in {worst.name} "
+        f"merging widened the weights' range of {len(widened)} layers, in {worst.name} "
         f"to {worst.widths[1]:,.0f} to 1; before you quantize per tensor, pass --equalize"
     ]

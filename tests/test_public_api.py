@@ -40,7 +40,7 @@ def test_names():
 def test_arguments():
     assert signature(bnfold.fold) == (
         f"model, example_inputs=None, *, {PLANNING}, freeze_initializers=False, keep_class=False, "
-        f"verify=True, inputs=None, {CHECKING}, {FOR_INT8}"
+        f"verify=True, inputs=None, {CHECKING}, {FOR_INT8}, opset=None"
     )
     assert signature(bnfold.export) == (
         "module, example_inputs, path, *, fold=True, opset=None, dynamic='batch', input_names=(), "
@@ -78,11 +78,11 @@ def test_flags():
     planning += " --fold-all --equalize --kept-as"
     writing = f"model -o --output --no-verify {planning} {limits}"
     expected = {
-        "fold": f"{writing} --freeze-initializers",
+        "fold": f"{writing} --freeze-initializers --opset",
         "export": f"{writing} --opset --dynamic --input-name --output-name --no-fold "
         "--dtype --raw-input --only-output --metadata",
         "verify": f"reference candidate {limits} --by-position",
-        "inspect": f"model {planning} --freeze-initializers --report",
+        "inspect": f"model {planning} --freeze-initializers --opset --report",
         "bench": "models --threads --runs",
     }
     found = {

@@ -121,12 +121,14 @@ TWINS = {
     "GroupNormalization LayerNormalization RMSNormalization": r"(native_)?(group|layer|rms)_norm",
     "Add Sum Sub Mul Div Neg": "add r?sub mul div neg",
     "Conv ConvTranspose": r"convolution conv(_transpose)?\dd",
-    "Gemm MatMul": "linear matmul mm",
+    "DeformConv": r"deform_conv2d.*",
+    "Gemm MatMul Einsum": "linear matmul (add)?mm einsum",
+    "Clip HardSigmoid": "clamp clip hardtanh relu6 hardsigmoid",
     "LSTM GRU RNN": r"lstm gru rnn_\w+",
     "Identity Cast Dropout": "alias clone contiguous detach to type_as (feature_)?dropout",
     "Relu LeakyRelu PRelu": "(leaky_|p)?relu",
     "AveragePool MaxPool GlobalAveragePool GlobalMaxPool": r"(adaptive_)?(avg|max)_pool\dd",
-    "ReduceMean ReduceMax ReduceMin ReduceSum Gather": "mean a?max a?min sum select",
+    "ReduceMean ReduceMax ReduceMin ReduceSum Gather": "mean a?max a?min sum select embedding",
     "Resize Upsample": r"upsample_\w+",
     "Pad": "pad constant_pad_nd",
     "Transpose": "permute transpose swap(axes|dims) move(dim|axis) t mT numpy_T",
@@ -142,7 +144,6 @@ TWINS = {
 def test_the_operators_that_only_one_format_has():
     onnx_ops, patterns = (" ".join(side).split() for side in (TWINS, TWINS.values()))
     assert ONNX_RULES.keys() ^ set(onnx_ops) == {
-        "Clip",
         "DynamicQuantizeLinear",
         "MeanVarianceNormalization",
     }

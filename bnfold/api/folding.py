@@ -35,6 +35,7 @@ def fold(
     fold_all: bool = False,
     equalize: bool = False,
     kept_as: str | None = None,
+    opset: int | None = None,
 ) -> FoldResult:
     """Fold an `nn.Module`, an `onnx.ModelProto` or an ONNX file. The argument is not changed.
 
@@ -43,12 +44,13 @@ def fold(
             model is traced with it, and an ONNX model is checked on it.
         keep: Names or glob patterns of layers to leave as they are.
         adjacent_only: Only fold into the layer just before.
-        merge: Merge parallel branches into one convolution.
+        merge: Merge linear layers that are parallel or in a row, where that is less arithmetic.
         freeze_initializers: Treat ONNX initializers that an input can override as constants.
         keep_class: Return a copy of the module's own class rather than a captured graph.
         fold_all: Also make the folds that would spoil a later quantization.
         equalize: Even out the ranges of weights between neighbouring layers.
         kept_as: "conv" or "arithmetic", to write the BNs that stay without a BN operator.
+        opset: Raise an ONNX model's opset to this. For a module, the opset of a saved .onnx.
         verify: Check the result against the original. The other arguments are `bnfold.verify`'s.
 
     Raises:

@@ -130,7 +130,8 @@ def _fold(model: Any, given: dict[str, Any]) -> Folded:
     options, checked = pick(Options, given), given["verify"]
     if isinstance(model, OnnxModel):
         _require_provider(given, for_onnx=True)
-        return folding.fold(model, options, checked=checked, freeze=given["freeze_initializers"])
+        freeze, opset = given["freeze_initializers"], given["opset"]
+        return folding.fold(model, options, checked=checked, freeze=freeze, raise_to=opset)
     if given.get("to_onnx"):
         require_extra("torch", "onnxscript")
         from bnfold.torch_model.exporting import Exporting, export

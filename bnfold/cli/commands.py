@@ -66,7 +66,7 @@ def main() -> None:
 @click.argument("model")
 @options.writing
 @options.planning
-@options.freezing
+@options.converting
 @options.loading
 @options.feeding
 @options.limits
@@ -83,6 +83,8 @@ def fold(model: str, output: Path | None, **given: Any) -> None:
             f"cannot write {output}: ONNX stays ONNX, and PyTorch goes to .pt2, .safetensors "
             "or .onnx"
         )
+    if given["opset"] is not None and suffix in _TORCH_OUTPUTS:
+        raise InputError(f"--opset is for ONNX files, and {output} is none")
     form = {
         "to_onnx": source.is_pytorch and suffix == ".onnx",
         "keep_class": suffix == ".safetensors",
@@ -137,7 +139,7 @@ def verify(reference: str, candidate: str, **given: Any) -> None:
 @main.command()
 @click.argument("model")
 @options.planning
-@options.freezing
+@options.converting
 @options.loading
 @options.feeding
 @options.reporting

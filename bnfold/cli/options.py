@@ -92,15 +92,18 @@ limits = _group(
 planning = _group(
     click.option("--keep", multiple=True, metavar="PATTERN", help="Leave these layers alone."),
     click.option("--adjacent-only", is_flag=True, help="Only fold into the layer just before."),
-    _switch_off("merge", "Do not merge parallel branches."),
+    _switch_off("merge", "Do not merge branches, or layers in a row."),
     click.option("--fold-all", is_flag=True, help="Also fold what would spoil a quantization."),
     click.option("--equalize", is_flag=True, help="Even out the ranges of weights between layers."),
     click.option(
         "--kept-as", type=click.Choice(["conv", "arithmetic"]), help="The form of BNs that stay."
     ),
 )
-freezing = click.option(
-    "--freeze-initializers", is_flag=True, help="Fold initializers that an input can override."
+converting = _group(
+    click.option("--opset", type=int, help="Raise an ONNX model's opset to this."),
+    click.option(
+        "--freeze-initializers", is_flag=True, help="Fold initializers that an input can override."
+    ),
 )
 writing = _group(
     click.option("-o", "--output", type=PATH, help="The default is NAME.folded.onnx or .pt2."),

@@ -1,8 +1,9 @@
-"""Merge the terms of a sum that are linear in one tensor into one convolution, or one BN."""
+"""Merge the terms of a sum that are linear in one tensor into one layer, or one BN."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from bnfold.engine.affine import Affine, Map
 from bnfold.engine.carriers import Sum
 from bnfold.engine.change import ONE, ZERO, Array, compact, varying_axes
 from bnfold.engine.graph import Blocked, Graph, Node, Value, connect, remove
-from bnfold.engine.kernels import Branch, merge_kernels, merging_pays
+from bnfold.engine.kernels import Kernel, as_layer, composed, identity_like, kernel_of, summed
 from bnfold.engine.linear import Linear
 
 # Real blocks nest two or three deep. The bound keeps long chains from costing quadratic time.
@@ -23,7 +24,8 @@ class Form:
     """`sum(branches)(source) + identity * source + constant`, and the nodes that compute it."""
 
     source: Value
-    branches: list[Branch] = field(default_factory=list)
+    # Each is a kernel, and the factor on its output.
+    branches: list[tuple[Kernel, Array]] = field(default_factory=list)
     identity: Array | None = None
     constant: Array = field(default_factory=lambda: ZERO)
     nodes: list[Node] = field(default_factory=list)
@@ -31,7 +33,7 @@ class Form:
     def mapped(self, state: Map) -> Form:
         return Form(
             self.source,
-            [replace(branch, factor=branch.factor * state.scale) for branch in self.branches],
+            [(kernel, factor * state.scale) for kernel, factor in self.branches],
             None if self.identity is None else self.identity * state.scale,
             self.constant * state.scale + state.shift,
             self.nodes,
@@ -47,6 +49,22 @@ class Form:
             self.nodes + other.nodes,
         )
 
+    @property
+    def axes(self) -> set[int]:
+        arrays = [self.identity, self.constant, *(factor for _, factor in self.branches)]
+        varying = (varying_axes(array) for array in arrays if array is not None)
+        return {kernel.axis for kernel, _ in self.branches}.union(*varying)
+
+    def kernel(self) -> Kernel | None:
+        """All of it as one, if it has a branch and its parts line up."""
+        if not self.branches or len(self.axes) > 1:
+            return None
+        parts = self.branches.copy()
+        if self.identity is not None:
+            parts.append((identity_like(parts[0][0]), self.identity))
+        total = summed([kernel.mapped(factor, ZERO) for kernel, factor in parts], self.source)
+        return total and total.mapped(ONE, self.constant)
+
 
 @dataclass(eq=False)
 class Term:
@@ -56,13 +74,13 @@ class Term:
 
 
 def merge_branches(graph: Graph) -> bool:
-    before, graph.nodes = graph.nodes, []
-    for node in before:
-        if isinstance(node, Sum) and not node.locked and not _is_inner_sum(node.outputs[0]):
-            while not node.removed and (replacement := _merge_once(node)):
-                graph.add(replacement)
-        graph.nodes.append(node)
-    return len(graph.nodes) > len(before)
+    return graph.rewire(_merge_terms)
+
+
+def _merge_terms(node: Node) -> Iterator[Node]:
+    if isinstance(node, Sum) and not _is_inner_sum(node.outputs[0]):
+        while not node.removed and (replacement := _merge_once(node)):
+            yield replacement
 
 
 def _is_inner_sum(value: Value) -> bool:
@@ -89,9 +107,12 @@ def _form(value: Value, depth: int = 0) -> Form:
     node, itself = value.producer, Form(value, identity=ONE)
     if not node or node.locked or not value.is_private or depth > MAX_NESTING:
         return itself
-    if isinstance(node, Linear) and node.geometry:
-        bias = node.state.bias.reshape((-1,) + (1,) * (-node.axis - 1))
-        return Form(node.inputs[0], [Branch(node, ONE)], constant=bias, nodes=[node])
+    if last := kernel_of(node):
+        inner = _form(node.inputs[0], depth + 1)
+        is_row = len(inner.branches) == 1 and inner.identity is None
+        if is_row and (first := inner.kernel()) and (row := composed(first, last)):
+            return Form(inner.source, [(row, ONE)], nodes=[*inner.nodes, node])
+        return Form(node.inputs[0], [(last, ONE)], nodes=[node])
     if isinstance(node, Affine) and not node.read_only:
         form = _form(node.inputs[0], depth + 1).mapped(node.state)
     elif isinstance(node, Sum):
@@ -113,10 +134,10 @@ def _signed(form: Form, sign: int) -> Form:
 def _are_addable(forms: list[Form]) -> bool:
     """They read one tensor and have as many channels, so that none is broadcast."""
     source = forms[0].source
-    convs = [branch.conv for form in forms for branch in form.branches]
-    channels: set[object] = {conv.weight.out_channels for conv in convs}
-    if convs and any(form.identity is not None for form in forms):
-        channels.add(convs[0].weight.in_channels)
+    kernels = [kernel for form in forms for kernel, _ in form.branches]
+    channels = {kernel.outs for kernel in kernels}
+    if kernels and any(form.identity is not None for form in forms):
+        channels.add(kernels[0].ins)
     return len(channels) <= 1 and all(form.source is source for form in forms)
 
 
@@ -129,7 +150,7 @@ def _merge_once(root: Sum) -> Affine | Linear | None:
     for siblings in by_source.values():
         for group in _groups(siblings):
             form = sum((term.form for term in group[1:]), group[0].form)
-            if replacement := _replacement(form, root):
+            if replacement := _replacement(form, root, group):
                 rest = [term for term in terms if term not in group]
                 _replace(root, inner, form, replacement, rest)
                 return replacement
@@ -157,34 +178,26 @@ def _is_mergeable(terms: list[Term]) -> bool:
     if not _are_addable([term.form for term in terms]):
         return False
     form = sum((term.form for term in terms[1:]), terms[0].form)
-    axes = {branch.conv.axis for branch in form.branches}
-    for array in [form.identity, form.constant, *(branch.factor for branch in form.branches)]:
-        axes |= set() if array is None else varying_axes(array)
-    if len(axes) > 1:
-        return False
-    return not form.branches or merging_pays(form.branches, identity=form.identity is not None)
+    if not form.branches:
+        return len(form.axes) <= 1
+    # Pooling alone is faster as it is than as a convolution.
+    kernel = form.kernel()
+    return bool(kernel and kernel.layers and kernel.merged_work <= kernel.work)
 
 
-def _replacement(form: Form, root: Sum) -> Affine | Linear | None:
-    affines = [node for node in form.nodes if isinstance(node, Affine)]
-    output = Value(root.outputs[0].name, altered=True)
-    node: Affine | Linear
-    if form.branches:
-        output.shape = form.branches[0].conv.outputs[0].shape
-        node = merge_kernels(form.branches, form.identity, form.constant, output)
-    elif affines:
-        assert form.identity is not None
-        output.shape = form.source.shape
-        direct = (n.state.statistics for n in affines if n.inputs[0] is form.source)
-        state = Map(
-            compact(form.identity), compact(form.constant), next(filter(None, direct), None)
-        )
-        if len(state.axes) > 1 or state.node_count > sum(n.node_count for n in affines):
-            return None
-        first = affines[0]
-        node = Affine(first.name, first.op, [form.source], [output], state, first.precision, [])
-    else:
+def _replacement(form: Form, root: Sum, group: list[Term]) -> Affine | Linear | None:
+    output = Value(root.outputs[0].name, group[0].value.shape, altered=True)
+    if kernel := form.kernel():
+        return as_layer(kernel, form.source, output)
+    if not (affines := [node for node in form.nodes if isinstance(node, Affine)]):
         return None
+    assert form.identity is not None
+    direct = (n.state.statistics for n in affines if n.inputs[0] is form.source)
+    state = Map(compact(form.identity), compact(form.constant), next(filter(None, direct), None))
+    if len(state.axes) > 1 or state.node_count > sum(n.node_count for n in affines):
+        return None
+    first = affines[0]
+    node = Affine(first.name, first.op, [form.source], [output], state, first.precision, [])
     try:
         node.check()
     except Blocked:

@@ -12,7 +12,6 @@ from bnfold.engine.change import (
     ROUNDING,
     Array,
     Part,
-    along,
     close,
     combine,
     compact,
@@ -23,7 +22,7 @@ from bnfold.engine.change import (
     with_rank,
 )
 from bnfold.engine.graph import Alternative, Barrier, Changes, Node, Value
-from bnfold.engine.linear import Linear
+from bnfold.engine.linear import Linear, Window
 from bnfold.engine.reasons import Cause
 
 
@@ -57,6 +56,8 @@ class Filter(Passage):
     # Why a shift, or a scale, does not come out as it went in.
     no_shift: Cause | None = None
     no_scale: Cause | None = None
+    # Set if it is a convolution that averages these taps of each channel.
+    window: Window | None = None
 
     def forward(self, change: Array, part: Part) -> Array:
         if cause := self.no_shift if part is Part.SHIFT else self.no_scale:
@@ -144,17 +145,22 @@ class PixelShuffle(Passage):
         return [self._carry(change, not self.to_space)]
 
     def _carry(self, change: Array, to_space: bool) -> Array:
-        if not change.ndim:
+        axes = varying_axes(change)
+        if axes & {-1, -2}:
+            raise self.blocked("mixes_channels")
+        # TensorFlow's space-to-batch has the channels in the batch's place meanwhile.
+        if -3 not in axes:
             return change
-        if varying_axes(change) != {-3}:
-            raise self.blocked("mixes_channels")
-        values = change.reshape(-1)
-        if not to_space:
-            return along(-3, (np.repeat if self.is_adjacent else np.tile)(values, self.area))
-        blocks = values.reshape((-1, self.area), order="C" if self.is_adjacent else "F")
-        if not same(blocks, blocks[:, :1]):
-            raise self.blocked("mixes_channels")
-        return compact(along(-3, blocks[:, 0]))
+        rows = change.reshape(-1, change.shape[-3])
+        if to_space:
+            order = (-1, self.area) if self.is_adjacent else (self.area, -1)
+            blocks = rows.reshape(len(rows), *order).swapaxes(1, 1 + self.is_adjacent)
+            if not same(blocks, blocks[:, :1]):
+                raise self.blocked("mixes_channels")
+            rows = blocks[:, 0]
+        else:
+            rows = rows.repeat(self.area, 1) if self.is_adjacent else np.tile(rows, self.area)
+        return compact(rows.reshape(len(rows), -1, 1, 1))
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bnfold.engine.activations import HardActivation
 from bnfold.engine.affine import Affine
 from bnfold.engine.carriers import Sum
 from bnfold.engine.change import Array, Part, per_channel
@@ -32,13 +33,18 @@ class Parameter(NamedTuple):
 class Step(NamedTuple):
     """A new node. Its first operand is the result of the step before."""
 
-    op: Literal["BatchNorm", "Conv", "Mul", "Add", "Sub", "Identity"]
+    op: Literal[
+        "BatchNorm", "Conv", "Dense", "Mul", "Add", "Sub", "HardSigmoid", "HardSwish", "Identity"
+    ]
     operands: tuple[TensorName | Parameter, ...] = ()
     epsilon: float = 0.0
     geometry: Geometry | None = None
     groups: int = 1
     # The node of the original model whose weight a new one is modelled on.
     template: Any = None
+    slope: float = 0.0
+    # Of its input, if that is known.
+    rank: int | None = None
 
 
 class Rename(NamedTuple):
@@ -57,7 +63,9 @@ class Reweigh(NamedTuple):
     sources: list[Any]
     weight: Parameter
     bias: Parameter
-    is_scaled: bool
+    # Where its output has the channels.
+    axis: int
+    has_new_weight: bool
     has_bias: bool
     bias_needs_a_node: bool
     # For a quantized weight, what takes the place of `weight`.
@@ -95,12 +103,13 @@ def list_edits(graph: Graph) -> list[Edit]:
     for index, node in enumerate(graph.nodes):
         if node.removed:
             edits += [Remove(node.sources)] if node.sources else []
-        elif node.rewritten and isinstance(node, Linear) and node.sources:
-            facts = node.is_scaled, bool(node.state.bias.any()), bool(node.added_nodes)
+        elif node.rewritten and isinstance(node, Linear) and not node.is_rebuilt:
+            facts = node.has_new_weight, bool(node.bias.any()), bool(node.added_nodes)
             grid = node.folded_grid() if node.weight.grid else None
-            edits.append(Reweigh(node.name, node.sources, *_weight_and_bias(node), *facts, grid))
+            weight, bias = _weight_and_bias(node)
+            edits.append(Reweigh(node.name, node.sources, weight, bias, node.axis, *facts, grid))
         elif node.rewritten:
-            # A merged node has no place of its own, and goes before the sum that it replaces.
+            # A new node has no place of its own, and goes before the one that it replaces.
             later = (graph.nodes[at] for at in range(index, len(graph.nodes)))
             place = next(other.sources[-1] for other in later if other.sources)
             x, y = name_of(node.inputs[0]), name_of(node.outputs[0])
@@ -112,8 +121,17 @@ def _weight_and_bias(layer: Linear) -> tuple[Parameter, Parameter]:
     weight, dtype = layer.weight, layer.precision.dtype
     return (
         Parameter("weight", weight.shape, dtype, layer.folded_weight),
-        Parameter("bias", (weight.out_channels,), dtype, layer.folded_bias),
+        Parameter("bias", layer.bias.shape, dtype, layer.folded_bias),
     )
+
+
+def _plain_layer(layer: Linear) -> Step:
+    """Its weight is `(out, in / groups, *kernel)`."""
+    (weight, bias), template = _weight_and_bias(layer), (layer.before_merging or layer).sources[0]
+    if layer.axis < -1:
+        return Step("Conv", (weight, bias), 0.0, layer.geometry, layer.weight.groups, template)
+    operands, shape = (weight, bias) if layer.bias.any() else (weight,), layer.inputs[0].shape
+    return Step("Dense", operands, template=template, rank=None if shape is None else len(shape))
 
 
 def _steps(node: Node, name_of: Callable[[Value], TensorName]) -> list[Step]:
@@ -121,9 +139,9 @@ def _steps(node: Node, name_of: Callable[[Value], TensorName]) -> list[Step]:
         operands = zip(node.inputs[1:], node.signs[1:], strict=True)
         return [Step("Add" if sign > 0 else "Sub", (name_of(x),)) for x, sign in operands]
     if isinstance(node, Linear):
-        assert node.before_merging
-        layout = node.geometry, node.weight.groups, node.before_merging.sources[0]
-        return [Step("Conv", _weight_and_bias(node), 0.0, *layout)]
+        return [_plain_layer(node)]
+    if isinstance(node, HardActivation):
+        return [Step("HardSwish" if node.op == "HardSwish" else "HardSigmoid", slope=node.slope)]
     assert isinstance(node, Affine)
     state, precision = node.state, node.precision
 
@@ -132,9 +150,9 @@ def _steps(node: Node, name_of: Callable[[Value], TensorName]) -> list[Step]:
 
     if (known := state.statistics) and node.form == "conv":
         scale, shift = (per_channel(x, known.channels) for x in (state.scale, state.shift))
-        ones, zeros = ((n,) * (-known.axis - 1) for n in (1, 0))
-        kernel = stored("weight", scale.reshape(-1, 1, *ones)), stored("bias", shift)
-        return [Step("Conv", kernel, 0.0, Geometry(ones, ones, zeros, zeros), known.channels)]
+        geometry = Geometry.plain(-known.axis - 1)
+        kernel = stored("weight", scale.reshape(-1, 1, *geometry.strides)), stored("bias", shift)
+        return [Step("Conv", kernel, 0.0, geometry, known.channels)]
     if state.statistics and not node.form:
         parameters = map(
             stored, ("gamma", "beta", "mean", "variance"), state.batch_norm_parameters()

@@ -24,9 +24,9 @@ _MAX_GAIN = 16
 
 
 def equalize(graph: Graph) -> bool:
-    layers = [
-        n for n in graph.remaining(Linear) if not (n.locked or n.is_recurrent or n.weight.grid)
-    ]
+    # A table or a normalization's gamma, whose input has no name, is no partner for a layer.
+    linear = (n for n in graph.remaining(Linear) if n.inputs[0].name)
+    layers = [n for n in linear if not (n.locked or n.is_recurrent or n.weight.grid)]
     before = {layer: layer.state for layer in graph.remaining(Linear)}
     links = {layer: link for layer in layers if (link := _link(layer))}
     totals = dict.fromkeys(links, Part.SCALE.neutral)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -139,6 +139,17 @@ class Observer(Node):
 NodeType = TypeVar("NodeType", bound=Node)
 
 
+@dataclass(frozen=True)
+class Dialect:
+    """What the writer of a graph can write."""
+
+    # False if it can only give layers other numbers, and remove affine nodes.
+    can_rewire: bool = True
+    has_hard_swish: bool = True
+    # Whether a hard sigmoid can have a slope other than a sixth.
+    has_any_slope: bool = True
+
+
 @dataclass
 class Graph:
     """Nodes in the order they run. Removed ones stay in the list, for the edits."""
@@ -146,6 +157,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     # The tensors of the original model.
     values: dict[str, Value] = field(default_factory=dict)
+    dialect: Dialect = Dialect()
 
     def value(self, name: str, shape: Shape | None) -> Value:
         return self.values.get(name) or self.values.setdefault(name, Value(name, shape))
@@ -154,6 +166,15 @@ class Graph:
         self.nodes.append(node)
         connect(node)
         return node
+
+    def rewire(self, rule: Callable[[Node], Iterable[Node]]) -> bool:
+        """Add the new nodes that the rule gives for each old one, just ahead of that."""
+        before, self.nodes = self.nodes, []
+        for node in before:
+            for new in () if node.removed or node.locked else rule(node):
+                self.add(new)
+            self.nodes.append(node)
+        return len(self.nodes) > len(before)
 
     def remaining(self, kind: type[NodeType]) -> Iterator[NodeType]:
         return (node for node in self.nodes if isinstance(node, kind) and not node.removed)

@@ -1,4 +1,4 @@
-"""Layers with weights: Conv, ConvTranspose, Gemm, MatMul, and a recurrent layer's input.
+"""Layers with weights: convolutions, products, tables, and a recurrent layer's input.
 
 All of them see their weight as `(groups, out, in, taps)`. It is read only when needed and never
 kept, and folds pile up beside it as an input scale, an output scale and a bias.
@@ -77,6 +77,20 @@ class Geometry:
     pads_before: tuple[int, ...]
     pads_after: tuple[int, ...]
 
+    @staticmethod
+    def plain(axis_count: int) -> Geometry:
+        """With no axes at all, it is that of a dense layer."""
+        ones, zeros = (1,) * axis_count, (0,) * axis_count
+        return Geometry(ones, ones, zeros, zeros)
+
+    @property
+    def is_padded(self) -> bool:
+        return any(self.pads_before + self.pads_after)
+
+
+# The number of taps along each spatial axis, and where they fall.
+Window = tuple[tuple[int, ...], Geometry]
+
 
 @dataclass(frozen=True)
 class Absorbed:
@@ -101,9 +115,13 @@ class Linear(Node):
     # It is linear in its input, but its output is not.
     is_recurrent: bool = False
     bias_costs_a_node: bool = False
-    # Set for a plain convolution, which branch merging can use.
+    # A further bias that varies along other axes than the channels', and that `out_scale` scales.
+    row_bias: Array | None = None
+    # Set for a plain convolution or dense layer, which merging can use.
     geometry: Geometry | None = None
-    # For a merged convolution, its first branch.
+    # It is written as such a layer, whatever its sources are.
+    is_rebuilt: bool = False
+    # For a merged layer, the first that went into it.
     before_merging: Linear | None = None
     before_equalizing: Absorbed | None = None
 
@@ -111,6 +129,11 @@ class Linear(Node):
         self.inputs[0].learn_dim(self.input_axis or self.axis, self.weight.in_channels)
         if not self.is_recurrent:
             self.outputs[0].learn_dim(self.axis, self.weight.out_channels)
+
+    @property
+    def bias(self) -> Array:
+        bias = per_channel(self.state.bias, self.weight.out_channels)
+        return bias if self.row_bias is None else bias + self.state.out_scale * self.row_bias
 
     @property
     def added_nodes(self) -> int:
@@ -156,7 +179,7 @@ class Linear(Node):
             raise self.blocked("undoes_zero")
         if not math.isfinite(self.weight.peak):
             raise self.blocked("not_finite")
-        if not precision.holds(state.bias):
+        if not precision.holds(self.bias):
             raise self.blocked("overflow", "bias", precision.dtype)
         if self.weight.grid:
             self.folded_grid()
@@ -206,10 +229,10 @@ class Linear(Node):
         return folded
 
     def folded_bias(self) -> NDArray[Any]:
-        return self.precision.round(per_channel(self.state.bias, self.weight.out_channels))
+        return self.precision.round(self.bias)
 
     @property
-    def is_scaled(self) -> bool:
+    def has_new_weight(self) -> bool:
         return bool((self.state.in_scale != 1).any() or (self.state.out_scale != 1).any())
 
     def _by_group(self, vector: Array, channels: int) -> Array:
@@ -231,3 +254,24 @@ class Linear(Node):
             if scales_input:
                 piece *= ins[:, :, columns]
             yield (whole, rows, columns), piece
+
+
+class Table(Linear):
+    """An embedding: a layer on one-hot vectors, whose bias goes into every row of its weight."""
+
+    @property
+    def bias(self) -> Array:
+        return np.zeros(self.weight.out_channels)
+
+    @property
+    def has_new_weight(self) -> bool:
+        return True
+
+    def check(self) -> None:
+        super().check()
+        if self.state.bias.any() and not self.precision.holds(self.channel_peaks(self.state)):
+            raise self.blocked("overflow", "weights", self.precision.dtype)
+
+    def _scaled_pieces(self, state: Absorbed) -> Iterator[tuple[tuple[slice, ...], Array]]:
+        bias = self._by_group(state.bias, self.weight.out_channels)[:, :, None, None]
+        return ((at, piece + bias[:, at[1]]) for at, piece in super()._scaled_pieces(state))

@@ -1,18 +1,22 @@
 """What each kind of operator does to channels, said once. Both readers build their nodes here."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+import math
+import string
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from bnfold.engine import carriers
+from bnfold.engine.activations import Clamp
 from bnfold.engine.affine import Affine, Map, Origin, Statistics
 from bnfold.engine.carriers import Filter
-from bnfold.engine.change import ONE, Array, along, compact, varying_axes
+from bnfold.engine.casts import Cast
+from bnfold.engine.change import ONE, ZERO, Array, Shape, along, compact, varying_axes
 from bnfold.engine.graph import Node, NoRule, Observer, Value
 from bnfold.engine.kernels import padding_of
-from bnfold.engine.linear import Absorbed, Geometry, Layout, Linear, Weight
+from bnfold.engine.linear import Absorbed, Geometry, Layout, Linear, Table, Weight, Window
 from bnfold.engine.precision import Precision
 from bnfold.engine.reasons import Cause
 from bnfold.errors import InputError
@@ -20,6 +24,8 @@ from bnfold.report import Kind
 
 # A node's name, its operator, and the tensors that it reads and writes.
 Head = tuple[str, str, list[Value], list[Value]]
+# Exporters write this for a clamp without an upper bound.
+_LARGEST_FLOAT32 = 3.4e38
 
 
 class Site(Protocol):
@@ -54,6 +60,47 @@ class Unfoldable(Node):
 
 def run_time_norm(name: str, op: str, outputs: list[Value]) -> Node:
     return Unfoldable(name, op, [], outputs, "run_time_norm", Cause("run_time_norm", op))
+
+
+def norm_parameters(
+    head: Head, gamma: Weight, beta: Array, precision: Precision, axis: int
+) -> Linear:
+    """The scale and the bias that a run-time normalization ends with, as a depthwise layer."""
+    count = math.prod(gamma.shape)
+    if count < 2 or beta.size not in (1, count):
+        raise NoRule("unsupported", "gamma")
+    weight = replace(gamma, shape=(count, 1), groups=count)
+    return Linear(*_with_hidden_input(head), weight, precision, axis, Absorbed(beta.reshape(-1)))
+
+
+def embedding(head: Head, table: Weight, precision: Precision) -> Linear:
+    if len(table.shape) != 2:
+        raise NoRule("unsupported", "table")
+    weight = replace(table, layout=Layout.IN_OUT)
+    return Table(*_with_hidden_input(head), weight, precision, -1, Absorbed())
+
+
+def _with_hidden_input(head: Head) -> Head:
+    """The layer is linear in a tensor inside the operator, which no change can reach."""
+    name, op, _, outputs = head
+    return name, op, [Value("")], outputs
+
+
+def clamp(head: Head, low: float, high: float, precision: Callable[[], Precision]) -> Node:
+    """A ReLU in disguise passes a change whatever its type, which need not be known."""
+    if low == 0 and high >= _LARGEST_FLOAT32:
+        return Filter(*head, compares=True, no_shift=Cause("not_linear"))
+    if not -math.inf < low < high < math.inf:
+        raise NoRule
+    return Clamp(*head, low, high, precision())
+
+
+def hard_sigmoid(head: Head, slope: float, middle: float, precision: Precision) -> Node:
+    return Clamp(*head, 0.0, 1.0, precision, Map(np.array(slope), np.array(middle)))
+
+
+def cast(head: Head, source: Precision, target: Precision) -> Node:
+    return Cast(*head, source=source, target=target)
 
 
 def batch_norm(head: Head, parameters: list[Array], epsilon: float, precision: Precision) -> Node:
@@ -121,14 +168,88 @@ def convolution(
     return layer
 
 
+def dense(
+    head: Head,
+    weight: Weight,
+    bias: Array,
+    precision: Precision,
+    gain: float = 1,
+    input_axis: int = -1,
+) -> Linear:
+    """`gain * W x + bias`, along the last axis of the output."""
+    layer = Linear(*head, weight, precision, -1, Absorbed(out_scale=ZERO + gain), input_axis)
+    if varying_axes(bias) <= {-1}:
+        layer.state = replace(layer.state, bias=bias.reshape(-1))
+        layer.geometry = None if weight.grid or input_axis != -1 else Geometry.plain(0)
+    elif gain:
+        layer.row_bias = bias / gain
+    else:
+        raise NoRule("unsupported", "bias")
+    return layer
+
+
+def product_from_the_left(head: Head, weight: Weight, precision: Precision) -> Linear:
+    if len(head[2][0].shape or ()) < 2:
+        raise NoRule("unknown", "input's rank")
+    return Linear(*head, weight, precision, -2, Absorbed(), bias_costs_a_node=True)
+
+
+def contraction(
+    head: Head, equation: str, weight_at: int, matrix: Weight, precision: Precision
+) -> Linear:
+    """An einsum in which a matrix turns one axis into another, and all other axes only move."""
+    x, labels, y = _spelled_out(equation, weight_at, head[2][0].shape)
+    old, new = set(x) - set(y), set(y) - set(x)
+    is_unique = len(set(x)) == len(x) == len(y) == len(set(y))
+    if not (is_unique and len(old) == 1 and set(labels) == old | new and len(matrix.shape) == 2):
+        raise NoRule("unsupported", "equation")
+    weight = replace(matrix, layout=Layout.IN_OUT if labels[0] in old else Layout.OUT_IN)
+    (ins,), (outs,) = old, new
+    input_axis, axis = x.index(ins) - len(x), y.index(outs) - len(y)
+    size = head[2][0].dim(input_axis)
+    if size != weight.in_channels and 1 in (size, weight.in_channels):
+        raise NoRule("broadcasts")
+    is_pointwise = x.index(ins) == 1 and len(x) <= 5 and precision.dtype != np.float64
+    if x.replace(ins, outs) != y or not (axis == -1 or is_pointwise):
+        return Linear(
+            *head, weight, precision, axis, Absorbed(), input_axis, bias_costs_a_node=True
+        )
+    # An einsum has no bias, but the convolution or dense layer that computes the same has one.
+    geometry = Geometry.plain(-1 - axis)
+    plain = Weight(
+        lambda: np.ascontiguousarray(weight.view(weight.load())),
+        (weight.out_channels, weight.in_channels, *geometry.strides),
+    )
+    return Linear(*head, plain, precision, axis, Absorbed(), geometry=geometry, is_rebuilt=True)
+
+
+def _spelled_out(equation: str, weight_at: int, shape: Shape | None) -> tuple[str, str, str]:
+    """The labels of the input, the weight and the output, with digits for an ellipsis."""
+    left, arrow, y = equation.replace(" ", "").partition("->")
+    labels, x = left.split(",")[:: -1 if weight_at else 1]
+    if not arrow:
+        y = "..." * ("..." in x) + "".join(
+            sorted(c for c in left if left.count(c) == 1 and c != ",")
+        )
+    if "..." in x and shape is None:
+        raise NoRule("unknown", "input's rank")
+    digits = string.digits[: len(shape or ()) - len(x) + 3]
+    return x.replace("...", digits), labels, y.replace("...", digits)
+
+
 def recurrent(head: Head, weight: Weight, bias: Array, precision: Precision) -> Linear:
     """The input weights of all gates and directions are one matrix."""
     return Linear(*head, weight, precision, -1, Absorbed(bias), is_recurrent=True)
 
 
-def pooling(head: Head, axis_count: int, *, is_max: bool, counts_padding: bool) -> Node:
+def pooling(
+    head: Head, axis_count: int, window: Window | None, *, is_max: bool, counts_padding: bool
+) -> Node:
+    """`window` is None unless every output is taken over the same number of taps."""
     no_shift = Cause("counts_padding") if counts_padding else None
-    return Filter(*head, frozenset(range(-axis_count, 0)), is_max, no_shift)
+    if is_max or (window and window[1].is_padded and not counts_padding):
+        window = None
+    return Filter(*head, frozenset(range(-axis_count, 0)), is_max, no_shift, window=window)
 
 
 def reduction(
@@ -141,10 +262,18 @@ def reduction(
     return carriers.Reduction(*head, *rule, rank=len(head[2][0].shape or ()))
 
 
-def padding(head: Head, axes: Iterable[int], fill: float | None) -> Node:
-    """`fill` is None where the padding repeats the input's own values."""
+def padding(head: Head, amounts: Mapping[int, tuple[Any, Any]], fill: float | None) -> Node:
+    """For each axis, how much goes before and after. `fill` is None if the input's values do."""
     cause = None if fill is None else Cause("pads", f"{fill:g}" if fill else "zeros")
-    return Filter(*head, frozenset(axes), no_shift=cause, no_scale=cause if fill else None)
+    axes = frozenset(axis for axis, sides in amounts.items() if sides != (0, 0))
+    node = Filter(*head, axes, no_shift=cause, no_scale=cause if fill else None)
+    spatial = range(2 - len(head[2][0].shape or ()), 0)
+    before, after = (tuple(amounts.get(a, (0, 0))[side] for a in spatial) for side in (0, 1))
+    is_known = all(isinstance(n, int) and n >= 0 for n in before + after)
+    if fill == 0 and spatial and axes <= set(spatial) and is_known:
+        geometry = replace(Geometry.plain(len(spatial)), pads_before=before, pads_after=after)
+        node.window = geometry.strides, geometry
+    return node
 
 
 def slicing(head: Head, cuts: Sequence[tuple[int, slice | None]]) -> Node:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from bnfold.engine.activations import Clamp
 from bnfold.engine.affine import Affine
 from bnfold.engine.graph import Graph, Node
 from bnfold.engine.linear import Absorbed, Linear
@@ -41,6 +42,11 @@ class Outcome:
             elif isinstance(node, Affine):
                 fates += _affine_fates(node)
         return fates
+
+    @property
+    def hard_swishes_left(self) -> list[str]:
+        """Those that stay written out only because the writer lacks the operator."""
+        return [n.name for n in self.nodes if isinstance(n, Clamp) and n.awaits_hard_swish]
 
     def unmatched(self, patterns: Iterable[str]) -> list[str]:
         names = [node.name for node in self.nodes] + [fate.name for fate in self.fates]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from bnfold.engine.affine import Affine, Map
+from bnfold.engine.casts import coarsest_met, is_wrapped_in
 from bnfold.engine.change import Array, Part
 from bnfold.engine.draft import Draft, absorbers
 from bnfold.engine.graph import Blocked, Changes
@@ -18,12 +19,14 @@ def judge_move(node: Affine, whole: Map, move: Move, change: Array, changes: Cha
 
     `whole` is the node's map from before any part of it moved.
     """
-    (part, way), precision = move, node.precision
+    (part, way), precision = move, coarsest_met(node, changes)
     ends = [(n.inputs[0] in changes, n.outputs[0] in changes) for n in absorbers(changes, node)]
     if way is Way.BACK:
         undone = any(len(value.users) > 1 for value in changes) or (True, False) in ends
     else:
         undone = (False, True) in ends
+    # A coarser type would have to hold values that were only ever in the node's own.
+    undone |= precision != node.precision and not is_wrapped_in(node, precision)
     if part is Part.SCALE:
         gains = np.abs(change)
         if undone and np.maximum(gains, 1 / gains).max() > precision.max_gain:

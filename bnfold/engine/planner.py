@@ -7,9 +7,11 @@ from functools import partial
 
 import numpy as np
 
+from bnfold.engine.activations import rewrite_activations
 from bnfold.engine.affine import Affine
 from bnfold.engine.barriers import Barriers
 from bnfold.engine.branches import merge_branches
+from bnfold.engine.casts import Cast, cancel_casts
 from bnfold.engine.chains import join_chains, shorten
 from bnfold.engine.change import Part
 from bnfold.engine.edits import Edit, list_edits
@@ -19,6 +21,7 @@ from bnfold.engine.linear import Linear
 from bnfold.engine.moves import MoveFailed, Plan, attempt
 from bnfold.engine.propagation import TooFar
 from bnfold.engine.reasons import Cause, Move, Way
+from bnfold.engine.sequences import merge_sequences
 from bnfold.errors import InputError
 
 _SCALE_BACK, _SCALE_FORWARD = (Part.SCALE, Way.BACK), (Part.SCALE, Way.FORWARD)
@@ -61,6 +64,7 @@ class Pass:
     run: Callable[[Graph, Options], bool]
     is_wanted: Callable[[Options], bool]
     starts_over: bool = True
+    rewires: bool = False
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -73,7 +77,8 @@ def fold_graph(graph: Graph, options: Options) -> list[Edit]:
     for node in graph.remaining(Node):
         if any(matches(node.name, pattern) for pattern in options.keep):
             node.locked = Cause("kept")
-    passes = [one for one in PASSES if one.is_wanted(options)]
+    possible = (one for one in PASSES if graph.dialect.can_rewire or not one.rewires)
+    passes = [one for one in possible if one.is_wanted(options)]
     # Infinities stand for a division by a zero scale, and are caught where they land.
     with np.errstate(all="ignore"):
         while any(one.run(graph, options) and one.starts_over for one in passes):
@@ -95,13 +100,18 @@ def _sweep(fold: Callable[[Affine, Barriers, bool], bool], graph: Graph, options
             if node.inputs[0].fixed and node.outputs[0].fixed:
                 node.reason = Cause("joins", node.inputs[0].fixed, node.outputs[0].fixed)
             else:
+                (x,) = node.inputs
                 bypass(node)
+                if graph.dialect.can_rewire:
+                    cancel_casts(x.final)
                 progress = True
     return progress
 
 
 def _fold_adjacent(node: Affine, barriers: Barriers, spares_int8: bool) -> bool:
     (x,) = node.inputs
+    if isinstance(x.producer, Cast) and len(x.users) == 1:
+        (x,) = x.producer.inputs
     if not isinstance(x.producer, Linear) or len(x.users) > 1:
         return False
     # Every tool makes this one, and a quantizer expects it.
@@ -156,20 +166,30 @@ def _try(node: Affine, plans: tuple[Plan, ...], barriers: Barriers, spares_int8:
     return False
 
 
+def _wants_merging(options: Options) -> bool:
+    return options.merge and not options.adjacent_only
+
+
 # Each pass keeps the invariant, and returns whether it made progress. All of them start over when
 # one does, so a later pass only gets what no earlier one could take.
 PASSES = (
+    # A hard-swish or its gate becomes one node, before any of its constants has moved away.
+    Pass(
+        lambda graph, _: rewrite_activations(graph),
+        lambda options: not options.adjacent_only,
+        starts_over=False,
+        rewires=True,
+    ),
     # The classic fold. It opens no way for another of its kind, so it need not start over.
     Pass(partial(_sweep, _fold_adjacent), lambda options: True, starts_over=False),
     # Parallel linear branches become one layer, with no more arithmetic.
-    Pass(
-        lambda graph, _: merge_branches(graph),
-        lambda options: options.merge and not options.adjacent_only,
-    ),
+    Pass(lambda graph, _: merge_branches(graph), _wants_merging, rewires=True),
     # An affine node goes, its scale and its shift each in whichever direction is open.
     Pass(partial(_sweep, _fold_whole), lambda options: not options.adjacent_only),
     # A chain that cannot go is left as fewer nodes.
     Pass(partial(_sweep, _fold_half), lambda options: not options.adjacent_only),
+    # Layers in a row become one. That comes late, since each of them may have a BN to absorb.
+    Pass(lambda graph, _: merge_sequences(graph), _wants_merging, rewires=True),
     # Positive scales move between neighbouring layers until their weights' ranges are even.
     Pass(lambda graph, _: equalize(graph), lambda options: options.equalize, starts_over=False),
     # Each BN that stays gets another form.

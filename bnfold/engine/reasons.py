@@ -14,7 +14,7 @@ CauseKind = Literal[
     # What a node is, or reads
     "unknown", "missing", "run_time", "overridable", "quantized", "not_evaluated", "unsupported",
     "not_per_channel", "second_output", "training", "run_time_norm", "fused", "in_place", "in_body",
-    "not_reached", "not_traced",
+    "not_reached", "not_traced", "tied",
     # Numbers
     "not_finite", "zero_scale", "overflow", "underflow", "far_scale", "swamps", "cancels",
     "hurts_quantization", "on_a_grid", "no_opposite",

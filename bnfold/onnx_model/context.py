@@ -1,5 +1,6 @@
 """One ONNX node with all that is known about its operands, as the reading rules see it."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,9 @@ from bnfold.engine.precision import PRECISIONS, Precision
 from bnfold.onnx_model.constants import Constants
 from bnfold.onnx_model.quantized import Quantized, find_quantized
 from bnfold.onnx_model.shapes import TensorType
+
+# Layers whose bias is an Add of its own. The Mul is the gamma of a written-out LayerNorm.
+WITHOUT_BIAS = ("MatMul", "Einsum", "Mul")
 
 
 @dataclass
@@ -37,6 +41,15 @@ class Scope:
         if name not in self._quantized and name not in self.constants:
             self._quantized[name] = find_quantized(name, self._producers, self.constants)
         return self._quantized.get(name)
+
+    def is_read_once(self, name: str) -> bool:
+        """It is this graph's own, so that no other graph can read it, and one operand alone."""
+        return self._own_reads[name] == 1
+
+    @cached_property
+    def _own_reads(self) -> Counter[str]:
+        own = protos.defined_names(self.proto)
+        return Counter(n for node in self.proto.node for n in protos.reads(node) if n in own)
 
     def variable(self, name: str) -> Value | None:
         """None for a constant, or an operand that is left out."""

@@ -3,6 +3,8 @@
 import logging
 from functools import partial
 
+from bnfold import protos
+from bnfold.engine.graph import Dialect
 from bnfold.engine.outcome import Outcome
 from bnfold.engine.planner import Options, fold_graph
 from bnfold.folded import Folded
@@ -12,35 +14,58 @@ from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.pruning import remove_named
 from bnfold.onnx_model.reader import read
 from bnfold.onnx_model.saving import save
+from bnfold.onnx_model.upgrading import raise_opset
 from bnfold.onnx_model.validation import validate
 from bnfold.onnx_model.writer import write
+from bnfold.report import some
 
 log = logging.getLogger(__name__)
 
+_HARD_SWISH_OPSET = 14
+
 
 def fold(
-    model: OnnxModel, options: Options, *, checked: bool, freeze: bool = False, fresh: bool = False
+    model: OnnxModel,
+    options: Options,
+    *,
+    checked: bool,
+    freeze: bool = False,
+    fresh: bool = False,
+    raise_to: int | None = None,
+    will_be_lowered_to: int | None = None,
 ) -> Folded:
     """`model` becomes the result. What a `fresh` export declares of its shapes can be trusted."""
     log.info("Folding")
     before, original = model.size(as_read=True), model.copy() if checked else None
     if original:
         original.content = model.content
-    as_read, model.content = model.proto, None
+    warnings, model.warnings, model.content = model.warnings, [], None
     with model.named():
-        if freeze and as_read.ir_version >= 4:
-            remove_named(as_read.graph.input, {tensor.name for tensor in as_read.graph.initializer})
-        model.proto = Functions(as_read).inlined()
-        if model.proto is not as_read:
+        if freeze and model.proto.ir_version >= 4:
+            graph = model.proto.graph
+            remove_named(graph.input, {tensor.name for tensor in graph.initializer})
+        if raise_to is not None:
+            raise_opset(model, raise_to)
+        unfolded, model.proto = model.proto, Functions(model.proto).inlined()
+        if model.proto is not unfolded:
             validate(model.proto)
         scopes = read(model, trust_declared_shapes=fresh)
+        opset = will_be_lowered_to or protos.opset_of(model.proto)
+        for scope in scopes:
+            scope.view.dialect = Dialect(has_hard_swish=opset >= _HARD_SWISH_OPSET)
         edited = [(scope, fold_graph(scope.view, options)) for scope in scopes]
         if any(edits for _, edits in edited):
             write(model, edited)
             if not (options.fold_all or options.adjacent_only):
                 store_lookups(model, options.keep)
         else:
-            model.proto = as_read
+            model.proto = unfolded
     outcome = Outcome([scope.view for scope in scopes])
+    if names := outcome.hard_swishes_left:
+        warnings.append(
+            f"opset {opset} has no HardSwish, so {len(names)} stay written out ({some(names)}); "
+            f"with --opset {_HARD_SWISH_OPSET} each is one operator, which is faster in "
+            "onnxruntime and ncnn"
+        )
     sizes = before, model.size()
-    return Folded(original, model, partial(save, model), outcome, outcome.fates, sizes)
+    return Folded(original, model, partial(save, model), outcome, outcome.fates, sizes, warnings)

@@ -10,12 +10,13 @@ from bnfold.errors import InputError, first_line
 MAX_EXPANDED_NODES = 2**20
 _MAX_CALL_DEPTH = 100
 _LAYERS = {
-    "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN",
+    "BatchNormalization", "Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "MatMul",
+    "LSTM", "GRU", "RNN",
 }  # fmt: skip
-# All that a frozen BN is made of.
+# All that a frozen BN or a hard-swish is made of.
 _ARITHMETIC = {
-    "Add", "Cast", "Constant", "Div", "Identity", "Mul", "Pow", "Reciprocal", "Reshape", "Sqrt",
-    "Sub", "Unsqueeze",
+    "Add", "Cast", "Clip", "Constant", "Div", "Identity", "Mul", "Pow", "Reciprocal", "Reshape",
+    "Sqrt", "Sub", "Unsqueeze",
 }  # fmt: skip
 
 

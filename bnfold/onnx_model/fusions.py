@@ -22,6 +22,8 @@ class Fusions:
                 self._readers[name].append(node)
         self.protected: dict[str, str] = {}
         self.layer_norms: set[str] = set()
+        # The scales of LayerNorms that stay in place as layers, and so may take other numbers.
+        self.gammas: set[str] = set()
         for node in scope.proto.node:
             if (op := protos.op_of(node)) in ("Erf", "Tanh"):
                 self._protect(self._gelu(node), "GELU")
@@ -78,4 +80,11 @@ class Fusions:
             return []
         gamma = self._next(self._next(quotient, "Cast") or quotient, "Mul")
         beta = self._next(gamma, "Add")
+        if gamma and self._is_per_channel(gamma):
+            self.gammas.add(gamma.output[0])
+            gamma = beta = None
         return [node for node in (epsilon, gamma, beta) if node and self._has_constant(node)]
+
+    def _is_per_channel(self, node: NodeProto) -> bool:
+        shapes = (self._constants.header(n).shape for n in node.input if n in self._constants)
+        return any(sum(size > 1 for size in shape) == 1 for shape in shapes)

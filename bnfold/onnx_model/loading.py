@@ -9,6 +9,7 @@ from onnx import ModelProto, TensorProto
 
 from bnfold import protos
 from bnfold.errors import InputError, naming, os_errors_as
+from bnfold.onnx_model.mending import mend_spatial
 from bnfold.onnx_model.model import MIN_EXTERNAL_BYTES, OnnxModel, point_to
 from bnfold.onnx_model.validation import validate
 
@@ -31,6 +32,7 @@ def load(path: Path) -> OnnxModel:
         validate(model.proto)
         _locate_external_data(model, path)
         model.content = None if model.folder else content
+        mend_spatial(model)
         return model
 
 
@@ -44,6 +46,7 @@ def adopt(proto: ModelProto) -> OnnxModel:
                 f"the data of tensor {tensor.name} is in a file that was not loaded: "
                 "pass the model's path instead"
             )
+    mend_spatial(model)
     return model
 
 

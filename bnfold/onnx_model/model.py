@@ -37,6 +37,8 @@ class OnnxModel:
     pending: dict[str, Callable[[], NDArray[Any]]] = field(default_factory=dict)
     # The serialized model, where it is at hand anyway.
     content: bytes | None = None
+    # What had to be read otherwise than it was written.
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def needs_data_file(self) -> bool:

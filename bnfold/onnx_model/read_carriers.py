@@ -3,23 +3,32 @@
 import math
 from typing import Any
 
+from onnx import helper
+
 from bnfold import protos
 from bnfold.engine import operators
 from bnfold.engine.carriers import Filter, Join, PixelShuffle, SizedResize, Transpose
 from bnfold.engine.graph import Node, NoRule
 from bnfold.engine.operators import PLAIN
+from bnfold.engine.precision import PRECISIONS
+from bnfold.onnx_model import read_layers
 from bnfold.onnx_model.context import Op
 from bnfold.onnx_model.shapes import TensorType
 
 
 def cast(op: Op) -> Node:
-    if op.scope.types.get(op.x.name, TensorType()).elem_type != op.attributes["to"]:
+    if op.scope.types.get(op.x.name, TensorType()).elem_type == op.attributes["to"]:
+        return PLAIN["copy"](op)
+    target = helper.tensor_dtype_to_np_dtype(op.attributes["to"]).name
+    if target not in PRECISIONS:
         raise NoRule
-    return PLAIN["copy"](op)
+    return operators.cast(op.head, op.precision_of(0), PRECISIONS[target])
 
 
 def gather(op: Op) -> Node:
-    """Picking one position along an axis."""
+    """Rows of a table, or one position along an axis."""
+    if op.is_constant(0):
+        return read_layers.embedding(op)
     if op.scope.constants.header(op.constant_name(1, "index")).shape:
         raise NoRule
     axis = op.from_end(op.attributes.get("axis", 0))
@@ -35,9 +44,12 @@ def dropout(op: Op) -> Node:
 def clip(op: Op) -> Node:
     bounds = op.setting("min", 1, -math.inf), op.setting("max", 2, math.inf)
     low, high = (bound[0] if isinstance(bound, list) else bound for bound in bounds)
-    if low != 0 or high < 3.4e38:
-        raise NoRule
-    return PLAIN["rectifier"](op)
+    return operators.clamp(op.head, low, high, lambda: op.precision_of(1 if op.has(1) else 0))
+
+
+def hard_sigmoid(op: Op) -> Node:
+    slope, middle = op.attributes.get("alpha", 0.2), op.attributes.get("beta", 0.5)
+    return operators.hard_sigmoid(op.head, slope, middle, op.precision_of(0))
 
 
 def pool(op: Op) -> Node:
@@ -45,8 +57,10 @@ def pool(op: Op) -> Node:
     count = len(settings["kernel_shape"]) if "kernel_shape" in settings else op.rank - 2
     is_padded = any(settings.get("pads", [])) or b"SAME" in settings.get("auto_pad", b"")
     counts = bool(settings.get("count_include_pad") and (is_padded or settings.get("ceil_mode")))
+    taps = None if settings.get("ceil_mode") else tuple(settings.get("kernel_shape", ()))
+    window = (taps, geometry) if taps and (geometry := read_layers.geometry_of(op, taps)) else None
     return operators.pooling(
-        op.head, count, is_max="Max" in op.proto.op_type, counts_padding=counts
+        op.head, count, window, is_max="Max" in op.proto.op_type, counts_padding=counts
     )
 
 
@@ -76,7 +90,7 @@ def pad(op: Op) -> Node:
     amounts = op.setting("pads", 1)
     count = len(amounts) // 2
     axes = map(op.from_end, op.setting("axes", 3, range(-count, 0)))
-    padded = [a for i, a in enumerate(axes) if amounts[i] or amounts[i + count]]
+    padded = {axis: (amounts[i], amounts[i + count]) for i, axis in enumerate(axes)}
     fill = None
     if op.attributes.get("mode", b"constant") == b"constant" and max(amounts, default=0) > 0:
         given = op.setting("value", 2, 0.0)

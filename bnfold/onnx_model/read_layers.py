@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from bnfold.engine import operators
-from bnfold.engine.change import ZERO, Array, varying_axes
+from bnfold.engine.change import ZERO, Array
 from bnfold.engine.graph import Node, NoRule
-from bnfold.engine.linear import Absorbed, Geometry, Layout, Linear, Weight
+from bnfold.engine.linear import Geometry, Layout, Linear, Weight
+from bnfold.engine.reasons import Cause
 from bnfold.errors import InputError
 from bnfold.onnx_model.context import Op
 
@@ -16,7 +17,39 @@ _EPSILON = float(np.float32(1e-5))
 
 
 def run_time_norm(op: Op) -> Node:
-    return operators.run_time_norm(op.name, op.proto.op_type, op.outputs)
+    """It stays, but a scale and a bias with one entry for each channel can absorb a change."""
+    kind = op.proto.op_type
+    op.scope.view.add(operators.run_time_norm(op.name, kind, []))
+    if kind == "GroupNormalization" and op.scope.opset < 21:
+        raise NoRule("unsupported", "gamma")
+    gamma, beta = _weight(op, 1, Layout.OUT_IN), op.floats(2, "beta") if op.has(2) else ZERO
+    if len(gamma.shape) != 1 or beta.ndim > 1 or gamma.grid:
+        raise NoRule("unsupported", "gamma")
+    axis = -1 if kind in ("LayerNormalization", "RMSNormalization") else 1 - op.rank
+    layer = operators.norm_parameters(op.head, gamma, beta, op.precision_of(1), axis)
+    layer.no_bias = Cause("no_bias") if kind == "RMSNormalization" else None
+    return layer
+
+
+def written_out_gamma(op: Op) -> Node:
+    """The Mul of a written-out LayerNorm stays in place, and the Add after it is its bias."""
+    at = 0 if op.is_constant(0) else 1
+    gamma = _weight(op, at, Layout.OUT_IN)
+    axis = gamma.shape.index(max(gamma.shape)) - len(gamma.shape)
+    head = op.name, "Mul", [op.input(1 - at)], [op.y]
+    layer = operators.norm_parameters(head, gamma, ZERO, op.precision_of(at), axis)
+    layer.bias_costs_a_node = True
+    return layer
+
+
+def embedding(op: Op) -> Node:
+    if op.attributes.get("axis", 0) not in (0, -2):
+        raise NoRule
+    # A table that another layer reads too would have to be stored twice.
+    if not op.scope.is_read_once(op.proto.input[0]):
+        raise NoRule("tied")
+    head = op.name, "Gather", [op.input(1)], [op.y]
+    return operators.embedding(head, _weight(op, 0, Layout.IN_OUT), op.precision_of(0))
 
 
 def batch_norm(op: Op) -> Node:
@@ -59,8 +92,13 @@ def convolution(op: Op) -> Node:
         raise InputError(f"{op.name}: a weight of shape {weight.shape} cannot have {groups} groups")
     for value in (op.x, op.y):
         value.shape = value.shape or (None,) * len(weight.shape)
-    bias = _vector(op, op.bias(2), weight) if op.has(2) else ZERO
-    geometry = None if is_transposed else _geometry(op, weight.shape[2:])
+    if op.proto.op_type == "DeformConv":
+        # Its taps may fall outside the input, as they do in padding.
+        return operators.convolution(
+            op.head, weight, _bias(op, 3, weight), op.precision_of(1), None
+        )
+    bias = _bias(op, 2, weight)
+    geometry = None if is_transposed else geometry_of(op, weight.shape[2:])
     return operators.convolution(op.head, weight, bias, op.precision_of(1), geometry)
 
 
@@ -69,24 +107,39 @@ def gemm(op: Op) -> Node:
     weight = _matrix(op, 1, Layout.OUT_IN if settings.get("transB") else Layout.IN_OUT)
     op.x.shape, op.y.shape = op.x.shape or (None, None), op.y.shape or (None, None)
     bias = op.bias(2) * settings.get("beta", 1.0) if op.has(2) else ZERO
-    if varying_axes(bias) - {-1}:
-        raise NoRule("unsupported", "bias")
-    state = Absorbed(_vector(op, bias, weight), out_scale=ZERO + settings.get("alpha", 1.0))
-    input_axis = -2 if settings.get("transA") else -1
-    return Linear(*op.head, weight, op.precision_of(1), -1, state, input_axis=input_axis)
+    if bias.ndim > 2 or bias.shape[-1:] not in ((), (1,), (weight.out_channels,)):
+        raise InputError(f"{op.name}: {bias.shape[-1]} biases for {weight.out_channels} channels")
+    gain, input_axis = settings.get("alpha", 1.0), -2 if settings.get("transA") else -1
+    layer = operators.dense(op.head, weight, bias, op.precision_of(1), gain, input_axis)
+    return _as_onnx_has_it(op, layer)
 
 
 def matmul(op: Op) -> Node:
     if op.is_constant(0):
-        at, layout, axis = 0, Layout.OUT_IN, -2
-    else:
-        at, layout, axis = 1, Layout.IN_OUT, -1
-    weight, x = _matrix(op, at, layout), op.input(1 - at)
-    if len(x.shape or ()) < 2 and axis == -2:
-        raise NoRule("unknown", "input's rank")
-    layer = Linear(op.name, "MatMul", [x], [op.y], weight, op.precision_of(at), axis, Absorbed())
-    # A product of matrices can become a Gemm, which has a bias of its own.
-    layer.bias_costs_a_node = axis != -1 or len(x.shape or ()) != 2
+        head, weight = (op.name, "MatMul", [op.input(1)], [op.y]), _matrix(op, 0, Layout.OUT_IN)
+        return operators.product_from_the_left(head, weight, op.precision_of(0))
+    weight = _matrix(op, 1, Layout.IN_OUT)
+    return _as_onnx_has_it(op, operators.dense(op.head, weight, ZERO, op.precision_of(1)))
+
+
+def einsum(op: Op) -> Node:
+    if len(op.proto.input) != 2:
+        raise NoRule
+    at = 0 if op.is_constant(0) else 1
+    head, matrix = (op.name, "Einsum", [op.input(1 - at)], [op.y]), _matrix(op, at, Layout.OUT_IN)
+    if matrix.grid:
+        raise NoRule("quantized", "weight")
+    equation = op.attributes["equation"].decode()
+    return _as_onnx_has_it(
+        op, operators.contraction(head, equation, at, matrix, op.precision_of(at))
+    )
+
+
+def _as_onnx_has_it(op: Op, layer: Linear) -> Linear:
+    """Only a product of matrices can be a Gemm, which has a bias of its own."""
+    layer.bias_costs_a_node |= layer.axis == -1 and len(layer.inputs[0].shape or ()) != 2
+    # Before opset 7, a new layer's bias would not be broadcast.
+    layer.geometry = layer.geometry if op.scope.opset >= 7 else None
     return layer
 
 
@@ -122,13 +175,14 @@ def _matrix(op: Op, index: int, layout: Layout) -> Weight:
     return weight
 
 
-def _vector(op: Op, bias: Array, weight: Weight) -> Array:
+def _bias(op: Op, index: int, weight: Weight) -> Array:
+    bias = op.bias(index) if op.has(index) else ZERO
     if bias.size not in (1, weight.out_channels):
         raise InputError(f"{op.name}: {bias.size} biases for {weight.out_channels} channels")
     return bias.reshape(-1)
 
 
-def _geometry(op: Op, kernel: tuple[int, ...]) -> Geometry | None:
+def geometry_of(op: Op, kernel: tuple[int, ...]) -> Geometry | None:
     """None if the padding depends on a size that is only known at run time."""
     count = len(kernel)
     strides = tuple(op.attributes.get("strides", [1] * count))

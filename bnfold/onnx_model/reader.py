@@ -17,16 +17,17 @@ from bnfold.onnx_model import read_carriers as carriers
 from bnfold.onnx_model import read_layers as layers
 from bnfold.onnx_model import shapes
 from bnfold.onnx_model.constants import Constants
-from bnfold.onnx_model.context import Op, Scope
+from bnfold.onnx_model.context import WITHOUT_BIAS, Op, Scope
 from bnfold.onnx_model.fusions import Fusions
 from bnfold.onnx_model.model import OnnxModel
 
 _TABLE: dict[str, Callable[[Op], Node]] = {
     "BatchNormalization": layers.batch_norm,
     "Add Sub Mul Div Sum": layers.arithmetic,
-    "Conv ConvTranspose": layers.convolution,
+    "Conv ConvTranspose DeformConv": layers.convolution,
     "Gemm": layers.gemm,
     "MatMul": layers.matmul,
+    "Einsum": layers.einsum,
     "LSTM GRU RNN": layers.recurrent,
     "GroupNormalization InstanceNormalization LayerNormalization": layers.run_time_norm,
     "RMSNormalization MeanVarianceNormalization": layers.run_time_norm,
@@ -36,6 +37,7 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "Dropout": carriers.dropout,
     "Relu LeakyRelu PRelu": PLAIN["rectifier"],
     "Clip": carriers.clip,
+    "HardSigmoid": carriers.hard_sigmoid,
     "AveragePool MaxPool GlobalAveragePool GlobalMaxPool": carriers.pool,
     "ReduceMean ReduceMax ReduceMin ReduceSum": carriers.reduce,
     "Resize Upsample": carriers.resize,
@@ -101,7 +103,9 @@ def _read_node(op: Op, fusions: Fusions) -> Node:
     cause = Cause("fused", pattern) if pattern else None
     if first_output in fusions.layer_norms:
         return run_time_norm(op.name, "LayerNorm", op.outputs)
-    if not cause and (rule := RULES.get(protos.op_of(op.proto))):
+    is_gamma = first_output in fusions.gammas
+    rule = layers.written_out_gamma if is_gamma else RULES.get(protos.op_of(op.proto))
+    if rule and not cause:
         try:
             return rule(op)
         except NoRule as refusal:
@@ -125,11 +129,11 @@ def _block_other_tensors(op: Op, node: Node) -> None:
 
 
 def _attach_biases(scope: Scope) -> None:
-    """The Add after a MatMul is that layer's bias."""
+    """The Add after a layer that has no place for a bias is that layer's bias."""
     for add in scope.view.remaining(Affine):
         (product,) = add.inputs
         layer = product.producer
-        if not isinstance(layer, Linear) or (layer.op, add.op) != ("MatMul", "Add"):
+        if not isinstance(layer, Linear) or layer.op not in WITHOUT_BIAS or add.op != "Add":
             continue
         if len(layer.sources) > 1 or product.fixed or product.users != [add]:
             continue

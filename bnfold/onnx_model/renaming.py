@@ -1,8 +1,9 @@
 """Give a graph's inputs and outputs the names of another's."""
 
+from collections import Counter
 from typing import Any
 
-from onnx import GraphProto
+from onnx import GraphProto, ModelProto
 
 from bnfold import protos
 
@@ -36,3 +37,21 @@ def rename_ends(graph: GraphProto, inputs: list[str], outputs: list[str]) -> boo
         for listed in (listed for node in inner.node for listed in (node.input, node.output)):
             listed[:] = [names.get(name, name) for name in listed]
     return True
+
+
+class FreshNames:
+    """Makes names that no tensor or node of a model has, from a stem."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self._taken: set[str] = set()
+        for graph in protos.graphs(model.graph):
+            self._taken |= protos.defined_names(graph) | {node.name for node in graph.node}
+        self._counts = Counter[str]()
+
+    def __call__(self, stem: str) -> str:
+        while True:
+            self._counts[stem] += 1
+            name = stem + (str(self._counts[stem]) if self._counts[stem] > 1 else "")
+            if name not in self._taken:
+                self._taken.add(name)
+                return name

@@ -1,19 +1,21 @@
 """Apply edits to an ONNX model, in place. What was not folded is not touched."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from bnfold import protos
 from bnfold.engine.edits import Edit, Parameter, Rename, Replace, Reweigh, Step, TensorName
-from bnfold.onnx_model.context import Scope
+from bnfold.onnx_model.context import WITHOUT_BIAS, Scope
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.pruning import prune, remove_named, used_names
 from bnfold.onnx_model.quantized import requantized
+from bnfold.onnx_model.renaming import FreshNames
 
 
 def write(model: OnnxModel, edited: list[tuple[Scope, list[Edit]]]) -> None:
@@ -29,35 +31,31 @@ class _Additions:
     """Fresh names, and new initializers. These go into the main graph, which every body sees."""
 
     def __init__(self, model: OnnxModel) -> None:
-        self._model = model
-        self._taken: set[str] = set()
-        for graph in protos.graphs(model.proto.graph):
-            self._taken |= protos.defined_names(graph) | {node.name for node in graph.node}
+        self._model, self._fresh = model, FreshNames(model.proto)
 
     def name(self, stem: str) -> str:
-        name, number = f"{stem}_folded", 1
-        while name in self._taken:
-            number += 1
-            name = f"{stem}_folded{number}"
-        self._taken.add(name)
-        return name
+        return self._fresh(f"{stem}_folded")
 
     def array(self, stem: str, values: NDArray[Any]) -> str:
-        tensor = numpy_helper.from_array(values, self.name(stem))
-        self._model.proto.graph.initializer.append(tensor)
-        return tensor.name
+        return self._listed(numpy_helper.from_array(values, self.name(stem)))
 
     def constant(self, stem: str, values: Parameter) -> str:
-        name, graph = self.name(stem), self._model.proto.graph
         elem_type = helper.np_dtype_to_tensor_dtype(values.dtype)
-        tensor = graph.initializer.add(name=name, data_type=elem_type, dims=values.shape)
+        tensor = TensorProto(name=self.name(stem), data_type=elem_type, dims=values.shape)
         if len(values.shape) > 1:
-            self._model.pending[name] = values.compute
+            self._model.pending[tensor.name] = values.compute
         else:
             tensor.raw_data = values.compute().tobytes()
+        return self._listed(tensor)
+
+    def _listed(self, tensor: TensorProto) -> str:
+        graph = self._model.proto.graph
+        graph.initializer.append(tensor)
         if self._model.proto.ir_version < 4:
-            graph.input.append(helper.make_tensor_value_info(name, elem_type, values.shape))
-        return name
+            graph.input.append(
+                helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            )
+        return tensor.name
 
 
 class _GraphWriter:
@@ -96,30 +94,33 @@ class _GraphWriter:
         return self._fresh.get(tensor, tensor.name)
 
     def _reweigh(self, layer: Reweigh, proto: NodeProto) -> None:
-        at = 0 if proto.op_type == "MatMul" and proto.input[0] in self._constants else 1
-        is_scaled, ahead = layer.is_scaled or protos.attributes(proto).get("alpha", 1.0) != 1.0, []
-        if is_scaled and layer.grid and (old := self._scope.quantized(proto.input[at])):
+        op, ahead = proto.op_type, []
+        at = 0 if op in (*WITHOUT_BIAS, "Gather") and proto.input[0] in self._constants else 1
+        is_new = layer.has_new_weight or protos.attributes(proto).get("alpha", 1.0) != 1.0
+        if is_new and layer.grid and (old := self._scope.quantized(proto.input[at])):
             ahead = requantized(old, layer.grid, self._add.name, self._add.array)
             proto.input[at] = ahead[-1].output[0]
-        elif is_scaled:
+        elif is_new:
             weight = layer.weight._replace(shape=self._constants.header(proto.input[at]).shape)
             proto.input[at] = self._add.constant(proto.input[at], weight)
-        if proto.op_type == "MatMul":
-            self._set_matmul_bias(layer, proto, layer.bias.shape + (1,) * (1 - at))
-        elif proto.op_type in ("LSTM", "GRU", "RNN"):
+        if op in WITHOUT_BIAS:
+            self._set_separate_bias(layer, proto)
+        elif op in ("LSTM", "GRU", "RNN"):
             self._set_recurrent_bias(layer, proto)
         else:
             remove_named(proto.attribute, {"alpha", "beta"})
-            if layer.has_bias or len(proto.input) > 2:
-                proto.input[2:] = [self._bias(layer)]
+            at = 3 if op == "DeformConv" else 2
+            if layer.has_bias or any(proto.input[at : at + 1]):
+                proto.input.extend([""] * (at + 1 - len(proto.input)))
+                proto.input[at] = self._bias(layer)
         if ahead:
             self._placed[layer.sources[0]] = ahead + self._placed.get(layer.sources[0], [proto])
 
     def _bias(self, layer: Reweigh, **changes: Any) -> str:
         return self._add.constant(f"{layer.name}.bias", layer.bias._replace(**changes))
 
-    def _set_matmul_bias(self, layer: Reweigh, proto: NodeProto, shape: tuple[int, ...]) -> None:
-        product = proto.output[0]
+    def _set_separate_bias(self, layer: Reweigh, proto: NodeProto) -> None:
+        product, shape = proto.output[0], layer.bias.shape + (1,) * (-1 - layer.axis)
         if len(layer.sources) > 1:
             self._renamed[product] = self._add.name(product)
             self._protos[layer.sources[1]].input[:] = [product, self._bias(layer, shape=shape)]
@@ -152,7 +153,8 @@ class _GraphWriter:
         rank = len(self._scope.value(product).shape or ())
         if (
             len(others) != 1
-            or x in self._constants
+            or (proto.op_type, layer.axis) != ("MatMul", -1)
+            or any(reader.locked for reader in self._scope.value(product).final.readers)
             or self._opset < 15
             or self._scope.value(product).fixed
         ):
@@ -190,32 +192,43 @@ class _GraphWriter:
         old = [self._protos[index] for index in edit.sources]
         names = [p.name for p in sorted(old, key=lambda p: p.op_type != "BatchNormalization")]
         built: list[NodeProto] = []
-        for step in edit.steps:
+        steps = [spelled for step in edit.steps for spelled in self._spelled(step)]
+        for op, given, settings in steps:
             operands = [
                 self._name(operand)
                 if isinstance(operand, TensorName)
                 else self._add.constant(f"{edit.name}.{operand.role}", operand)
-                for operand in step.operands
+                for operand in given
             ]
-            output = y if step is edit.steps[-1] else self._add.name(y)
+            output = y if len(built) == len(steps) - 1 else self._add.name(y)
             name = names[0] if names and not built else self._add.name(edit.name)
-            op = "BatchNormalization" if step.op == "BatchNorm" else step.op
-            built.append(
-                helper.make_node(op, [x, *operands], [output], name, **self._settings(step))
-            )
+            built.append(helper.make_node(op, [x, *operands], [output], name, **settings))
             x = output
         return built
 
-    def _settings(self, step: Step) -> dict[str, Any]:
+    def _spelled(self, step: Step) -> list[tuple[str, Sequence[Any], dict[str, Any]]]:
+        """The operators that make up a step, each with its further operands and its attributes."""
+        settings: dict[str, Any] = {}
+        operands: Any = step.operands
         if step.op == "BatchNorm":
-            return {"epsilon": step.epsilon} | ({"is_test": 1} if self._opset < 7 else {})
-        if not (geometry := step.geometry):
-            return {}
-        weight: Any = step.operands[0]
-        return {
-            "kernel_shape": weight.shape[2:],
-            "strides": geometry.strides,
-            "dilations": geometry.dilations,
-            "pads": geometry.pads_before + geometry.pads_after,
-            "group": step.groups,
-        }
+            settings = {"epsilon": step.epsilon} | ({"is_test": 1} if self._opset < 7 else {})
+            return [("BatchNormalization", operands, settings)]
+        if step.op == "Dense" and step.rank == 2 and len(operands) == 2:
+            return [("Gemm", operands, {"transB": 1})]
+        if step.op == "Dense":
+            weight, *bias = operands
+            turned = weight._replace(
+                shape=weight.shape[::-1], compute=lambda: weight.compute().T.copy()
+            )
+            return [("MatMul", [turned], {}), *(("Add", [b], {}) for b in bias)]
+        if step.op == "HardSigmoid":
+            settings = {"alpha": step.slope, "beta": 0.5}
+        elif geometry := step.geometry:
+            settings = {
+                "kernel_shape": operands[0].shape[2:],
+                "strides": geometry.strides,
+                "dilations": geometry.dilations,
+                "pads": geometry.pads_before + geometry.pads_after,
+                "group": step.groups,
+            }
+        return [(step.op, operands, settings)]

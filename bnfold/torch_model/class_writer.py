@@ -10,14 +10,15 @@ from torch import fx, nn
 from bnfold.engine.affine import Affine
 from bnfold.engine.chains import join_chains
 from bnfold.engine.edits import Edit, Remove, Rename, Replace, Reweigh
-from bnfold.engine.linear import Linear
+from bnfold.engine.graph import Dialect
+from bnfold.engine.linear import Linear, Table
 from bnfold.engine.reasons import Cause
 from bnfold.torch_model.aliasing import Memory
 from bnfold.torch_model.arrays import like
 from bnfold.torch_model.context import Scope, arguments, is_variable
 from bnfold.torch_model.internals import hooks_of
 from bnfold.torch_model.names import module_calls, module_path
-from bnfold.torch_model.rules import NORM_PARAMETERS, is_matmul
+from bnfold.torch_model.rules import NORM_PARAMETERS, is_product, layer_arguments
 from bnfold.torch_model.write_back import Copy
 
 
@@ -41,6 +42,7 @@ class ClassWriter:
     def restrict(self) -> None:
         """Lock the nodes whose change could not be written back."""
         view = self._scope.view
+        view.dialect = Dialect(can_rewire=False)
         for layer in view.remaining(Linear):
             layer.locked = layer.locked or self._layer_obstacle(layer)
         by_module: dict[str, list[Affine]] = defaultdict(list)
@@ -66,9 +68,9 @@ class ClassWriter:
         for edit in edits:
             if isinstance(edit, Reweigh):
                 layer = model.get_submodule(module_path(edit.sources[0]))
-                if edit.is_scaled:
+                if edit.has_new_weight:
                     _assign(layer, "weight", edit.weight)
-                if layer.bias is not None or edit.has_bias:
+                if getattr(layer, "bias", None) is not None or edit.has_bias:
                     _assign(layer, "bias", edit.bias)
             elif isinstance(edit, Remove):
                 gone += edit.sources
@@ -117,13 +119,15 @@ class ClassWriter:
         return is_here and self._holders[id(tensor)] == 1 and len(operand.users) == 1
 
     def _layer_obstacle(self, layer: Linear) -> Cause | None:
-        path, given = module_path(layer.sources[0]), arguments(layer.sources[0])
-        if not path or is_matmul(layer.sources[0]):
+        path, given = module_path(layer.sources[0]), layer_arguments(layer.sources[0])
+        if not path or is_product(layer.sources[0]):
             return Cause("in_code")
         if cause := self._call_obstacle(path):
             return cause
         if layer.is_recurrent:
             return Cause("recurrent")
+        if given["weight"] is None:
+            return Cause("missing", "weight")
         for role in ("weight", "bias"):
             operand = given[role]
             if operand is not None and not (
@@ -133,8 +137,9 @@ class ClassWriter:
         module = self._modules[path]
         code = getattr(inspect.unwrap(module.forward), "__code__", None)
         passes_bias = code and not {"bias", "super"}.isdisjoint(code.co_names)
-        if given["bias"] is None and not (getattr(module, "bias", True) is None and passes_bias):
-            layer.no_bias = Cause("takes_no_bias")
+        takes_one = getattr(module, "bias", True) is None and passes_bias
+        if given["bias"] is None and not (takes_one or isinstance(layer, Table)):
+            layer.no_bias = layer.no_bias or Cause("takes_no_bias")
         return None
 
     def _has_own_statistics(self, node: Affine) -> bool:
@@ -223,4 +228,4 @@ def _assign(module: nn.Module, name: str, parameter: Any) -> None:
         setattr(module, name, nn.Parameter(like(values, weight), weight.requires_grad))
     else:
         with torch.no_grad():
-            old.copy_(like(values, old))
+            old.copy_(like(values, old).reshape(old.shape))

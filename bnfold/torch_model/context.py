@@ -45,6 +45,15 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in declared} | given | node.kwargs
 
 
+def set_arguments(node: fx.Node, changes: dict[str, Any]) -> None:
+    assert isinstance(node.target, OpOverload)
+    given, declared = arguments(node) | changes, schema(node.target).arguments
+    node.args = tuple(given[argument.name] for argument in declared if not argument.kwarg_only)
+    node.kwargs = {
+        argument.name: given[argument.name] for argument in declared if argument.kwarg_only
+    }
+
+
 def is_variable(operand: Any) -> bool:
     return isinstance(operand, fx.Node) and not operand.meta["is_constant"]
 
@@ -95,7 +104,10 @@ class Op:
 
     @property
     def precision(self) -> Precision:
-        tensors = [self.node, *filter(is_variable, self.node.all_input_nodes)]
+        operands = filter(is_variable, self.node.all_input_nodes)
+        return self.precision_of([self.node, *operands])
+
+    def precision_of(self, tensors: list[fx.Node]) -> Precision:
         types = {str(getattr(node.meta.get("val"), "dtype", "")) for node in tensors}
         name = types.pop().removeprefix("torch.")
         if types or name not in PRECISIONS:

@@ -123,7 +123,9 @@ def _export(
     if raw:
         raw.add_to(made.proto)
     exported, options = OnnxModel(made.proto), options if how.fold else Options(("*",))
-    folded = folding.fold(exported, options, checked=True, fresh=exporter == NEWER)
+    folded = folding.fold(
+        exported, options, checked=True, fresh=exporter == NEWER, will_be_lowered_to=how.opset
+    )
     drop_node_names((unfolded := folded.original).proto)
     proto = _at_opset(finish(exported.native(), optimize=exporter == NEWER), how.opset)
     helper.set_model_props(proto, {str(k): str(v) for k, v in (how.metadata or {}).items()})
@@ -134,7 +136,7 @@ def _export(
     fates = names.by_module(fates + [norm for norm in made.norms if norm.name not in listed])
 
     is_batch_fixed = isinstance(next(iter(made.conditions.shapes[0]), None), int)
-    warnings = names.untrained_warnings() + made.dropped
+    warnings = names.untrained_warnings() + made.dropped + folded.warnings
     if how.dynamic == "batch" and is_batch_fixed and _batch_axes(model)[0]:
         warnings += fixed_batch_warning(model.example)
     warnings += _fixed_axes_warnings(model, made.conditions, inputs) * (how.dynamic == "all")

@@ -50,7 +50,7 @@ def fold_whole(model: TorchModel, options: Options, *, keep_class: bool) -> Fold
             f"forward keeps state in {', '.join(lost)}, which a captured graph would hold "
             "constant: pass keep_class=True"
         )
-    edits = fold_graph(scope.view, replace(options, merge=options.merge and not keep_class))
+    edits = fold_graph(scope.view, options)
     outcome, warnings = Outcome([scope.view]), list[str]()
     module: nn.Module
     trace: Callable[[], Trace | None]

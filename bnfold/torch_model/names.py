@@ -26,9 +26,8 @@ def module_path(node: fx.Node) -> str:
 
 def is_batch_norm(module: nn.Module) -> bool:
     """A module of any class that holds a mean and a variance, or calls itself a BN."""
-    held = " ".join(
-        [*slots(module, "buffers"), *slots(module, "parameters"), *vars(module)]
-    ).lower()
+    attributes = slots(module, "buffers") | slots(module, "parameters") | vars(module)
+    held = " ".join(name for name, value in attributes.items() if value is not None).lower()
     is_named = any("batchnorm" in kind.__name__.lower() for kind in type(module).__mro__)
     is_named |= "batchnorm" in getattr(module, "original_name", "").lower()
     return is_named or ("mean" in held and "var" in held and not slots(module, "modules"))

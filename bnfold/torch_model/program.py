@@ -61,6 +61,13 @@ class Program:
             pending += node.all_input_nodes if node.meta.get("is_constant") else ()
         return True
 
+    def is_read_once(self, constant: fx.Node) -> bool:
+        """It is a stored tensor that one node alone reads, under whichever name."""
+        if constant.op != "get_attr":
+            return False
+        tensor, stored = self.evaluate(constant), self.graph.find_nodes(op="get_attr", sort=False)
+        return sum(len(node.users) for node in stored if self.evaluate(node) is tensor) == 1
+
     def store(self, name: str, tensor: Tensor) -> fx.Node:
         """Add a parameter or a buffer. One that the graph still reads keeps its name."""
         while any(node.users for node in self.stored_under[name]):

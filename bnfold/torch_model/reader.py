@@ -4,7 +4,7 @@ import operator
 
 from torch import fx
 
-from bnfold.engine.graph import Node, NoRule, Observer
+from bnfold.engine.graph import Dialect, Node, NoRule, Observer
 from bnfold.engine.linear import Linear
 from bnfold.engine.operators import Unfoldable
 from bnfold.engine.reasons import Cause, Obstacle
@@ -20,6 +20,7 @@ _LOOK_AT_OTHER = ("reshape_as", "view_as", "type_as", "expand_as")
 
 def read(program: Program) -> Scope:
     scope = Scope(program, Names(program.model))
+    scope.view.dialect = Dialect(has_any_slope=False)
     for fx_node in program.graph.nodes:
         if fx_node.op == "call_function" and is_variable(fx_node):
             is_piece = fx_node.target is operator.getitem and scope.value(fx_node).producer
@@ -48,7 +49,7 @@ def _add(op: Op) -> None:
         node = Node(op.name, op.kind, [], [op.y], locked=refusal.cause)
     if not scope.program.unstable.isdisjoint([op.node, *op.node.all_input_nodes]):
         # Such a read or write must happen when it did, so this node is not removed or merged.
-        if isinstance(node, Linear):
+        if isinstance(node, Linear) and not node.is_rebuilt:
             node.geometry = None
         else:
             node.locked = Cause("in_place")

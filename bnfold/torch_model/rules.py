@@ -1,6 +1,8 @@
 """Read ATen operations as nodes of the engine's view."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from bnfold.engine import carriers, operators
 from bnfold.engine.carriers import Filter, Join
 from bnfold.engine.change import ZERO, Array
 from bnfold.engine.graph import Node, NoRule
-from bnfold.engine.linear import Absorbed, Geometry, Layout, Linear, Weight
+from bnfold.engine.linear import Geometry, Layout, Weight
 from bnfold.engine.operators import PLAIN
 from bnfold.engine.precision import PRECISIONS, Precision
 from bnfold.engine.reasons import Cause
@@ -23,6 +25,7 @@ _QUANTIZERS = (
     "fake_quantize_per_tensor_affine fake_quantize_per_channel_affine "
     "fused_moving_avg_obs_fake_quant"
 )
+_DEFORMABLE = "deform_conv2d.default()"
 _MAX_STEPS_TO_A_WEIGHT = 16
 
 
@@ -45,7 +48,24 @@ def _batch_norm(op: Op) -> Node:
 
 
 def _run_time_norm(op: Op) -> Node:
-    return operators.run_time_norm(op.name, op.kind, [op.y])
+    """It stays, but a scale and a bias with one entry for each channel can absorb a change."""
+    op.scope.view.add(operators.run_time_norm(op.name, op.kind, []))
+    given, is_trailing = op.arguments, "normalized_shape" in op.arguments
+    axis = -1 if is_trailing else 1 - op.rank
+    count, precision = op.y.dim(axis), op.precision
+    if len(given.get("normalized_shape", ())) > 1:
+        raise NoRule("unsupported", "gamma")
+    if given["weight"] is not None:
+        gamma = op.floats(given["weight"], "gamma")
+    elif isinstance(count, int):
+        gamma = np.ones(count)
+    else:
+        raise NoRule("unknown", "channel count")
+    beta = ZERO if given.get("bias") is None else op.floats(given["bias"], "beta")
+    weight = Weight(gamma.copy, gamma.shape)
+    layer = operators.norm_parameters(op.head, weight, beta, precision, axis)
+    layer.no_bias = None if "bias" in given else Cause("no_bias")
+    return layer
 
 
 def _arithmetic(op: Op) -> Node:
@@ -65,7 +85,8 @@ def _arithmetic(op: Op) -> Node:
 
 
 def _parameters(op: Op, layout: Layout) -> tuple[Weight, Array, Precision]:
-    given, precision = layer_arguments(op.node), op.precision
+    given = layer_arguments(op.node)
+    precision = op.precision_of([op.node]) if op.kind == "embedding" else op.precision
     if _is_quantized(given["weight"]):
         raise NoRule("quantized", "weight")
     if is_variable(given["weight"]):
@@ -77,7 +98,7 @@ def _parameters(op: Op, layout: Layout) -> tuple[Weight, Array, Precision]:
     weight = Weight(
         lambda: to_numpy(program.evaluate(given["weight"])), shape, layout, given.get("groups", 1)
     )
-    bias = ZERO if given["bias"] is None else op.floats(given["bias"], "bias").reshape(-1)
+    bias = ZERO if given["bias"] is None else op.floats(given["bias"], "bias")
     return weight, bias, precision
 
 
@@ -93,24 +114,59 @@ def _is_quantized(weight: fx.Node) -> bool:
 
 
 def layer_arguments(node: fx.Node) -> dict[str, Any]:
-    """The second operand of a plain product is its weight."""
-    return {"weight": node.args[1], "bias": None} if is_matmul(node) else arguments(node)
+    """The arguments of any layer, with its `input`, `weight` and `bias` under these names."""
+    given, kind = arguments(node), op_name(node)
+    given.setdefault("bias", None)
+    if kind == "addmm":
+        return given | {"input": given["mat1"], "weight": given["mat2"], "bias": given["self"]}
+    if is_product(node):
+        operands: Any = given["tensors"] if kind == "einsum" else node.args
+        # Of two run-time operands, the second may be a weight that is quantized on the way.
+        x, weight = operands if is_variable(operands[0]) else operands[::-1]
+        return given | {"input": x, "weight": weight, "weight_at": int(x is operands[0])}
+    if kind == _DEFORMABLE and op_name(given["bias"]) == "zeros":
+        return given | {"bias": None}
+    return given
 
 
-def is_matmul(node: fx.Node) -> bool:
-    return op_name(node) in ("matmul", "mm")
+def is_product(node: fx.Node) -> bool:
+    """A layer that a forward method writes out, rather than calling a module."""
+    return op_name(node) in ("matmul", "mm", "addmm", "einsum")
 
 
-def _matmul(op: Op) -> Node:
-    weight = layer_arguments(op.node)["weight"]
-    if (is_variable(weight) and not _is_quantized(weight)) or weight.meta["val"].dim() != 2:
+def _product(op: Op) -> Node:
+    if len(op.arguments.get("tensors", "ab")) != 2:
         raise NoRule
-    return _linear(op, Layout.IN_OUT)
+    given = layer_arguments(op.node)
+    is_weight = not is_variable(given["weight"]) or _is_quantized(given["weight"])
+    if not is_weight or given["weight"].meta["val"].dim() != 2:
+        raise NoRule
+    head, at = (op.name, op.kind, [op.input(given["input"])], [op.y]), given.get("weight_at", 1)
+    weight, bias, precision = _parameters(op, Layout.IN_OUT if at else Layout.OUT_IN)
+    if op.kind == "einsum":
+        return operators.contraction(head, given["equation"], at, weight, precision)
+    if not at:
+        return operators.product_from_the_left(head, weight, precision)
+    if (given.get("alpha", 1), given.get("beta", 1)) != (1, 1):
+        raise NoRule
+    return operators.dense(head, weight, bias, precision)
 
 
-def _linear(op: Op, layout: Layout = Layout.OUT_IN) -> Node:
-    head, (weight, bias, precision) = op.head, _parameters(op, layout)
-    return Linear(*head, weight, precision, -1, Absorbed(bias))
+def _linear(op: Op) -> Node:
+    return operators.dense(op.head, *_parameters(op, Layout.OUT_IN))
+
+
+def _embedding(op: Op) -> Node:
+    table, _, precision = _parameters(op, Layout.IN_OUT)
+    # A table that another layer reads too would have to be stored twice.
+    if not op.scope.program.is_read_once(op.arguments["weight"]):
+        raise NoRule("tied")
+    return operators.embedding((op.name, op.kind, [], [op.y]), table, precision)
+
+
+def _deformable(op: Op) -> Node:
+    """Its taps may fall outside the input, as they do in padding."""
+    return operators.convolution(op.head, *_parameters(op, Layout.OUT_IN), None)
 
 
 def _convolution(op: Op) -> Node:
@@ -118,10 +174,7 @@ def _convolution(op: Op) -> Node:
         return operators.convolution(op.head, *_parameters(op, Layout.IN_OUT), None)
     head, parameters = op.head, _parameters(op, Layout.OUT_IN)
     kernel = parameters[0].shape[2:]
-
-    def each_axis(name: str) -> tuple[int, ...]:
-        return tuple(np.broadcast_to(op.setting(name), len(kernel)).tolist())
-
+    each_axis = partial(_each_axis, op, count=len(kernel))
     if isinstance(mode := op.arguments["padding"], str):
         spans = zip(kernel, each_axis("dilation"), strict=True)
         totals = [(taps - 1) * step * (mode == "same") for taps, step in spans]
@@ -132,11 +185,31 @@ def _convolution(op: Op) -> Node:
     return operators.convolution(head, *parameters, geometry)
 
 
+def _each_axis(op: Op, name: str, count: int) -> tuple[int, ...]:
+    return tuple(np.broadcast_to(op.setting(name), count).tolist())
+
+
 def _copy(op: Op) -> Node:
     source = op.node.all_input_nodes[0]
-    if op.arguments.get("train") or op.node.meta["val"].dtype != source.meta["val"].dtype:
+    old, new = source.meta["val"], op.node.meta["val"]
+    if op.arguments.get("train") or (old.dtype != new.dtype and old.device != new.device):
         raise NoRule
-    return PLAIN["copy"](op)
+    if old.dtype == new.dtype:
+        return PLAIN["copy"](op)
+    return operators.cast(op.head, op.precision_of([source]), op.precision_of([op.node]))
+
+
+def _clamp(op: Op) -> Node:
+    roles = ("min_val", "max_val") if op.kind == "hardtanh" else ("min", "max")
+    low, high = (0, 6) if op.kind == "relu6" else map(op.setting, roles)
+    high = math.inf if high is None else high
+    if not all(isinstance(bound, int | float) for bound in (low, high)):
+        raise NoRule
+    return operators.clamp(op.head, low, high, lambda: op.precision)
+
+
+def _hard_sigmoid(op: Op) -> Node:
+    return operators.hard_sigmoid(op.head, 1 / 6, 0.5, op.precision)
 
 
 def _values_only(op: Op) -> operators.Head:
@@ -152,7 +225,14 @@ def _pool(op: Op) -> Node:
     head, given = _values_only(op), op.arguments
     is_diluted = given.get("count_include_pad") and np.any(op.setting("padding"))
     counts = bool(is_diluted or given.get("divisor_override"))
-    return operators.pooling(head, int(op.kind[-2]), is_max="max" in op.kind, counts_padding=counts)
+    count, window = int(op.kind[-2]), None
+    is_plain = not (given.get("ceil_mode") or given.get("divisor_override"))
+    is_fixed = not any(map(is_variable, op.node.all_input_nodes[1:]))
+    if op.kind.startswith("avg") and is_plain and is_fixed:
+        taps, pads = (_each_axis(op, name, count) for name in ("kernel_size", "padding"))
+        strides = _each_axis(op, "stride", count) if given["stride"] else taps
+        window = taps, Geometry(strides, (1,) * count, pads, pads)
+    return operators.pooling(head, count, window, is_max="max" in op.kind, counts_padding=counts)
 
 
 def _reduce(op: Op) -> Node:
@@ -194,10 +274,10 @@ def _upsample(op: Op) -> Node:
 
 def _pad(op: Op) -> Node:
     amounts = op.arguments["pad"]
-    axes = frozenset(-1 - index // 2 for index, amount in enumerate(amounts) if amount != 0)
+    padded = {-1 - i // 2: tuple(amounts[i : i + 2]) for i in range(0, len(amounts), 2)}
     is_constant = op.arguments.get("mode", "constant") == "constant"
-    fill = (op.setting("value") or 0.0) if is_constant and axes else None
-    return operators.padding(op.head, axes, fill)
+    fill = (op.setting("value") or 0.0) if is_constant and any(amounts) else None
+    return operators.padding(op.head, padded, fill)
 
 
 def _permute(op: Op) -> Node:
@@ -251,12 +331,16 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "layer_norm group_norm rms_norm native_layer_norm native_group_norm": _run_time_norm,
     "add sub rsub mul div": _arithmetic,
     "linear": _linear,
-    "matmul mm": _matmul,
+    "matmul mm addmm einsum": _product,
+    "embedding": _embedding,
+    _DEFORMABLE: _deformable,
     "lstm gru rnn_tanh rnn_relu": _recurrent,
     "convolution conv1d conv2d conv3d": _convolution,
     "conv_transpose1d conv_transpose2d conv_transpose3d": _convolution,
     "alias clone contiguous detach to type_as dropout feature_dropout": _copy,
     "relu leaky_relu prelu": PLAIN["rectifier"],
+    "clamp clip hardtanh relu6": _clamp,
+    "hardsigmoid": _hard_sigmoid,
     "avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d": _pool,
     "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": _pool,
     "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d": _pool,

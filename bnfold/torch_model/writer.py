@@ -8,15 +8,23 @@ import torch
 from torch import Tensor, fx, nn
 
 from bnfold.engine.edits import Edit, Parameter, Remove, Rename, Replace, Reweigh, Step, TensorName
-from bnfold.torch_model.aliasing import Memory
+from bnfold.torch_model.aliasing import Memory, op_name
 from bnfold.torch_model.arrays import like
-from bnfold.torch_model.context import arguments
+from bnfold.torch_model.context import arguments, set_arguments
 from bnfold.torch_model.preparing import typical_tensor
 from bnfold.torch_model.program import Program
-from bnfold.torch_model.rules import input_parameters, is_matmul, layer_arguments
+from bnfold.torch_model.rules import input_parameters, is_product, layer_arguments
 
 aten = torch.ops.aten
-_ARITHMETIC = {"Mul": aten.mul.Tensor, "Add": aten.add.Tensor, "Sub": aten.sub.Tensor}
+_PLAIN = {
+    "Mul": aten.mul.Tensor,
+    "Add": aten.add.Tensor,
+    "Sub": aten.sub.Tensor,
+    "Dense": aten.linear.default,
+    "HardSigmoid": aten.hardsigmoid.default,
+    "HardSwish": aten.hardswish.default,
+    "Identity": aten.clone.default,
+}
 _ROLES = {"gamma": "weight", "beta": "bias", "mean": "running_mean", "variance": "running_var"}
 
 
@@ -73,7 +81,7 @@ class _Writer:
     def _build(self, name: str, step: Step, x: fx.Node) -> fx.Node:
         model = self._typical
         if step.template:
-            model = self._program.evaluate(arguments(step.template)["weight"])
+            model = self._program.evaluate(layer_arguments(step.template)["weight"])
         operands = [
             self._store(name, _ROLES.get(item.role, item.role), like(item.compute(), model))
             if isinstance(item, Parameter)
@@ -83,7 +91,7 @@ class _Writer:
         if step.op == "BatchNorm":
             return self._call(aten.batch_norm.default, x, *operands, False, 0.0, step.epsilon, True)
         if not (geometry := step.geometry):
-            return self._call(_ARITHMETIC.get(step.op, aten.clone.default), x, *operands)
+            return self._call(_PLAIN[step.op], x, *operands)
         padding = list(geometry.pads_before)
         if geometry.pads_before != geometry.pads_after:
             sides = zip(geometry.pads_before[::-1], geometry.pads_after[::-1], strict=True)
@@ -94,19 +102,24 @@ class _Writer:
 
     def _reweigh(self, layer: Reweigh, node: fx.Node) -> None:
         given = layer_arguments(node)
-        original = self._program.evaluate(given["weight"])
-        weight, bias = (like(item.compute(), original) for item in (layer.weight, layer.bias))
-        if is_matmul(node):
-            node.target, weight = aten.linear.default, weight.T.contiguous()
+        old = self._typical if given["weight"] is None else self._program.evaluate(given["weight"])
+        weight, bias = (like(item.compute(), old) for item in (layer.weight, layer.bias))
+        # A normalization's gamma is a vector, which the engine holds as a column.
+        weight = weight.reshape(-1 if given["weight"] is None else old.shape)
+        if is_product(node) and (layer.axis != -1 or op_name(node) == "einsum"):
+            node.replace_input_with(given["weight"], self._store(layer.name, "weight", weight))
+            if layer.has_bias:
+                product, shape = self._graph.node_copy(node), (-1, *[1] * (-1 - layer.axis))
+                stored = self._store(layer.name, "bias", bias.reshape(shape))
+                node.target, node.args, node.kwargs = aten.add.Tensor, (product, stored), {}
+            return
+        if is_product(node):
+            weight = weight.T.contiguous()
+            node.target, node.args, node.kwargs = aten.linear.default, (given["input"],), {}
+        new = {"weight": weight} | ({"bias": bias} if given["bias"] or layer.has_bias else {})
         # Letting go of the old parameters first frees their names.
-        x, rest = node.args[0], node.args[3:]
-        node.args = (x,)
-        has_bias = given["bias"] is not None or layer.has_bias
-        stored = (
-            self._store(layer.name, "weight", weight),
-            self._store(layer.name, "bias", bias) if has_bias else None,
-        )
-        node.args = (x, *stored, *rest)
+        set_arguments(node, dict.fromkeys(new))
+        set_arguments(node, {role: self._store(layer.name, role, x) for role, x in new.items()})
 
     def _reweigh_recurrent(self, layer: Reweigh, node: fx.Node) -> None:
         parameters = list(arguments(node)["params"])

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from bnfold import protos
 from bnfold.errors import InputError
@@ -160,8 +160,7 @@ class OnnxOutline(Outline):
         )
         imports = {o.domain: o.version for o in self._model.proto.opset_import}
         version = imports.get(domain) if domain else protos.opset_of(self._model.proto)
-        if version and defs.has(node.op_type, version, domain):
-            version = defs.get_schema(node.op_type, version, domain).since_version
+        version = version and protos.version_of(node.op_type, version, domain)
         plain = (item for item in node.attribute if item.type not in (item.GRAPH, item.GRAPHS))
         settings = version, sorted(self._digest(item) for item in plain)
         effect = _EFFECTS.get(op)

@@ -49,6 +49,7 @@ class OnnxRunner(Runner):
             provider,
             outputs=[value.name for value in graph.output],
             logits=dict(_logits(proto)),
+            notes=model.warnings.copy(),
         )
         variables = {spec.name for spec in self.inputs}
         for node in graph.node:

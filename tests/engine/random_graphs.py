@@ -4,11 +4,14 @@ import math
 
 import numpy as np
 
+from tests.engine.test_activations import GATES, SWISHES
+from tests.engine.test_folds import batch_to_space, space_to_batch
 from tests.nets import Net
 
 # Each keeps the shape, and lets any scale and any shift pass both ways.
 OPEN = (
     lambda n, x, c: n.Neg(n.Dropout(x)),
+    lambda n, x, c: n.Cast(n.Neg(n.Cast(x, to=11)), to=1),
     lambda n, x, c: n.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4),
     lambda n, x, c: n.Slice(x, [-1], [-c - 1], [1], [-1]),
     lambda n, x, c: n.Slice(n.Pad(x, [0, 0, 0, 1, 0, 0, 0, 0], mode="edge"), [0], [-1], [3]),
@@ -20,7 +23,7 @@ OPEN = (
 
 class RandomGraph:
     def __init__(self, seed):
-        self.net = Net(seed, opset=18)
+        self.net = Net(seed, opset=21, ir_version=10)
         self.rng = self.net.rng
         shape = (2, self.pick(2, 4), self.pick(2, 4), 4)
         declared = ("n", *shape[1:]) if self.pick(True, False) else shape
@@ -109,11 +112,81 @@ class RandomGraph:
         weight = self.net.weight(c, 4 // group, 2, 2)
         return {self.net.ConvTranspose(x, weight, group=group): (n, 4, h + 1, w + 1)}
 
+    def one_layer(self, x, channels):
+        (y,) = self.conv(x, channels, 1)
+        return y
+
+    def pooled(self, x, channels):
+        x = self.pick(
+            x, x, self.net.conv(x, channels, channels, (1, 1), bias=self.pick(True, False))
+        )
+        counts = self.pick(0, 1, 1)
+        return self.net.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=counts)
+
+    def row(self, x, channels):
+        """Pointwise and then 3x3, with the padding ahead of both or between them."""
+        net, wide, is_ahead = self.net, self.pick(2, 8), self.pick(True, False)
+        by_node = is_ahead and self.pick(True, False)
+        x = net.Pad(x, [0, 0, 1, 1] * 2) if by_node else x
+        pads = [int(is_ahead and not by_node)] * 4
+        y = net.conv(x, channels, wide, (1, 1), bias=self.pick(True, False), pads=pads)
+        y = self.pick(lambda: y, lambda: net.bn(y, wide))()
+        return net.conv(
+            y, wide, channels, pad=not is_ahead, group=math.gcd(channels, self.pick(1, 2))
+        )
+
+    def expanded(self):
+        x, shape = self.image()
+        return {self.row(x, shape[1]): shape}
+
+    def deformable(self):
+        x, (n, c, h, w) = self.image()
+        offsets, bias = (
+            self.net.Sin(self.net.pointwise(x, c, 18)),
+            self.pick([], [self.net.signed(2)]),
+        )
+        y = self.net.DeformConv(x, self.net.weight(2, c, 3, 3), offsets, *bias, pads=[1] * 4)
+        return {y: (n, 2, h, w)}
+
+    def einsum(self):
+        x, shape = self.any()
+        labels, axis = "abcde"[: len(shape)], self.pick(*range(1, len(shape)))
+        order = self.pick(range(len(shape)), [0, *range(len(shape) - 1, 0, -1)])
+        result = "".join("o" if i == axis else labels[i] for i in order)
+        equation = f"{labels},o{labels[axis]}->{result}"
+        y = self.net.Einsum(x, self.net.weight(4, shape[axis]), equation=equation)
+        return {y: tuple(4 if i == axis else shape[i] for i in order)}
+
+    def embedding(self):
+        """Its indices come from the input, since a rounding error would move any others."""
+        x, (n, c, h, _) = next(iter(self.shapes.items()))
+        return {
+            self.net.Gather(self.net.weight(4, 4), self.net.ArgMax(x, axis=3, keepdims=0)): (
+                n,
+                c,
+                h,
+                4,
+            )
+        }
+
+    def norm(self):
+        x, shape = self.operand(lambda shape: len(shape) > 2)
+        op = self.pick("Layer", "Instance", "Group")
+        count, more = shape[-1 if op == "Layer" else 1], {"num_groups": 1} if op == "Group" else {}
+        parameters = self.net.signed(count), self.net.signed(count)
+        return {getattr(self.net, f"{op}Normalization")(x, *parameters, epsilon=0.5, **more): shape}
+
+    def hard_swish(self):
+        x, shape = self.any()
+        if self.pick(True, False):
+            return {self.pick(*SWISHES.values())(self.net, x): shape}
+        return {self.pick(*GATES.values())(self.net, x): shape}
+
     def branches(self):
         x, shape = self.image()
         total = x if self.pick(True, False) else self.net.bn(x, shape[1])
         for _ in range(self.pick(1, 2, 3)):
-            (term,) = self.conv(x, shape[1], 1)
+            term = self.pick(self.one_layer, self.one_layer, self.row, self.pooled)(x, shape[1])
             term = self.net.bn(term, shape[1]) if self.pick(True, False) else term
             operands = self.pick((total, term), (term, total))
             total = self.pick(self.net.Add, self.net.Add, self.net.Sub)(*operands)
@@ -123,7 +196,9 @@ class RandomGraph:
         x, shape = self.any()
         weight = self.net.weight(4, shape[-1])
         if len(shape) == 2 and self.pick(True, False):
-            y = self.net.Gemm(x, weight, self.net.signed(4), transB=1, alpha=0.7, beta=-1.5)
+            is_fixed = self.net.inputs[0].type.tensor_type.shape.dim[0].dim_value
+            bias = self.net.signed(*self.pick((4,), (2, 1), (2, 4)) if is_fixed else (4,))
+            y = self.net.Gemm(x, weight, bias, transB=1, alpha=0.7, beta=-1.5)
         elif len(shape) > 2 and self.rng.random() < 0.3:
             return {self.net.MatMul(self.net.weight(4, shape[-2]), x): (*shape[:-2], 4, shape[-1])}
         else:
@@ -222,6 +297,15 @@ class RandomGraph:
             return {y: (n, c // 4, 2 * h, 2 * w)}
         if h % 2 or w % 2:
             raise LookupError
+        if self.pick(True, False):
+            return {
+                batch_to_space(self.net, self.net.pointwise(space_to_batch(self.net, x), c, 2)): (
+                    n,
+                    2,
+                    h,
+                    w,
+                )
+            }
         return {self.net.SpaceToDepth(x, blocksize=2): (n, 4 * c, h // 2, w // 2)}
 
     def transpose(self):
@@ -252,7 +336,8 @@ class RandomGraph:
 STEPS = (
     *["bn"] * 5, *["conv"] * 4, *["arithmetic", "combine", "dense"] * 2, "conv_transpose",
     "branches", "recurrent", "unary", "concat", "cut", "pool", "reduce", "resize", "pad",
-    "pixel_shuffle", "transpose", "reshape", "planted", "planted",
+    "pixel_shuffle", "transpose", "reshape", "planted", "planted", "expanded", "deformable",
+    "einsum", "embedding", "norm", "hard_swish",
 )  # fmt: skip
 
 

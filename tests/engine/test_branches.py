@@ -22,6 +22,23 @@ def mixer(n):
     return n.Add(x, n.Mul(n.signed(4, 1, 1), n.Sub(mixed, n.bn(x))))
 
 
+def diverse(strides):
+    """A block of DBB: the padding comes first, so that the BNs after it reach the border too."""
+
+    def make(n):
+        x, settings = n.image(), {"strides": [strides] * 2}
+        wide = [n.bn(n.conv(x, kernel=(1, 1), pads=[1] * 4)) for _ in range(2)]
+        pooled = n.AveragePool(wide[0], kernel_shape=[3, 3], **settings)
+        terms = n.conv(x, **settings), n.conv(wide[1], pad=False, **settings), pooled
+        return n.Sum(*map(n.bn, terms))
+
+    return make
+
+
+def pooled(n, x, counts=1):
+    return n.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=counts)
+
+
 POINT, STRIDED = {"kernel": (1, 1)}, {"strides": [2, 2]}
 
 MERGED = {
@@ -34,6 +51,12 @@ MERGED = {
     "dilated with a point": summed({"dilations": [2, 2]}, POINT),
     "uneven padding": summed({"auto_pad": "SAME_UPPER"} | STRIDED, POINT | STRIDED),
     "sub and layer scale": mixer,
+    "diverse": diverse(1),
+    "diverse and strided": diverse(2),
+    "pooled": lambda n: n.Add(n.conv(x := n.image(), group=2), n.bn(pooled(n, x))),
+    "padded by a node": lambda n: n.Add(
+        n.conv(n.Pad(x := n.image(), [0, 0, 1, 1] * 2), pad=False), n.pointwise(x)
+    ),
 }
 
 
@@ -56,6 +79,21 @@ def test_becomes_one_convolution(make):
 )
 def test_stays_apart_if_one_would_be_slower_or_wrong(make):
     assert ops(fold(build(make)).model)["Conv"] == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: n.Add(n.conv(x := n.image()), pooled(n, x, counts=0)),
+        lambda n: n.Add(n.conv(x := n.image()), pooled(n, n.pointwise(x))),
+        lambda n: n.Add(n.pointwise(x := n.image()), pooled(n, x)),
+        lambda n: n.Sub(pooled(n, x := n.image()), x),
+    ],
+    ids=["fewer taps at the border", "bias meets padding", "more arithmetic", "no layer"],
+)
+def test_pooling_stays_if_a_convolution_would_be_slower_or_wrong(make):
+    model = build(make)
+    assert fold(model).model == model
 
 
 def test_other_terms_of_the_sum_stay():

@@ -57,6 +57,45 @@ def pad(n, x, mode="constant", fill=()):
     return n.Pad(x, [0, 0, 1, 1] * 2, *fill, mode=mode)
 
 
+def space_to_batch(n, x, op="SpaceToDepth"):
+    """How TensorFlow starts a dilated convolution."""
+    y = getattr(n, op)(n.Transpose(x, perm=[1, 0, 2, 3]), blocksize=2)
+    return n.Transpose(y, perm=[1, 0, 2, 3])
+
+
+def batch_to_space(n, x):
+    return space_to_batch(n, x, "DepthToSpace")
+
+
+def deformable(n, x, *bias):
+    offsets, mask = n.conv(n.image(), 4, 18), n.Sigmoid(n.conv(n.image(), 4, 9))
+    return n.DeformConv(
+        x, n.weight(4, 2, 3, 3), offsets, *bias or [""], mask, pads=[1] * 4, group=2
+    )
+
+
+def einsum(equation, *shape):
+    return lambda n: n.bn(n.Einsum(n.input("n", *shape), n.weight(4, 4), equation=equation))
+
+
+def embedding(n):
+    return n.Gather(n.weight(7, 4), n.ArgMax(n.input("n", 7), axis=1, keepdims=0))
+
+
+def written_out_layer_norm(n, x):
+    x = n.Sub(x, n.ReduceMean(x, axes=[-1]))
+    variance = n.ReduceMean(n.Pow(x, np.array(2.0)), axes=[-1])
+    return n.Add(n.Mul(n.Div(x, n.Sqrt(n.Add(variance, np.array(1e-5)))), n.signed(4)), n.signed(4))
+
+
+def in_opset(opset, make):
+    def in_newer(n):
+        n.opset, n.ir_version = opset, 10
+        return make(n)
+
+    return in_newer
+
+
 FOLDS = {
     "conv 1-D": lambda n: n.bn(n.conv(n.input("n", 3, 8), 3, 4, (3,))),
     "conv 3-D": lambda n: n.bn(n.conv(n.input("n", 3, 4, 4, 4), 3, 4, (3, 1, 3), bias=False)),
@@ -137,6 +176,31 @@ FOLDS = {
     "lstm": recurrent("LSTM", 4, True),
     "gru": recurrent("GRU", 3, False),
     "rnn": recurrent("RNN", 1, True),
+    "space to batch": lambda n: n.bn(batch_to_space(n, n.conv(space_to_batch(n, n.image())))),
+    "deformable": in_opset(19, lambda n: n.bn(deformable(n, n.image()))),
+    "deformable, scale ahead": in_opset(
+        19, lambda n: deformable(n, n.Mul(n.image(), channels(n.signed(4))), n.signed(4))
+    ),
+    "einsum as a convolution": einsum("nihw,oi->nohw", 4, 4, 4),
+    "einsum as a gemm": einsum("...i, io", 4),
+    "einsum that moves axes": einsum("nti,io->not", 4, 4),
+    "einsum ahead": lambda n: n.Einsum(n.weight(3, 4), n.bn(n.image()), equation="oi,ni...->n...o"),
+    "gemm with a bias for each row": lambda n: n.bn(
+        n.Gemm(n.bn(n.input(3, 4)), n.weight(4, 4), n.signed(3, 1), alpha=0.5, beta=-2.0)
+    ),
+    "gemm with a whole matrix for a bias": lambda n: n.bn(
+        n.Gemm(n.input(4, 4), n.weight(4, 4), n.signed(4, 4))
+    ),
+    "embedding": lambda n: n.bn(embedding(n)),
+    "layer norm": lambda n: n.bn(n.LayerNormalization(n.input("n", 4), n.signed(4))),
+    "written-out layer norm": lambda n: n.bn(written_out_layer_norm(n, n.input("n", 4))),
+    "instance norm": lambda n: n.bn(n.InstanceNormalization(n.image(), n.signed(4), n.signed(4))),
+    "group norm": in_opset(
+        21, lambda n: n.bn(n.GroupNormalization(n.image(), n.signed(4), n.signed(4), num_groups=2))
+    ),
+    "rms norm": in_opset(
+        23, lambda n: n.Mul(n.RMSNormalization(n.input("n", 4), n.signed(4)), n.signed(4))
+    ),
 }
 
 
@@ -144,7 +208,7 @@ FOLDS = {
 def test_folds_completely(make):
     result = fold(build(make))
     found = result.report.layers + result.report.arithmetic
-    assert {layer.status for layer in found} == {"folded"}
+    assert {layer.status for layer in found if layer.kind != "run_time_norm"} == {"folded"}
     assert "BatchNormalization" not in ops(result.model)
 
 
@@ -164,7 +228,16 @@ def quantized_weight(n):
     return n.bn(n.Conv(n.image(), weight))
 
 
+def tied_embedding(n):
+    table = n.constant(n.weight(4, 4))
+    rows = n.Gather(table, n.ArgMax(n.input("n", 4), axis=1, keepdims=0))
+    return n.MatMul(n.Tanh(n.bn(rows)), n.Transpose(table))
+
+
 KEPT = {
+    "deformable ahead": (in_opset(19, lambda n: deformable(n, n.bn(n.image()))), "pads with zeros"),
+    "einsum that sums": (einsum("nit,io->no", 4, 4), "whose equation"),
+    "tied embedding": (tied_embedding, "stored twice"),
     "zero padding": (
         lambda n: n.conv(n.bn(n.image()), name="next"),
         "the shift is blocked ahead by next, which pads with zeros, "
@@ -303,3 +376,23 @@ def test_keep_and_adjacent_only():
     assert "behind by stem/conv, which --keep names" in left(keep=["stem/conv"])["stem/bn"]
     assert ["--adjacent-only" in reason for reason in left(adjacent_only=True).values()] == [True]
     assert fold(build(make), keep="typo").report.warnings == ("--keep typo matches no layer",)
+
+
+@pytest.mark.parametrize(
+    ("make", "left"),
+    [
+        (FOLDS["einsum as a convolution"], {"Conv": 1}),
+        (FOLDS["einsum as a gemm"], {"Gemm": 1}),
+        (FOLDS["einsum that moves axes"], {"Einsum": 1, "Add": 1}),
+    ],
+)
+def test_an_einsum_takes_a_form_that_has_a_bias_if_there_is_one(make, left):
+    assert ops(fold(build(make)).model) == left
+
+
+def test_nothing_passes_a_normalization_or_goes_to_its_other_axes():
+    def make(n):
+        return n.bn(n.LayerNormalization(n.bn(n.input("n", 4, 4)), n.signed(4), n.signed(4)))
+
+    model = build(make)
+    assert fold(model).model == model

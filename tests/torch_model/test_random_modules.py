@@ -31,6 +31,10 @@ OTHERS = (
     lambda x: x - x.amax(1, keepdim=True),
     lambda x: 1.5 - x * -0.7,
     lambda x: x.mT,
+    lambda x: x * F.relu6(x + 3) / 6,
+    lambda x: x.double().neg().float(),
+    lambda x: F.group_norm(x, 2, eps=0.5),
+    lambda x: torch.einsum("nihw,oi->nowh", x, torch.arange(16.0).view(4, 4).sin()),
     # With dynamic sizes, torch gives its channel count as an expression, which a cut cannot use.
     lambda x: F.pixel_shuffle(F.pixel_unshuffle(x, 2), 2),
 )
