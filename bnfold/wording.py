@@ -39,7 +39,7 @@ WORDS: dict[CauseKind, str] = {
     "second_output": "which has a second output",
     "training": "which is in training mode, and so uses {} at run time",
     "run_time_norm": "{}: it normalizes with statistics of its input at run time",
-    "fused": "which is part of a {} that onnxruntime fuses",
+    "fused": "which is part of a written-out {} that runtimes fuse",
     "in_place": "whose tensor is also changed in place, through a view or another name",
     "in_body": "it is inside torch.cond, autocast or enable_grad, whose bodies are not folded",
     "not_reached": "the example never reached it",

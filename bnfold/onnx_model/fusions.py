@@ -1,4 +1,4 @@
-"""Find the constants that onnxruntime needs in place to fuse GELU, SiLU or LayerNorm."""
+"""Find the constants that runtimes need in place to fuse GELU, LayerNorm or attention."""
 
 from collections import defaultdict
 
@@ -30,6 +30,8 @@ class Fusions:
             elif op == "Sqrt" and (norm := self._layer_norm(node)):
                 self._protect(norm, "LayerNorm")
                 self.layer_norms.add(node.output[0])
+            elif op == "Softmax":
+                self._protect(self._attention(node), "attention")
 
     def _protect(self, nodes: list[NodeProto], pattern: str) -> None:
         self.protected |= {node.output[0]: pattern for node in nodes}
@@ -80,11 +82,22 @@ class Fusions:
             return []
         gamma = self._next(self._next(quotient, "Cast") or quotient, "Mul")
         beta = self._next(gamma, "Add")
-        if gamma and self._is_per_channel(gamma):
+        if gamma and self._varies(gamma) == 1:
             self.gammas.add(gamma.output[0])
             gamma = beta = None
         return [node for node in (epsilon, gamma, beta) if node and self._has_constant(node)]
 
-    def _is_per_channel(self, node: NodeProto) -> bool:
+    def _attention(self, softmax: NodeProto) -> list[NodeProto]:
+        """The scale of the queries or the keys in `softmax(q @ k + mask)`."""
+        scores = self._before(self._before(softmax, "Add") or softmax, "MatMul")
+        if not scores or self._has_constant(scores):
+            return []
+        ends = filter(None, map(self._producers.get, scores.input))
+        # Paddle follows each scale with a shift of zero.
+        scales = (self._before(n, "Mul") if self._has_constant(n, 0) else n for n in ends)
+        return [n for n in scales if n and n.op_type in ("Mul", "Div") and self._varies(n) == 0]
+
+    def _varies(self, node: NodeProto) -> int | None:
+        """Along how many axes its constant does, if it has one."""
         shapes = (self._constants.header(n).shape for n in node.input if n in self._constants)
-        return any(sum(size > 1 for size in shape) == 1 for shape in shapes)
+        return next((sum(size > 1 for size in shape) for shape in shapes), None)

@@ -36,11 +36,13 @@ def raise_opset(model: OnnxModel, opset: int) -> None:
     # A function's body has an opset of its own.
     model.proto = proto = Functions(model.proto).inlined(everything=True)
     validate(proto)
-    constants = Constants(model, proto.graph)
-    inferred = shapes.infer(model, constants, trust_declared=False)
-    _Upgrader(model, current, opset).upgrade(proto.graph, inferred, constants, {})
-    for entry in proto.opset_import:
-        entry.version = opset if entry.domain in protos.STANDARD_DOMAINS else entry.version
+    # A Softmax of unknown rank gets reshapes around it. Newer opsets know more ranks, so it waits.
+    for of_softmax in (False, True):
+        constants = Constants(model, proto.graph)
+        inferred = shapes.infer(model, constants, trust_declared=False)
+        _Upgrader(model, current, opset, of_softmax).upgrade(proto.graph, inferred, constants, {})
+        for entry in proto.opset_import:
+            entry.version = opset if entry.domain in protos.STANDARD_DOMAINS else entry.version
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
     # From IR version 4, an initializer that is listed as an input is no constant.
     for graph in protos.graphs(proto.graph) if proto.ir_version < 4 <= needed else ():
@@ -49,8 +51,9 @@ def raise_opset(model: OnnxModel, opset: int) -> None:
 
 
 class _Upgrader:
-    def __init__(self, model: OnnxModel, current: int, opset: int) -> None:
+    def __init__(self, model: OnnxModel, current: int, opset: int, of_softmax: bool) -> None:
         self._model, self._current, self._opset = model, current, opset
+        self._of_softmax = of_softmax
         self._fresh = FreshNames(model.proto)
 
     def upgrade(
@@ -81,9 +84,9 @@ class _Upgrader:
     def _has_changed(self, node: NodeProto) -> bool:
         op = protos.op_of(node)
         is_standard = node.domain in protos.STANDARD_DOMAINS and defs.has(op, self._current)
-        return is_standard and protos.version_of(op, self._current) != protos.version_of(
-            op, self._opset
-        )
+        if not is_standard or op.endswith("Softmax") != self._of_softmax:
+            return False
+        return protos.version_of(op, self._current) != protos.version_of(op, self._opset)
 
     def _convert(
         self, nodes: list[NodeProto], types: dict[str, shapes.TensorType]

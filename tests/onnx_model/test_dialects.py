@@ -247,3 +247,15 @@ def test_a_slice_backwards_is_clamped_as_onnx_does_it(start, end, count):
     # Shape inference reads the largest end as an empty slice, and then refuses the weight.
     for model in [build(of_channels), build(of_a_weight)][: 1 + (end < 0)]:
         assert_same(model, bnfold.fold(model, verify=False).model)
+
+
+@pytest.mark.parametrize("is_shifted", [False, True])
+def test_an_attention_keeps_the_scale_by_which_ncnn_knows_it(is_shifted):
+    def make(n):
+        x = n.input("n", 5, 4)
+        queries, keys = (n.MatMul(x, n.weight(4, 4)) for _ in "qk")
+        queries = n.Mul(queries, np.array(0.5))
+        queries = n.Add(queries, np.array(0.0)) if is_shifted else queries
+        return n.MatMul(n.Softmax(n.MatMul(queries, n.Transpose(keys, perm=[0, 2, 1]))), x)
+
+    assert ops(fold(build(make)).model) == {"MatMul": 4, "Mul": 1, "Transpose": 1, "Softmax": 1}
