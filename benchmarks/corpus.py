@@ -84,7 +84,8 @@ def _export(model: Model, path: Path) -> None:
     from benchmarks.architectures import seeded
 
     example: Any = (torch.zeros(2, *model.shape[1:]),)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.onnx.export(
             seeded(model.name, model.shape),
             example,

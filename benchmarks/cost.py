@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from statistics import median
 
@@ -56,11 +59,23 @@ def residual_stream(blocks: int, *, signed: bool) -> onnx.ModelProto:
     return net.model(net.pointwise(x, 16, 16))
 
 
+def dense_stream(layers: int, growth: int = 4) -> onnx.ModelProto:
+    """As in torchvision's DenseNet, each layer concatenates all that came before."""
+    net = Net()
+    features = [net.conv(net.image(growth), growth, growth)]
+    for _ in range(layers):
+        width = growth * len(features)
+        x = net.Relu(net.bn(net.Concat(*features, axis=1), width))
+        x = net.Relu(net.bn(net.pointwise(x, width, 4 * growth), 4 * growth))
+        features.append(net.conv(x, 4 * growth, growth))
+    return net.model(net.GlobalAveragePool(net.Concat(*features, axis=1)))
+
+
 def depth(folder: Path) -> None:
-    def row(signed: bool) -> list[str]:
+    def row(title: str, build: Callable[[int], onnx.ModelProto], *depths: int) -> list[str]:
         paths = [folder / "shallow.onnx", folder / "deep.onnx"]
-        for path, blocks in zip(paths, (300, 3000), strict=True):
-            onnx.save(residual_stream(blocks, signed=signed), path)
+        for path, count in zip(paths, depths, strict=True):
+            onnx.save(build(count), path)
         whole = [
             [run_tool("bnfold --no-verify", p, folder / "out.onnx").seconds for p in paths]
             for _ in range(_TURNS)
@@ -70,12 +85,14 @@ def depth(folder: Path) -> None:
             f"{a:.2f} s, {b:.2f} s: {b / a:.1f}x"
             for a, b in (np.median(whole, 0), np.median(inside, 0))
         ]
-        return ["of both signs" if signed else "positive", *cells]
+        return [title, "{:,} and {:,}".format(*depths), *cells]
 
-    print_table(
-        ["300 and 3,000 blocks, gammas", "whole process", "`bnfold.fold` alone"],
-        map(row, (True, False)),
-    )
+    streams = [
+        ("residual, gammas of both signs", partial(residual_stream, signed=True), 300, 3000),
+        ("residual, positive gammas", partial(residual_stream, signed=False), 300, 3000),
+        ("dense", dense_stream, 100, 400),
+    ]
+    print_table(["Stream", "blocks", "whole process", "`bnfold.fold` alone"], starmap(row, streams))
 
 
 def _seconds_to_fold(path: Path) -> float:

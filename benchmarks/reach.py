@@ -13,13 +13,11 @@ import onnxruntime as ort
 
 import bnfold
 from benchmarks.corpus import TRAINED, ZOO, Model
-from benchmarks.tools import print_table, run_tool
-from bnfold.verification.timing import time_in_turns
+from benchmarks.tools import print_table, run_tool, speeds_in_turns
 
 TOOLS = ["bnfold --no-verify", "onnxslim", "onnxsim", "onnxscript", "onnxruntime"]
 COLUMNS = ["original", "bnfold", *TOOLS[1:]]
 PLOT = Path("docs/img/reach.svg")
-_SECONDS_PER_MODEL = 5
 
 
 @dataclass
@@ -51,8 +49,7 @@ def measure(model: Model, folder: Path) -> dict[str, Result]:
         if verdict == "equivalent":
             session = ort.InferenceSession(path, options)
             calls[column] = partial(session.run, None, {session.get_inputs()[0].name: x})
-    turn = sum(latency.median_ms for latency in time_in_turns(list(calls.values()), 1))
-    latencies = time_in_turns(list(calls.values()), max(30, int(1e3 * _SECONDS_PER_MODEL / turn)))
+    latencies = speeds_in_turns(list(calls.values()))
     for column, latency in zip(calls, latencies, strict=True):
         results[column].milliseconds = latency.median_ms
         results[column].speed = latency.speedup if "onnxslim" in calls else np.nan

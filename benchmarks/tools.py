@@ -5,10 +5,13 @@ from __future__ import annotations
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bnfold.verification.timing import Latency, time_in_turns
+
+_SECONDS_PER_MODEL = 5
 _ORT = (
     "import sys, onnxruntime as ort; o = ort.SessionOptions(); "
     "o.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC; "
@@ -56,6 +59,12 @@ def run_tool(tool: str, source: Path, target: Path) -> Cost:
     per_mebibyte = 2**20 if sys.platform == "darwin" else 2**10
     succeeded = not done.returncode and target.exists()
     return Cost(succeeded, time.perf_counter() - start, int(done.stdout) / per_mebibyte)
+
+
+def speeds_in_turns(calls: Sequence[Callable[[], object]]) -> list[Latency]:
+    """At least 30 turns, and more where they are short."""
+    turn = sum(latency.median_ms for latency in time_in_turns(calls, 1))
+    return time_in_turns(calls, max(30, int(1e3 * _SECONDS_PER_MODEL / turn)))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
