@@ -1,6 +1,7 @@
 PYTHON ?= python3
+export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo test bench
+.PHONY: demo test test-webgpu test-lowest bench
 
 demo: .venv-demo/installed
 	@mkdir -p build
@@ -12,14 +13,33 @@ test: .venv-dev/installed
 	.venv-dev/bin/mypy
 	.venv-dev/bin/pytest -n 2
 
+# The GPU provider's tests on a software Vulkan driver.
+test-webgpu: .venv-dev/installed build/vulkan/installed
+	BNFOLD_PROVIDER=webgpu ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
+	LD_LIBRARY_PATH="$(CURDIR)/build/vulkan/lib" \
+	VK_DRIVER_FILES="$$(ls "$(CURDIR)"/build/vulkan/share/vulkan/icd.d/lvp_icd.*.json)" \
+	.venv-dev/bin/pytest -n 2 tests/gpu/test_onnx.py
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest -n 2
+
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks
 
+build/vulkan/installed:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --channel conda-forge \
+	    mesa-lavapipe libvulkan-loader
+	@touch $@
+
 .venv-dev/installed: EXTRAS = [dev]
 .venv-bench/installed: EXTRAS = [bench]
+.venv-lowest/installed: EXTRAS = [dev]
+.venv-lowest/installed: PINS = --constraint tests/lowest.txt
+.venv-lowest/installed: PYTHON = python3.10
+.venv-lowest/installed: tests/lowest.txt
 
 .venv-%/installed: pyproject.toml
 	@echo "Installing into $(@D)"
 	@$(PYTHON) -m venv $(@D)
-	@$(@D)/bin/pip install --quiet --editable '.$(EXTRAS)'
+	@$(@D)/bin/pip install --quiet $(PINS) --editable '.$(EXTRAS)'
 	@touch $@

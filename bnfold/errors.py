@@ -39,12 +39,14 @@ class UndecidedError(CheckError):
     """The models could not be run, or no input exercised them."""
 
 
-def require_extra(extra: str, *packages: str) -> None:
+def require_extra(extra: str, *packages: str, needs: str = "") -> None:
     for package in packages:
         if find_spec(package) is None:
             raise MissingExtraError(
                 f"this needs {package}, which comes with the '{extra}' extra: "
                 f"run pip install '.[{extra}]' in a clone of bnfold"
+                + f", with {needs} or later"
+                * bool(needs)
             )
 
 

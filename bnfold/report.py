@@ -90,7 +90,8 @@ class Regions:
     not_run: tuple[Skipped, ...] = ()
 
     def __str__(self) -> str:
-        lines = [f"regions: {self.changed} of {self.total} differ, {self.run} of them run"]
+        run = "run on both providers" if self.run > self.changed else "of them run"
+        lines = [f"regions: {self.changed} of {self.total} differ, {self.run} {run}"]
         return "\n    ".join(lines + [f"not run: {s.name}: {s.reason}" for s in self.not_run[:5]])
 
 
@@ -108,6 +109,13 @@ class Check:
     regions: Regions | None = None
     # The sizes outside which the candidate is, or may be, wrong.
     holds_for: tuple[str, ...] = ()
+    reference_provider: str | None = None
+
+    @property
+    def providers(self) -> str:
+        if self.reference_provider in (None, self.provider):
+            return self.provider
+        return f"{self.provider}, against {self.reference_provider}"
 
     def __bool__(self) -> bool:
         return self.verdict == "equivalent"
@@ -118,7 +126,7 @@ class Check:
             if tensor.role == "output":
                 lines.append(_describe_output(tensor))
         lines += [str(self.regions)] if self.regions else []
-        lines += [f"ran on {self.provider}: {'; '.join(self.inputs)}"] if self.inputs else []
+        lines += [f"ran on {self.providers}: {'; '.join(self.inputs)}"] if self.inputs else []
         return "\n  ".join(lines + [f"note: {note}" for note in self.notes])
 
 

@@ -40,16 +40,18 @@ def test_names():
 def test_arguments():
     assert signature(bnfold.fold) == (
         f"model, example_inputs=None, *, {PLANNING}, freeze_initializers=False, keep_class=False, "
-        f"verify=True, inputs=None, {CHECKING}, {FOR_INT8}, opset=None"
+        f"verify=True, inputs=None, {CHECKING}, {FOR_INT8}, opset=None, reference_provider=None"
     )
     assert signature(bnfold.export) == (
         "module, example_inputs, path, *, fold=True, opset=None, dynamic='batch', input_names=(), "
         f"output_names=(), {PLANNING}, verify=True, inputs=None, {CHECKING}, "
         f"dtype=None, raw_input=None, mean=None, std=None, outputs=(), metadata=None, {FOR_INT8}"
+        ", reference_provider=None"
     )
     assert signature(bnfold.load) == "model, path"
     assert signature(bnfold.verify) == (
-        f"reference, candidate, inputs=None, *, {CHECKING}, by_position=False"
+        f"reference, candidate, inputs=None, *, {CHECKING}, by_position=False, "
+        "reference_provider=None"
     )
     assert (
         signature(bnfold.testing.assert_equivalent)
@@ -75,6 +77,7 @@ def test_flags():
     shared = "--weights --trust --shape --inputs --mean --std --provider --json -q --quiet"
     shared += " --weights-key --model-arg"
     planning, limits = "--keep --adjacent-only --no-merge", "--rtol --atol --report"
+    limits += " --reference-provider"
     planning += " --fold-all --equalize --kept-as"
     writing = f"model -o --output --no-verify {planning} {limits}"
     expected = {
@@ -116,7 +119,8 @@ def test_report_keys(cli):
         (report["before"], "nodes convolutions bytes"),
         (
             report["check"],
-            "verdict provider reason first_divergence inputs tensors notes regions holds_for",
+            "verdict provider reason first_divergence inputs tensors notes regions holds_for "
+            "reference_provider",
         ),
         (report["check"]["regions"], "total changed run not_run"),
         (
@@ -125,6 +129,6 @@ def test_report_keys(cli):
             "channel error limit cosine top1_agreement",
         ),
         (timings, "format shape threads runs models"),
-        (timings["models"][0], "name provider median_ms spread_ms speedup"),
+        (timings["models"][0], "name provider median_ms spread_ms speedup notes"),
     ]:
         assert set(record) == set(keys.split())

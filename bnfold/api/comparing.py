@@ -27,6 +27,7 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
     by_position: bool = False,
+    reference_provider: str | None = None,
 ) -> Check:
     """Compare two models, each an `nn.Module`, an `onnx.ModelProto` or an ONNX file.
 
@@ -34,9 +35,10 @@ def verify(
         inputs: What to run instead of generated inputs: an array or a tensor, a tuple or a dict of
             them, a list of such samples, or a file or a folder.
         shape: Sizes for dynamic dimensions, such as `"1x3x224x224"` or `{"x": (1, 3, 224, 224)}`.
-        provider: The onnxruntime provider, such as "cuda".
+        provider: The onnxruntime provider, such as "cuda" or "webgpu".
         rtol, atol: Replace the measured limit with `atol + rtol * size of the channel`.
         by_position: Match inputs and outputs in order, whatever their names.
+        reference_provider: Run the reference on this one instead, such as "cpu".
 
     Returns:
         A check that is true only if the verdict is "equivalent".

@@ -36,6 +36,7 @@ def fold(
     equalize: bool = False,
     kept_as: str | None = None,
     opset: int | None = None,
+    reference_provider: str | None = None,
 ) -> FoldResult:
     """Fold an `nn.Module`, an `onnx.ModelProto` or an ONNX file. The argument is not changed.
 
@@ -87,6 +88,7 @@ def export(
     fold_all: bool = False,
     equalize: bool = False,
     kept_as: str | None = None,
+    reference_provider: str | None = None,
 ) -> Report:
     """Write an `nn.Module`, as in eval mode, to a folded ONNX file. The module is not changed.
 

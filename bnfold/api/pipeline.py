@@ -69,7 +69,7 @@ def run(model: Any, example_inputs: Any = None, **given: Any) -> FoldResult:
     from bnfold.torch_model.model import TorchModel
     from bnfold.verification.torch_runner import implied_example
 
-    _require_provider(given, for_onnx=given.get("to_onnx", False))
+    _require_providers(given, onnx=(False, given.get("to_onnx", False)))
     example = implied_example(opened, settings) if example_inputs is None else example_inputs
     warnings = opened.warnings_for(to_onnx=given.get("to_onnx", False) and not given.get("dtype"))
     return _finish(TorchModel.of(opened.module, example, given.get("dtype")), given, warnings)
@@ -129,7 +129,7 @@ def idle_option_warnings(given: dict[str, Any]) -> list[str]:
 def _fold(model: Any, given: dict[str, Any]) -> Folded:
     options, checked = pick(Options, given), given["verify"]
     if isinstance(model, OnnxModel):
-        _require_provider(given, for_onnx=True)
+        _require_providers(given, onnx=(True, True))
         freeze, opset = given["freeze_initializers"], given["opset"]
         return folding.fold(model, options, checked=checked, freeze=freeze, raise_to=opset)
     if given.get("to_onnx"):
@@ -142,16 +142,24 @@ def _fold(model: Any, given: dict[str, Any]) -> Folded:
     return fold(model, options, keep_class=given.get("keep_class", False))
 
 
-def _require_provider(given: dict[str, Any], *, for_onnx: bool) -> None:
-    """Fail before the work starts. The check loads late, to keep a fold without one quick."""
-    if given["verify"] and for_onnx:
-        from bnfold.verification.providers import resolve_provider
+def _require_providers(given: dict[str, Any], *, onnx: tuple[bool, bool]) -> None:
+    """Fail before the work starts. `onnx` says whether the original and the result are ONNX.
 
-        resolve_provider(given["provider"])
-    elif given["verify"]:
-        from bnfold.verification.torch_runner import device_for
+    The check loads late, to keep a fold without one quick.
+    """
+    if not given["verify"]:
+        return
+    for provider, is_onnx in zip(
+        (given["reference_provider"], given["provider"]), onnx, strict=True
+    ):
+        if provider is not None and is_onnx:
+            from bnfold.verification.providers import resolve_provider
 
-        device_for(given["provider"])
+            resolve_provider(provider)
+        elif provider is not None:
+            from bnfold.verification.torch_runner import device_for
+
+            device_for(provider)
 
 
 def _check(folded: Folded, given: dict[str, Any]) -> Check | None:

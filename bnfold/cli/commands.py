@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import re
 import traceback
 from pathlib import Path
@@ -60,6 +61,8 @@ def main() -> None:
            | package.module:factory | file.py:factory, with --weights CHECKPOINT
     exit   0 done or equivalent, 1 not equivalent, 2 bad usage or input, 3 undecided
     """
+    # onnxruntime reads this when it is imported.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 @main.command()
@@ -69,7 +72,7 @@ def main() -> None:
 @options.converting
 @options.loading
 @options.feeding
-@options.limits
+@options.checking
 @options.reporting
 def fold(model: str, output: Path | None, **given: Any) -> None:
     """Fold a model, check it and write it: ONNX to ONNX, PyTorch to .pt2, .safetensors or .onnx."""
@@ -89,6 +92,7 @@ def fold(model: str, output: Path | None, **given: Any) -> None:
         "to_onnx": source.is_pytorch and suffix == ".onnx",
         "keep_class": suffix == ".safetensors",
     }
+    _turn_off_tensorrts_tf32(given)
     with Output.of(given, [source], output) as out:
         out.deliver(run(source, **form, **given))
 
@@ -100,13 +104,14 @@ def fold(model: str, output: Path | None, **given: Any) -> None:
 @options.planning
 @options.loading
 @options.feeding
-@options.limits
+@options.checking
 @options.reporting
 def export(model: str, output: Path | None, **given: Any) -> None:
     """Export a PyTorch model to folded ONNX, and check it against PyTorch."""
     from bnfold.api.pipeline import run
 
     (source,) = _sources([model], given)
+    _turn_off_tensorrts_tf32(given)
     with Output.of(given, [source], output or _default_output(source, ".onnx")) as out:
         out.deliver(run(source, to_onnx=True, **given))
 
@@ -117,7 +122,7 @@ def export(model: str, output: Path | None, **given: Any) -> None:
 @click.option("--by-position", is_flag=True, help="Match inputs and outputs in order, not by name.")
 @options.loading
 @options.feeding
-@options.limits
+@options.checking
 @options.reporting
 def verify(reference: str, candidate: str, **given: Any) -> None:
     """Check that two models, from any tool, compute the same."""
@@ -126,6 +131,7 @@ def verify(reference: str, candidate: str, **given: Any) -> None:
     from bnfold.report import Report
 
     sources = _sources([reference, candidate], given)
+    _turn_off_tensorrts_tf32(given)
     with Output.of(given, sources) as out:
         check = verify_models(*sources, **given)
         out.show(Report(check=check, warnings=tuple(idle_option_warnings(given))))
@@ -168,6 +174,7 @@ def bench(models: tuple[str, ...], threads: int, runs: int, **given: Any) -> Non
         timings = bench_models(sources, threads, runs, **given)
     rows = [
         {"name": name, "provider": timing.provider, **dataclasses.asdict(timing.latency)}
+        | {"notes": timing.notes}
         for name, timing in zip(models, timings, strict=True)
     ]
     if given["as_json"]:
@@ -177,7 +184,15 @@ def bench(models: tuple[str, ...], threads: int, runs: int, **given: Any) -> Non
         click.echo(f"input {timings[0].shape}, threads {threads or 'all'}, {runs} runs in turns")
         click.echo("median ms  spread ms  speedup  model")
         line = "{median_ms:9.3f}  {spread_ms:9.3f}  {speedup:6.2f}x  {name}  ({provider})"
-        click.echo(printable("\n".join(line.format(**row) for row in rows)))
+        lines = [line.format(**row) for row in rows]
+        lines += [f"note: {row['name']}: {note}" for row in rows for note in row["notes"]]
+        click.echo(printable("\n".join(lines)))
+
+
+def _turn_off_tensorrts_tf32(given: dict[str, Any]) -> None:
+    """It has no option for that, and keeps the value that its first session saw."""
+    if "tensorrt" in f"{given['provider']} {given['reference_provider']}".lower():
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 
 def _sources(names: list[str], given: dict[str, Any]) -> list[Named]:

@@ -83,9 +83,10 @@ feeding = _group(
     click.option("--inputs", type=PATH, help="Real inputs: .npy, .npz, test data or pictures."),
     _colours("--mean", help="Subtract from pictures in [0, 1]."),
     _colours("--std", help="Then divide them by this."),
-    _shown("--provider", default="cpu", help="The onnxruntime provider."),
+    _shown("--provider", default="cpu", help="The onnxruntime provider: cuda, webgpu, ..."),
 )
-limits = _group(
+checking = _group(
+    click.option("--reference-provider", help="Run the original on this provider instead."),
     click.option("--rtol", type=float, help="Use this limit, relative to each channel's size."),
     click.option("--atol", type=float, help="Use this absolute limit."),
 )

@@ -67,7 +67,7 @@ def _count_kept(layers: Iterable[Layer]) -> int:
 def _verdict(check: Check | None) -> str:
     if check is None:
         return '<p class="verdict"><b>Not checked</b></p>'
-    ran = check.inputs and f"Ran on {check.provider}: {'; '.join(check.inputs)}."
+    ran = check.inputs and f"Ran on {check.providers}: {'; '.join(check.inputs)}."
     lines = [check.reason, *str(check.regions or "").splitlines(), ran]
     details = "".join(f"<br>{_text(line)}" for line in (*lines, *check.notes) if line)
     return f'<p class="verdict {check.verdict}"><b>{check.verdict.capitalize()}</b>{details}</p>'

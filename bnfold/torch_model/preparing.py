@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 from bnfold.errors import InputError, first_line
 from bnfold.torch_model.internals import forget_compilation, unwrapped
+from bnfold.torch_model.recurrent import flatten_recurrent_weights
 
 _PLAIN = (type(None), bool, int, float, str, bytes, type, FunctionType, nn.Module)
 _MAX_DEPTH = 6
 
 
-def eval_copy(module: nn.Module) -> nn.Module:
+def eval_copy(module: nn.Module, device: torch.device | None = None) -> nn.Module:
     """A deep copy in eval mode, without the wrappers for parallelism and compilation."""
     if isinstance(module, torch.jit.ScriptModule):
-        return copy.deepcopy(module).eval()
+        return copy.deepcopy(module).eval().to(device)
     module = unwrapped(module)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -45,6 +46,7 @@ def eval_copy(module: nn.Module) -> nn.Module:
         # A module from torch.export has its mode built in, and refuses to be told one.
         for inner in duplicate.modules():
             inner.training = False
+    flatten_recurrent_weights(duplicate.to(device) if device else duplicate)
     return duplicate
 
 

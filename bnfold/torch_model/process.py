@@ -48,7 +48,8 @@ def quietly() -> Iterator[None]:
         for logger in loggers:
             logger.setLevel(logging.CRITICAL)
         try:
-            with warnings.catch_warnings(action="ignore"), redirect_stderr(stream):
+            with warnings.catch_warnings(), redirect_stderr(stream):
+                warnings.simplefilter("ignore")
                 yield
         finally:
             stream.is_muted = False

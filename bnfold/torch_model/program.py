@@ -13,6 +13,7 @@ from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.capture import Capture
 from bnfold.torch_model.internals import OpOverload
 from bnfold.torch_model.preparing import typical_tensor
+from bnfold.torch_model.recurrent import flatten_recurrent_weights
 
 # An empty buffer that follows the module's .to(), and tells the graph its type and device.
 _ANCHOR = "_anchor"
@@ -84,6 +85,7 @@ class Program:
         module = fx.GraphModule({name: self.attributes[name] for name in sorted(used)}, self.graph)
         if _ANCHOR in used:
             module.register_buffer(_ANCHOR, self.attributes[_ANCHOR], persistent=False)
+        flatten_recurrent_weights(module)
         return module.eval()
 
     def _index(self, stored: fx.Node) -> fx.Node:

@@ -19,6 +19,7 @@ from bnfold.engine.reasons import Cause
 from bnfold.torch_model.aliasing import op_name
 from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.context import Op, arguments, is_variable
+from bnfold.torch_model.recurrent import RECURRENT
 
 NORM_PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 _QUANTIZERS = (
@@ -334,7 +335,7 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "matmul mm addmm einsum": _product,
     "embedding": _embedding,
     _DEFORMABLE: _deformable,
-    "lstm gru rnn_tanh rnn_relu": _recurrent,
+    " ".join(RECURRENT): _recurrent,
     "convolution conv1d conv2d conv3d": _convolution,
     "conv_transpose1d conv_transpose2d conv_transpose3d": _convolution,
     "alias clone contiguous detach to type_as dropout feature_dropout": _copy,

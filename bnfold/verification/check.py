@@ -38,6 +38,8 @@ class Case:
     provenance: Provenance | None = None
     # The outputs that are sorted or chosen by scores.
     chosen: Container[str] = ()
+    # The two graphs run on different providers, so what is identical in them may still differ.
+    spans_providers: bool = False
 
     @property
     def is_own_work(self) -> bool:
@@ -76,7 +78,9 @@ class _Checker:
         if difference := _interface_difference(case.reference, case.candidate):
             return self._verdict("different", difference)
         try:
-            self._survey = case.outlines and Survey(*case.outlines, self._tolerance)
+            self._survey = case.outlines and Survey(
+                *case.outlines, self._tolerance, runs_all=case.spans_providers
+            )
             has_parts = bool(case.provenance and case.provenance.parts is not None)
             exempt = case.reference.constant_outputs
             self._proof = Proof(self._survey, exempt, is_export=case.is_export, has_parts=has_parts)
@@ -229,7 +233,7 @@ class _Checker:
             self._notes.append(
                 f"the candidate computes in {case.candidate.precision}; --rtol allows for that"
             )
-        notes = dict.fromkeys(case.reference.notes + case.candidate.notes + self._notes)
+        notes = dict.fromkeys(case.reference.all_notes() + case.candidate.all_notes() + self._notes)
         return Check(
             verdict,
             case.candidate.provider,
@@ -240,6 +244,7 @@ class _Checker:
             tuple(notes),
             survey.summary(self._proof.skipped()) if survey else None,
             tuple(dict.fromkeys(self._holds_for)),
+            case.reference.provider,
         )
 
 

@@ -18,6 +18,9 @@ class FromFrames(Runner):
             shape = shape[0], shape[3], shape[1], shape[2]
         self.inputs = [replace(first, shape=shape, dtype=raw.dtype), *inner.inputs[1:]]
 
+    def all_notes(self) -> list[str]:
+        return self.inner.all_notes()
+
     def nearest(self, feed: Tensors) -> Tensors:
         name = self.inputs[0].name
         return feed | {name: self._raw.nearest(feed[name])}

@@ -46,7 +46,7 @@ class OnnxOutline(Outline):
     def __init__(
         self,
         model: OnnxModel,
-        runner: Runner,
+        runner: OnnxRunner,
         graph: GraphProto,
         outer: tuple[OnnxOutline, Step, int] | None = None,
     ) -> None:
@@ -76,7 +76,7 @@ class OnnxOutline(Outline):
             # First as a fold does it, so that the tensors inside get the same names.
             proto = Functions(Functions(model.proto).inlined()).inlined(everything=True)
             model = OnnxModel(proto, model.folder, pending=model.pending)
-            runner = OnnxRunner(model, runner.provider)
+            runner = OnnxRunner(model, runner.provider, runner)
         return OnnxOutline(model, runner, model.proto.graph)
 
     def can_cut(self, name: str) -> bool:
@@ -105,9 +105,9 @@ class OnnxOutline(Outline):
         proto = ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
         graph = proto.graph
         for name, x in example.items():
-            graph.input.add(name=name).type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(
-                x.dtype
-            )
+            # Without a rank, a GPU provider takes other kernels than for the whole model.
+            kind = helper.np_dtype_to_tensor_dtype(x.dtype)
+            graph.input.append(helper.make_tensor_value_info(name, kind, [None] * x.ndim))
         # A region may read a cut that it also writes, and then has to be given the one it reads.
         aliases = {n: f"{n} as written" for step in steps for n in step.outputs if n in example}
         for step in steps:
@@ -123,7 +123,7 @@ class OnnxOutline(Outline):
                 graph.sparse_initializer.append(tensor)
         graph.output.extend(ValueInfoProto(name=aliases.get(name, name)) for name in writes)
         model = OnnxModel(proto, self._model.folder, pending=self._model.pending)
-        return _Part(model, self._runner.provider, {new: old for old, new in aliases.items()})
+        return _Part(model, self._runner, {new: old for old, new in aliases.items()})
 
     def made_up(self, steps: list[Step], names: Sequence[str]) -> Iterator[Tensors]:
         read = (name for step in steps for name in step.inputs)
@@ -211,8 +211,8 @@ class OnnxOutline(Outline):
 
 
 class _Part(OnnxRunner):
-    def __init__(self, model: OnnxModel, provider: str, aliases: dict[str, str]) -> None:
-        super().__init__(model, provider, is_part=True)
+    def __init__(self, model: OnnxModel, whole: OnnxRunner, aliases: dict[str, str]) -> None:
+        super().__init__(model, whole.provider, whole)
         self._aliases = aliases
 
     def _run(self, session: Any, feed: Tensors, names: list[str]) -> Tensors:

@@ -1,5 +1,8 @@
 """An ONNX model, run by onnxruntime."""
 
+from __future__ import annotations
+
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,8 +12,9 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 from bnfold import protos
 from bnfold.errors import first_line
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.report import some
 from bnfold.verification.float32 import float32_copy, float_types
-from bnfold.verification.providers import Tuning, open_session
+from bnfold.verification.providers import Tuning, caveats, open_session
 from bnfold.verification.runner import (
     CannotRun,
     InputSpec,
@@ -30,10 +34,12 @@ _KEEP_ORDER = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast")
 
 
 class OnnxRunner(Runner):
-    def __init__(self, model: OnnxModel, provider: str, *, is_part: bool = False) -> None:
+    def __init__(self, model: OnnxModel, provider: str, whole: OnnxRunner | None = None) -> None:
+        """`whole` runs the model that this one is a part of, and reports for both."""
         proto, graph = model.proto, model.proto.graph
         stored = {tensor.name for tensor in graph.initializer}
-        self.model, self._is_part = model, is_part
+        self.model, self._is_part = model, whole is not None
+        self._on_cpu: Counter[str] = whole._on_cpu if whole else Counter()
         self._content, self._folder = model.serialized(), model.folder
         self._is_large = sum(map(protos.byte_count, protos.tensors(proto))) > _LARGE_BYTES
         self._output_types = {
@@ -56,6 +62,13 @@ class OnnxRunner(Runner):
             if node.op_type not in ("Shape", "Size") and variables.intersection(protos.reads(node)):
                 variables.update(node.output)
         self.constant_outputs = {value.name for value in graph.output} - variables
+
+    def all_notes(self) -> list[str]:
+        notes = [*self.notes, *(x for one in self._exposed for x in caveats(self.provider, one))]
+        if count := self._on_cpu.total():
+            ops = some([op for op, _ in self._on_cpu.most_common()])
+            notes.append(f"{self.provider} left {count} of the nodes to the CPU: {ops}")
+        return list(dict.fromkeys(notes))
 
     def open(self, inner: Sequence[str] = ()) -> Run:
         return self._open(inner, Tuning(is_part=self._is_part))
@@ -98,8 +111,7 @@ class OnnxRunner(Runner):
             except CannotRun:
                 if not self._use_float32_copy():
                     raise
-        if on_cpu:
-            self.notes.append(f"{self.provider} left {on_cpu} of the nodes to the CPU")
+        self._on_cpu |= on_cpu
         return session
 
     def _use_float32_copy(self) -> bool:

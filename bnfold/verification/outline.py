@@ -69,7 +69,7 @@ class Outline:
         raise NotImplementedError
 
     def part(self, steps: list[Step], example: Tensors, writes: Sequence[str]) -> Runner:
-        """A model of these steps, which reads tensors with the names and types of `example`."""
+        """A model of these steps. It reads tensors with the names, types and ranks of `example`."""
         raise NotImplementedError
 
     def made_up(self, steps: list[Step], names: Sequence[str]) -> Iterator[Tensors]:

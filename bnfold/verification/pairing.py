@@ -18,7 +18,7 @@ from bnfold.verification.generated import SIGNALS, generate
 from bnfold.verification.onnx_outline import OnnxOutline
 from bnfold.verification.onnx_runner import OnnxRunner
 from bnfold.verification.outline import Outline
-from bnfold.verification.providers import resolve_provider
+from bnfold.verification.providers import CPU, resolve_provider
 from bnfold.verification.runner import CannotRun, Run, Runner, Tensors
 from bnfold.verification.settings import Settings
 from bnfold.verification.sizes import first_choices
@@ -30,7 +30,18 @@ def check_models(
     """`provenance` is for bnfold's own work."""
     if provenance and provenance.parts is not None:
         return _check_in_parts(reference, candidate, settings, provenance)
-    return _check(reference, candidate, settings, provenance)
+    found = _check(reference, candidate, settings, provenance)
+    devices = {found.provider, found.reference_provider or CPU} - {CPU}
+    devices = {name for name in devices if name.endswith("ExecutionProvider")}
+    if found.verdict == "different" and found.inputs and devices:
+        # A kernel may be wrong where the models are not.
+        on_cpu = replace(settings, provider="cpu", reference_provider=None)
+        if _check(reference, candidate, on_cpu, provenance):
+            blame = (
+                f"on the CPU the models agree, so this comes from {' or '.join(sorted(devices))}"
+            )
+            return replace(found, reason=f"{found.reason}; {blame}")
+    return found
 
 
 def _check_in_parts(reference: Any, candidate: Any, settings: Settings, whole: Provenance) -> Check:
@@ -65,11 +76,13 @@ def _check(
         runners,
         settings,
     ):
-        a, b = (_outline(runners[at]) for at in (2 if unfolded else 0, 1))
+        before = 2 if unfolded else 0
+        a, b = (_outline(runners[at]) for at in (before, 1))
         onnx = (found for found in (b, a) if isinstance(found, OnnxOutline))
         chosen = next((outline.after("choose") for outline in onnx), set())
         outlines = (a, b) if a and b and type(a) is type(b) else None
-        return check(Case(runners[0], runners[1], outlines, provenance, chosen), settings)
+        spans = runners[before].provider != runners[1].provider
+        return check(Case(runners[0], runners[1], outlines, provenance, chosen, spans), settings)
 
 
 def _outline(runner: Any) -> Outline | None:
@@ -81,10 +94,14 @@ def _outline(runner: Any) -> Outline | None:
 def runners_for(
     models: Sequence[Any], settings: Settings, provenance: Provenance | None = None
 ) -> Iterator[tuple[list[Runner], Settings]]:
-    """Each is an OnnxModel, a TorchModel or a Found. The settings come back in their names."""
+    """Each is an OnnxModel, a TorchModel or a Found. The settings come back in their names.
+
+    The second is the candidate, and all others count as references.
+    """
+    providers = [settings.provider_of(is_reference=index != 1) for index in range(len(models))]
     with ExitStack() as stack:
         runners: dict[int, Runner] = {
-            i: OnnxRunner(stack.enter_context(on_disk(model)), resolve_provider(settings.provider))
+            i: OnnxRunner(stack.enter_context(on_disk(model)), resolve_provider(providers[i]))
             for i, model in enumerate(models)
             if isinstance(model, OnnxModel)
         }
@@ -97,7 +114,11 @@ def runners_for(
             from bnfold.verification.torch_runner import TorchRunner, device_for
 
             model = _with_example(model, list(modules.values()), partner, settings)
-            runner = TorchRunner(model, None if partner else device_for(settings.provider))
+            # Unless each side is given a provider, a module moves for "cuda" alone, and not
+            # when that is meant for an ONNX model.
+            is_chosen = settings.reference_provider is not None
+            device = device_for(providers[index]) if is_chosen or not partner else None
+            runner = TorchRunner(model, device if is_chosen or str(device) == "cuda" else None)
             if runners:
                 runner.take_names_from(
                     partner or runners[min(modules)], by_position=is_export or settings.by_position

@@ -56,6 +56,8 @@ class Probe:
         tolerance = replace(self._tolerance, precision=common_precision(reference, candidate))
         # Without clipping, a constant result is simply what the region computes.
         harmless = [None] if self._region.has("clip") else [None, Doubt.DEAD, Doubt.SATURATED]
+        # Where only the provider differs, agreeing on the values at hand is all that is asked.
+        harmless = [None, *Doubt] if self._region.is_same else harmless
         result, count = Result(doubt=Doubt.DEAD), 0
         for probe in self._variations(feed, is_real):
             trial = Trial(run, label, probe, lambda name: "inner", tolerance)
@@ -87,7 +89,7 @@ class Probe:
             yield {name: x if name in kept else perturbed(x, rng) for name, x in feed.items()}
 
     def _open(self, index: int, feed: Tensors) -> tuple[Runner, Run]:
-        side, key = self._region.sides[index], (index, *(x.dtype for x in feed.values()))
+        side, key = self._region.sides[index], (index, *((x.dtype, x.ndim) for x in feed.values()))
         if key not in self._opened:
             try:
                 runner = side.outline.part(side.steps, feed, self._region.writes)

@@ -68,6 +68,10 @@ class Runner:
         """Run it as written, and return these inner tensors beside its outputs."""
         raise NotImplementedError
 
+    def all_notes(self) -> list[str]:
+        """What a report has to say of the runs so far."""
+        return self.notes
+
     def state(self) -> list[str]:
         """The attributes and buffers through which one call changes the next."""
         return []

@@ -22,12 +22,16 @@ class Settings:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     by_position: bool = False
+    reference_provider: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
             if value is not None and not 0 <= value < math.inf:
                 raise InputError(f"{name} must be a finite number, zero or more, not {value}")
         self.shapes  # noqa: B018 - a bad shape should fail before the work starts
+
+    def provider_of(self, *, is_reference: bool) -> str:
+        return (is_reference and self.reference_provider) or self.provider
 
     @property
     def shapes(self) -> list[tuple[str | None, tuple[int, ...]]]:

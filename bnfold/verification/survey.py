@@ -23,7 +23,11 @@ log = logging.getLogger(__name__)
 class Survey:
     """One pair of graphs. Each pair of bodies in them has a survey of its own."""
 
-    def __init__(self, reference: Outline, candidate: Outline, tolerance: Tolerance) -> None:
+    def __init__(
+        self, reference: Outline, candidate: Outline, tolerance: Tolerance, *, runs_all: bool
+    ) -> None:
+        """With `runs_all`, the regions that are the same in both graphs are run too."""
+        self._runs_all = runs_all
         self.reference, self._candidate, self._tolerance = reference, candidate, tolerance
         self._cuts = shared_tensors(reference, candidate)
         self._results: dict[object, Result] = {}
@@ -37,7 +41,7 @@ class Survey:
         ends = {*self.reference.inputs, *self.reference.outputs}
         self._left = {
             region
-            for region in self._changed
+            for region in self._to_run
             if everything or ends.issuperset([*region.reads, *region.writes])
         }
 
@@ -46,7 +50,7 @@ class Survey:
 
     @property
     def has_doubts(self) -> bool:
-        return any(self._result(region).doubt for region in self._changed)
+        return any(self._result(region).doubt for region in self._to_run)
 
     @property
     def open_outputs(self) -> set[str]:
@@ -54,7 +58,7 @@ class Survey:
         outputs = set(self.reference.outputs)
         if any(not outputs.issuperset(region.writes) for region in self._left):
             return outputs
-        doubtful = [r for r in self._changed if self._result(r).doubt]
+        doubtful = [r for r in self._to_run if self._result(r).doubt]
         return {name for region in (*self._left, *doubtful) for name in region.writes} & outputs
 
     def run(self, label: str, feed: Tensors, *, is_whole: bool, exact: bool = False) -> None:
@@ -64,7 +68,7 @@ class Survey:
         """
         values, first_failures = dict(feed), Findings()
         while True:
-            todo = [r for r in self._changed if r not in self._left and (exact or self._is_open(r))]
+            todo = [r for r in self._to_run if r not in self._left and (exact or self._is_open(r))]
             if is_whole:
                 self._observe(feed, todo, values)
             self._probe(todo, label, values, exact, carries=not is_whole)
@@ -83,7 +87,9 @@ class Survey:
             raise self._mismatch(failures, first_failures)
         for step, pairs in (item for region in self._regions for item in region.bodies.items()):
             if step not in self._bodies:
-                self._bodies[step] = [Survey(*pair, self._tolerance) for pair in pairs]
+                self._bodies[step] = [
+                    Survey(*pair, self._tolerance, runs_all=self._runs_all) for pair in pairs
+                ]
             for body in self._bodies[step]:
                 names = set(body.reference.inputs).intersection(step.captured, values)
                 body.run(label, {n: values[n] for n in sorted(names)}, is_whole=False, exact=exact)
@@ -105,7 +111,7 @@ class Survey:
     def unsettled(self) -> Iterator[tuple[list[str], Skipped]]:
         """What each region writes that differs and has not been shown to agree, and why not."""
         for survey in self._all():
-            for region in survey._changed:
+            for region in survey._to_run:
                 result, name = survey._result(region), region.writes[0]
                 if any(_unpaired_branches(region)):
                     yield [], Skipped(name, "the branches of its If cannot be lined up")
@@ -118,7 +124,7 @@ class Survey:
                     yield writes, Skipped(name, f"it {result.doubt.value} on every input tried")
 
     def notes(self) -> Iterator[str]:
-        for region in (region for survey in self._all() for region in survey._changed):
+        for region in (region for survey in self._all() for region in survey._to_run):
             if _unpaired_branches(region):
                 yield f"an If ahead of {region.writes[0]} was only compared at the sizes that ran"
 
@@ -138,9 +144,9 @@ class Survey:
 
     def summary(self, skipped: list[Skipped]) -> Regions:
         surveys = list(self._all())
-        changed = sum(len(survey._changed) for survey in surveys)
+        changed = sum(not region.is_same for survey in surveys for region in survey._to_run)
         total = sum(len(survey._regions) for survey in surveys)
-        run = sum(r.key in s._results or r in s._left for s in surveys for r in s._changed)
+        run = sum(r.key in s._results or r in s._left for s in surveys for r in s._to_run)
         return Regions(total, changed, max(run - len(skipped), 0), tuple(skipped))
 
     def _all(self) -> Iterator[Survey]:
@@ -151,9 +157,9 @@ class Survey:
 
     def _cut(self) -> None:
         self._regions = cut(self.reference, self._candidate, self._cuts)
-        self._changed = [region for region in self._regions if not region.is_same]
+        self._to_run = [region for region in self._regions if self._runs_all or not region.is_same]
         left = {region.key for region in self._left}
-        self._left = {region for region in self._changed if region.key in left}
+        self._left = {region for region in self._to_run if region.key in left}
 
     def _result(self, region: Region) -> Result:
         return self._results.get(region.key) or Result()
@@ -162,7 +168,7 @@ class Survey:
         return region.key not in self._results or bool(self._result(region).doubt)
 
     def _own_findings(self) -> Findings:
-        results = (self._result(region) for region in self._changed)
+        results = (self._result(region) for region in self._to_run)
         return {name: found for result in results for name, found in result.findings.items()}
 
     def _unlike(self, feed: Tensors) -> set[str]:
@@ -181,7 +187,7 @@ class Survey:
     def _mismatch(self, failures: Findings, first_failures: Findings) -> Mismatch:
         """Name the earliest tensor that failed within the first region that still does."""
         name = next(iter(failures))
-        region = next(r for r in self._changed if name in self._result(r).findings)
+        region = next(r for r in self._to_run if name in self._result(r).findings)
         inside = [n for step in region.sides[0].steps for n in step.outputs if n in first_failures]
         name = next((n for n in self.reference.producers if n in inside), name)
         found = failures.get(name) or first_failures[name]

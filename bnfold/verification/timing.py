@@ -31,6 +31,7 @@ class Timing:
     provider: str
     shape: str
     latency: Latency
+    notes: list[str]
 
 
 def time_models(
@@ -51,7 +52,8 @@ def time_models(
         with _running("a model"):
             latencies = time_in_turns(calls, runs)
     shape = " and ".join(format_shape(x.shape) for x in feed.values())
-    return [Timing(r.provider, shape, found) for r, found in zip(runners, latencies, strict=True)]
+    pairs = zip(runners, latencies, strict=True)
+    return [Timing(runner.provider, shape, found, runner.all_notes()) for runner, found in pairs]
 
 
 @contextmanager

@@ -34,7 +34,7 @@ class TorchOutline(Outline):
     def __init__(
         self, trace: Trace, inputs: list[str], outputs: list[str], device: torch.device | None
     ) -> None:
-        self._module = eval_copy(trace.module).to(device) if device else trace.module
+        self._module = eval_copy(trace.module, device) if device else trace.module
         self._device = device or typical_tensor(self._module).device
         graph = trace.module.graph
         self._names = {

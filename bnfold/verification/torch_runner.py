@@ -51,15 +51,14 @@ def implied_example(found: Found, settings: Settings) -> Any:
     return tuple(rng.standard_normal(shape) for _, shape in shapes[:count])
 
 
-def device_for(provider: str) -> torch.device | None:
-    """Where to check when both models are PyTorch's. None leaves them where they are."""
+def device_for(provider: str) -> torch.device:
     name = provider.lower().removesuffix("executionprovider")
     if name not in ("cpu", "cuda") or (name == "cuda" and not torch.cuda.is_available()):
         raise InputError(
             f"the provider {provider} cannot run PyTorch models here: they run on cpu, or on cuda "
             "if torch finds a GPU (ONNX models need onnxruntime-gpu for that)"
         )
-    return torch.device("cuda") if name == "cuda" else None
+    return torch.device(name)
 
 
 class TorchRunner(Runner):
@@ -67,7 +66,7 @@ class TorchRunner(Runner):
         """It runs where it is, or as a copy on `device`."""
         flat, example, shapes = model.flat, model.example, model.shapes
         if device:
-            flat = Flat(eval_copy(flat.model).to(device), flat.calling)
+            flat = Flat(eval_copy(flat.model, device), flat.calling)
             example = [tensor.to(device) for tensor in example]
         self._flat, self._tensors, self._trace, self._device = flat, example, model.trace, device
         self._output_names: list[str] | None = None

@@ -184,7 +184,7 @@ FOLDS = {
     "einsum as a convolution": einsum("nihw,oi->nohw", 4, 4, 4),
     "einsum as a gemm": einsum("...i, io", 4),
     "einsum that moves axes": einsum("nti,io->not", 4, 4),
-    "einsum ahead": lambda n: n.Einsum(n.weight(3, 4), n.bn(n.image()), equation="oi,ni...->n...o"),
+    "einsum ahead": lambda n: n.Einsum(n.weight(3, 4), n.bn(n.image()), equation="oi,nihw->nhwo"),
     "gemm with a bias for each row": lambda n: n.bn(
         n.Gemm(n.bn(n.input(3, 4)), n.weight(4, 4), n.signed(3, 1), alpha=0.5, beta=-2.0)
     ),
@@ -396,3 +396,11 @@ def test_nothing_passes_a_normalization_or_goes_to_its_other_axes():
 
     model = build(make)
     assert fold(model).model == model
+
+
+def einsum_with_an_ellipsis(n):
+    return n.Einsum(n.weight(3, 4), n.bn(n.image()), equation="oi,ni...->n...o")
+
+
+def test_an_ellipsis_may_stand_between_the_old_axis_and_the_new():
+    assert ops(fold(build(einsum_with_an_ellipsis)).model) == {"Einsum": 1, "Add": 1}

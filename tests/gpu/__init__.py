@@ -1,13 +1,30 @@
-"""Marks for the tests that need a GPU."""
+"""Marks for the tests that need a GPU, or at least a provider that is made for one."""
+
+import os
+from contextlib import suppress
 
 import onnxruntime as ort
 import pytest
 import torch
 
-from bnfold.verification.providers import CUDA
+from bnfold import BnfoldError
+from bnfold.verification.providers import CUDA, resolve_provider
 
+
+def find_provider():
+    """One that is asked for by name has to start, so that a broken set-up cannot pass as skips."""
+    if name := os.environ.get("BNFOLD_PROVIDER"):
+        return resolve_provider(name)
+    for name in ("cuda", "webgpu"):
+        with suppress(BnfoldError):
+            return resolve_provider(name)
+    return None
+
+
+PROVIDER = find_provider()
 HAS_CUDA_PROVIDER = CUDA in ort.get_available_providers()
-needs_cuda_provider = pytest.mark.skipif(not HAS_CUDA_PROVIDER, reason="needs onnxruntime-gpu")
+needs_cuda_provider = pytest.mark.skipif(PROVIDER != CUDA, reason="needs onnxruntime on CUDA")
+on_a_provider = [pytest.mark.gpu, pytest.mark.skipif(not PROVIDER, reason="needs a GPU provider")]
 
 
 def on_gpus(count):

@@ -1,44 +1,94 @@
-"""The check on onnxruntime's CUDA provider."""
+"""The check on whichever of onnxruntime's GPU providers is there."""
 
 import json
+import os
 import subprocess
 import sys
 
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import numpy_helper
 
 import bnfold
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.verification.onnx_runner import OnnxRunner
-from bnfold.verification.providers import CUDA
-from tests.engine.test_folds import FOLDS
-from tests.gpu import needs_cuda_provider, on_gpus
+from bnfold.verification.providers import CPU, CUDA, WEBGPU
+from tests import modules
+from tests.engine import test_branches, test_sequences
+from tests.engine.test_activations import GATES, SWISHES
+from tests.engine.test_folds import FOLDS, einsum_with_an_ellipsis
+from tests.gpu import PROVIDER, needs_cuda_provider, on_a_provider
 from tests.nets import block, build, noise, run
 
-pytestmark = [*on_gpus(1), needs_cuda_provider]
+pytestmark = on_a_provider
+against_either = pytest.mark.parametrize("reference", [None, "cpu"], ids=["itself", "the cpu"])
+KINDS = FOLDS | {
+    **{f"branches, {name}": make for name, make in test_branches.MERGED.items()},
+    **{f"row, {name}": make for name, make in test_sequences.MERGED.items()},
+    "hard-swish": lambda n: n.conv(SWISHES["product divided"](n, n.bn(n.conv(n.image())))),
+    "hard sigmoid": lambda n: n.conv(GATES["divided last"](n, n.bn(n.conv(n.image())))),
+}
 
 
-@pytest.mark.parametrize("make", FOLDS.values(), ids=FOLDS)
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 def test_every_kind_of_fold_passes(make):
-    check = bnfold.fold(build(make), provider="cuda").report.check
-    assert (check.verdict, check.provider) == ("equivalent", CUDA)
+    check = bnfold.fold(build(make), provider=PROVIDER).report.check
+    assert (check.verdict, check.provider, check.reference_provider) == (
+        "equivalent",
+        PROVIDER,
+        PROVIDER,
+    )
 
 
-def test_float16_passes():
+@against_either
+def test_float16_passes(reference):
     model = build(lambda n: n.Relu(n.bn(n.conv(n.image()))), dtype=np.float16)
-    assert bnfold.fold(model, provider="cuda").report.check.notes == ()
+    check = bnfold.fold(model, provider=PROVIDER, reference_provider=reference).report.check
+    assert not [note for note in check.notes if "float32" in note or "CPU" in note]
 
 
-def test_one_channel_that_is_off_by_a_thousandth_is_found():
+@against_either
+def test_one_channel_that_is_off_by_a_thousandth_is_found(reference):
     faulty = block()
     gamma = next(t for t in faulty.graph.initializer if t.name == faulty.graph.node[-1].input[1])
     values = numpy_helper.to_array(gamma) * np.float32([1, 1, 1.001, 1])
     gamma.CopyFrom(numpy_helper.from_array(values, gamma.name))
-    assert "in channel 2" in bnfold.verify(block(), faulty, provider="cuda").reason
+    check = bnfold.verify(block(), faulty, provider=PROVIDER, reference_provider=reference)
+    assert (check.verdict, "in channel 2" in check.reason) == ("different", True)
+    assert PROVIDER not in check.reason
 
 
+def test_a_wrong_kernel_is_found_and_laid_to_the_provider():
+    """onnxruntime-ep-webgpu 0.4 has one for this equation."""
+    model = build(einsum_with_an_ellipsis)
+    feed = noise(model, 2)
+    (found,) = OnnxRunner(OnnxModel(model), PROVIDER).open()(feed).values()
+    check = bnfold.verify(model, model, provider=PROVIDER, reference_provider="cpu")
+    assert bool(check) == np.allclose(found, *run(model, feed), atol=1e-4)
+    assert check or check.reason.endswith(f"this comes from {PROVIDER}")
+
+
+def test_a_trained_model_computes_what_it_does_on_the_cpu():
+    check = bnfold.verify(*["models/digits.onnx"] * 2, provider=PROVIDER, reference_provider="cpu")
+    assert (check.verdict, check.provider, check.reference_provider) == (
+        "equivalent",
+        PROVIDER,
+        CPU,
+    )
+    assert (check.regions.changed, check.regions.run) == (0, check.regions.total)
+
+
+@against_either
+def test_an_export_is_checked_there(reference, tmp_path):
+    options = {"provider": PROVIDER, "reference_provider": reference}
+    model, x = modules.network(), torch.randn(2, 3, 8, 8)
+    check = bnfold.export(model, x, tmp_path / "m.onnx", **options).check
+    assert (check.provider, check.reference_provider) == (PROVIDER, "PyTorch (cpu)")
+
+
+@needs_cuda_provider
 def test_tf32_is_off_for_the_check_and_on_for_timing():
     model = build(lambda n: n.Gemm(n.input(256, 256), n.weight(256, 256)))
     runner = OnnxRunner(OnnxModel(model), CUDA)
@@ -52,21 +102,43 @@ def test_tf32_is_off_for_the_check_and_on_for_timing():
     assert timed > 1e-4
 
 
-def test_nodes_left_to_the_cpu_are_counted():
+def test_nodes_left_to_the_cpu_are_named():
     model = build(lambda n: n.Det(n.bn(n.conv(n.input("n", 4, 3, 3)))))
-    assert f"{CUDA} left 1 of the nodes" in str(bnfold.fold(model, provider="cuda").report.check)
+    check = bnfold.fold(model, provider=PROVIDER).report.check
+    assert f"{PROVIDER} left 1 of the nodes to the CPU: Det" in check.notes
 
 
-@pytest.mark.parametrize("command", ["fold m.onnx", "verify m.onnx m.onnx", "bench m.onnx"])
-def test_commands_find_the_cuda_libraries_without_torch(tmp_path, command):
-    """In this process, importing torch has loaded them already."""
-    onnx.save(block(), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
-    done = subprocess.run(
-        [sys.executable, "-m", "bnfold", *command.split(), "--provider", "cuda", "--json"],
-        cwd=tmp_path,
+def test_a_model_that_is_left_to_the_cpu_as_a_whole_is_refused():
+    with pytest.raises(bnfold.BnfoldError, match="none of the model's nodes"):
+        bnfold.fold(build(lambda n: n.Det(n.input(2, 3, 3))), provider=PROVIDER)
+
+
+def command(words, folder, **environment):
+    """In a new process, where torch has loaded no CUDA library and no plugin is registered."""
+    onnx.save(block(), folder / "m.onnx", save_as_external_data=True, size_threshold=0)
+    return subprocess.run(
+        [sys.executable, "-m", "bnfold", *words.split(), "--provider", PROVIDER, "--json"],
+        cwd=folder,
+        env=os.environ | environment,
         capture_output=True,
         text=True,
     )
-    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("words", ["fold m.onnx", "verify m.onnx m.onnx", "bench m.onnx --runs 2"])
+def test_commands_start_the_provider_themselves(tmp_path, words):
+    done = command(words, tmp_path)
+    assert done.returncode == 0, done.stderr
     printed = json.loads(done.stdout)
-    assert (printed.get("check") or printed["models"][0])["provider"] == CUDA
+    record = printed.get("check") or printed["models"][0]
+    assert record["provider"] == PROVIDER
+    is_software = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER" in os.environ and PROVIDER == WEBGPU
+    assert ("software driver" in str(record["notes"])) == is_software
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="hides the device as Linux lets one")
+def test_no_device_is_an_error_that_says_so(tmp_path):
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "VK_DRIVER_FILES": "none", "VK_ICD_FILENAMES": "none"}
+    done = command("fold m.onnx", tmp_path, **hidden)
+    assert (done.returncode, "driver" in done.stderr) == (2, True)
+    assert not (tmp_path / "m.folded.onnx").exists()
