@@ -65,7 +65,7 @@ def summarize(trials: list[Trial]) -> list[str]:
     return [
         middle if low == high else f"{middle} ({low} to {high})",
         f"{mean(accuracies):.1f} ({min(accuracies):.1f} to {max(accuracies):.1f})",
-        f"{mean(100 * trial.gaps[-1] for trial in trials):z.1f}",
+        f"{round(mean(100 * trial.gaps[-1] for trial in trials), 1) + 0.0:.1f}",
         f"{median_low(ratios):.2g}",
     ]
 

@@ -101,15 +101,24 @@ def _rewrite(dialect: Dialect, node: Node) -> Iterator[Node]:
 
 def _gates(clamp: Clamp) -> list[_Gate]:
     """The ways to read it as a gate: those with the usual slope first, and then the longest."""
-    width, gates = clamp.high - clamp.low, []
-    for before in _chains_to(clamp.inputs[0]):
+    (x,), low, gates = clamp.inputs, clamp.low, []
+    core: tuple[Node, ...] = (clamp,)
+    # Exporters have written ReLU6 as a ReLU and a minimum.
+    if low == -math.inf:
+        relu = x.producer
+        if not (x.is_private and relu and relu.op.lower() == "relu") or relu.locked:
+            return []
+        (x,), low, core = relu.inputs, 0, (relu, clamp)
+    if (width := clamp.high - low) <= 0:
+        return []
+    for before in _chains_to(x):
         inner = before.state.then(clamp.inner)
-        slope, middle = float(inner.scale) / width, (float(inner.shift) - clamp.low) / width
+        slope, middle = float(inner.scale) / width, (float(inner.shift) - low) / width
         for after in _chains_from(clamp.outputs[0]):
             scale = float(after.state.scale)
-            floor = clamp.low / width + float(after.state.shift) / (scale * width)
+            floor = low / width + float(after.state.shift) / (scale * width)
             if slope > 0 and clamp.is_close(middle, 0.5) and clamp.is_close(floor, 0):
-                nodes = (*before.nodes, clamp, *after.nodes)
+                nodes = (*before.nodes, *core, *after.nodes)
                 gates.append(_Gate(before.end, after.end, slope, scale * width, nodes))
     return sorted(gates, key=lambda g: (not clamp.is_close(g.slope, _SIXTH), -len(g.nodes)))
 

@@ -90,7 +90,7 @@ def clamp(head: Head, low: float, high: float, precision: Callable[[], Precision
     """A ReLU in disguise passes a change whatever its type, which need not be known."""
     if low == 0 and high >= _LARGEST_FLOAT32:
         return Filter(*head, compares=True, no_shift=Cause("not_linear"))
-    if not -math.inf < low < high < math.inf:
+    if not low < high < math.inf:
         raise NoRule
     return Clamp(*head, low, high, precision())
 

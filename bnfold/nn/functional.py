@@ -63,7 +63,7 @@ def batch_norm(
 def check_settings(eps: float, decay: float | Tensor | None) -> None:
     if not eps > 0:
         raise InputError(f"eps must be positive, but is {eps}")
-    if isinstance(decay, int | float) and not 0 <= decay <= 1:
+    if isinstance(decay, (int, float)) and not 0 <= decay <= 1:
         raise InputError(f"decay must be between 0 and 1, but is {decay}")
 
 

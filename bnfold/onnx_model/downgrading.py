@@ -1,6 +1,14 @@
 """Convert an exported model to an older opset than torch writes."""
 
-from onnx import AttributeProto, ModelProto, NodeProto, defs, helper, version_converter
+from onnx import (
+    AttributeProto,
+    ModelProto,
+    NodeProto,
+    defs,
+    helper,
+    numpy_helper,
+    version_converter,
+)
 
 from bnfold import protos
 from bnfold.errors import InputError, first_line
@@ -8,6 +16,11 @@ from bnfold.errors import InputError, first_line
 
 def downgrade(model: ModelProto, opset: int) -> ModelProto:
     current = protos.opset_of(model)
+    # onnx 1.19's converter finds no axes in raw data.
+    for tensor in protos.tensors(model):
+        if tensor.data_type == tensor.INT64 and len(tensor.dims) == 1 and tensor.raw_data:
+            tensor.int64_data[:] = numpy_helper.to_array(tensor).tolist()
+            tensor.ClearField("raw_data")
     try:
         for node in protos.nodes(model):
             if node.domain in protos.STANDARD_DOMAINS:

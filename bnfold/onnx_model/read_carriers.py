@@ -47,6 +47,13 @@ def clip(op: Op) -> Node:
     return operators.clamp(op.head, low, high, lambda: op.precision_of(1 if op.has(1) else 0))
 
 
+def minimum(op: Op) -> Node:
+    """With a scalar, it is the upper half of a clamp."""
+    if len(op.proto.input) != 2 or (bound := op.floats(1, "bound")).shape:
+        raise NoRule
+    return operators.clamp(op.head, -math.inf, float(bound), lambda: op.precision_of(1))
+
+
 def hard_sigmoid(op: Op) -> Node:
     slope, middle = op.attributes.get("alpha", 0.2), op.attributes.get("beta", 0.5)
     return operators.hard_sigmoid(op.head, slope, middle, op.precision_of(0))

@@ -37,6 +37,7 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "Dropout": carriers.dropout,
     "Relu LeakyRelu PRelu": PLAIN["rectifier"],
     "Clip": carriers.clip,
+    "Min": carriers.minimum,
     "HardSigmoid": carriers.hard_sigmoid,
     "AveragePool MaxPool GlobalAveragePool GlobalMaxPool": carriers.pool,
     "ReduceMean ReduceMax ReduceMin ReduceSum": carriers.reduce,

@@ -83,6 +83,10 @@ class _Outliner:
         outline.value_info.extend(info for name, info in hints.items() if name in written)
 
     def _copy(self, node: NodeProto, outline: GraphProto, constants: Constants) -> None:
+        if protos.op_of(node) == "GroupNormalization":
+            # onnx 1.19 infers nothing for it.
+            outline.node.add(op_type="Identity", input=node.input[:1], output=node.output)
+            return
         domain = "" if node.domain in protos.STANDARD_DOMAINS else node.domain
         copy = outline.node.add(
             op_type=node.op_type, domain=domain, input=node.input, output=node.output

@@ -26,6 +26,7 @@ def validate(model: ModelProto) -> None:
         raise InputError(f"the name {damaged!r} is no UTF-8; the file may be damaged")
     _check_types(model)
     _check_signatures(model)
+    _check_first_layers(model.graph)
     _check_graph(model.graph, set())
     Functions(model).check_size()
 
@@ -84,6 +85,19 @@ def _signature(op: str, opset: int) -> tuple[int, int, dict[str, int]]:
     schema: Any = defs.get_schema(op, opset)
     types = {name: int(item.type) for name, item in schema.attributes.items()}
     return schema.min_input, schema.min_output, types
+
+
+def _check_first_layers(graph: GraphProto) -> None:
+    """onnxruntime 1.23 ends the whole process on a convolution of the wrong rank."""
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.input}
+    ranks |= {tensor.name: len(tensor.dims) for tensor in graph.initializer}
+    for node in (node for node in graph.node if protos.op_of(node) == "Conv"):
+        known = [ranks[name] for name in node.input[:2] if ranks.get(name)]
+        if len(set(known)) > 1:
+            raise InputError(
+                f"{node.name or node.op_type} has an input of rank {known[0]}, "
+                f"and a weight of rank {known[1]}"
+            )
 
 
 def _check_nesting(graph: GraphProto, depth: int) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bnfold.errors import InputError
-from bnfold.torch_model.internals import pytree
+from bnfold.torch_model.internals import children_of, leaves_with_paths, pytree
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _TRACED = (Tensor, torch.SymInt, torch.SymFloat)
@@ -31,7 +31,7 @@ class Nest:
 
     @staticmethod
     def of(tree: Any, what: str) -> tuple[Nest, list[Any]]:
-        leaves, spec = pytree.tree_flatten_with_path(tree)
+        leaves, spec = list(leaves_with_paths(tree)), pytree.tree_structure(tree)
         for path, leaf in leaves:
             if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
                 _register(type(leaf))
@@ -52,7 +52,7 @@ class Nest:
         pending = [self.spec]
         while pending:
             spec = pending.pop()
-            pending += spec.children()
+            pending += children_of(spec)
             if dataclasses.is_dataclass(spec.type) and spec.type not in pytree.SUPPORTED_NODES:
                 _register(spec.type)
 

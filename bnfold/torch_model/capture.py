@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from bnfold.errors import InputError, first_line
 from bnfold.torch_model.calling import Flat, Nest
 from bnfold.torch_model.conditions import Conditions
-from bnfold.torch_model.internals import conditions_so_far, recorded_conditions
+from bnfold.torch_model.internals import conditions_so_far, export, recorded_conditions
 from bnfold.torch_model.process import quietly
 from bnfold.torch_model.state import carried_state, repeatable
 
@@ -162,7 +162,7 @@ def _trace(
     with repeatable(flat.model):
         nests: list[Nest] = []
         root = _Faithful(flat, state, lambda nest: nests.append(nest))
-        program = torch.export.export(root, tuple(traced), dynamic_shapes=(dynamic,), strict=False)
+        program = export(root, tuple(traced), None, (dynamic,))
     if expected and any(a.shape != b.shape for a, b in zip(example, traced, strict=True)):
         # Code that treats a batch of one differently must be traced with a batch of one.
         with repeatable(runnable := program.module()):

@@ -13,6 +13,8 @@ from bnfold.torch_model.calling import Calling, Nest
 from bnfold.torch_model.conditions import Conditions
 
 _FORMAT = 1
+# An empty buffer that follows the module's .to(), and tells the graph its type and device.
+ANCHOR = "_anchor"
 
 
 class FoldedModule(nn.Module):
@@ -52,4 +54,7 @@ class FoldedModule(nn.Module):
         if state["_format"] > _FORMAT:
             raise InputError("this folded model was pickled by a later release of bnfold")
         super().__setstate__(state)
+        # torch 2.9 puts every buffer of a copied graph into the state dict.
+        if (anchor := getattr(self.folded, ANCHOR, None)) is not None:
+            self.folded.register_buffer(ANCHOR, anchor, persistent=False)
         self._holds = self._conditions.all_at_once()

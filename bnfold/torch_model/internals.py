@@ -1,7 +1,8 @@
 """Every use of a name that torch keeps private. A new release of torch may need changes here."""
 
+import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -56,9 +57,23 @@ def guards_of(module: nn.Module) -> Callable[..., None] | None:
     return getattr(module._modules.get("_guards_fn"), "forward", None)
 
 
+def export(module: nn.Module, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:
+    """`torch.export`, with its conditions on sizes in a form that torch 2.9 can run too."""
+    program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic, strict=False)
+    # Whether a kernel may index with 32 bits does not change what it computes.
+    sources = [source for source in program._guards_code if str(2**31 - 1) not in source]
+    for name, parameter in inspect.signature(module.forward).parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            sources = [re.sub(rf"L\['{name}'\]\[(\d+)\]", rf"L['{name}_\1']", s) for s in sources]
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            sources = [source.replace(f"L['{name}']", "L") for source in sources]
+    program._guards_code = sources
+    return program
+
+
 def recorded_conditions(program: ExportedProgram) -> list[str]:
     """What a trace of flat inputs assumed of their sizes, in terms of `shapes[input][axis]`."""
-    place = r"L\['\w+'\]\[(\d+)\]\.size\(\)"
+    place = r"L\['\w+_(\d+)'\]\.size\(\)"
     sources = (re.sub(place, r"shapes[\1]", source) for source in program._guards_code)
     # The others are about strides, which a graph of ATen operations does not depend on.
     return [source for source in sources if "L[" not in source]
@@ -76,3 +91,20 @@ def set_precision(backend: str, operation: str, value: str) -> None:
 def conditions_so_far(size: SymInt) -> list[Any]:
     """What a trace has assumed of its sizes."""
     return getattr(size.node.shape_env, "guards", [])
+
+
+def children_of(spec: Any) -> list[Any]:
+    """Of a tree's spec. torch 2.10 has replaced the attribute with a method."""
+    return spec.children() if hasattr(spec, "children") else spec.children_specs
+
+
+def leaves_with_paths(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Older releases of transformers register their outputs with torch, but not the keys."""
+
+    def lacks_keys(node: Any) -> bool:
+        rules = pytree.SUPPORTED_NODES.get(type(node))
+        return bool(rules and not rules.flatten_with_keys_fn) and isinstance(node, Mapping)
+
+    for path, leaf in pytree.tree_leaves_with_path(tree, is_leaf=lacks_keys):
+        inner = leaves_with_paths(dict(leaf)) if lacks_keys(leaf) else [((), leaf)]
+        yield from ((path + rest, value) for rest, value in inner)

@@ -11,12 +11,10 @@ from torch import Tensor, fx
 from bnfold.torch_model.aliasing import Memory, op_name
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.capture import Capture
+from bnfold.torch_model.folded_module import ANCHOR
 from bnfold.torch_model.internals import OpOverload
 from bnfold.torch_model.preparing import typical_tensor
 from bnfold.torch_model.recurrent import flatten_recurrent_weights
-
-# An empty buffer that follows the module's .to(), and tells the graph its type and device.
-_ANCHOR = "_anchor"
 
 
 class Program:
@@ -83,8 +81,8 @@ class Program:
         self._follow_the_anchor()
         used = {str(node.target) for node in self.graph.find_nodes(op="get_attr")}
         module = fx.GraphModule({name: self.attributes[name] for name in sorted(used)}, self.graph)
-        if _ANCHOR in used:
-            module.register_buffer(_ANCHOR, self.attributes[_ANCHOR], persistent=False)
+        if ANCHOR in used:
+            module.register_buffer(ANCHOR, self.attributes[ANCHOR], persistent=False)
         flatten_recurrent_weights(module)
         return module.eval()
 
@@ -132,10 +130,10 @@ class Program:
             if not isinstance(value, torch.dtype | torch.device) or value != getattr(typical, key):
                 return value
             if key not in found:
-                self.attributes[_ANCHOR] = typical.detach().new_empty(0)
+                self.attributes[ANCHOR] = typical.detach().new_empty(0)
                 with self.graph.inserting_before(first):
                     found[key] = self.graph.call_function(
-                        getattr, (self.graph.get_attr(_ANCHOR), key)
+                        getattr, (self.graph.get_attr(ANCHOR), key)
                     )
             return found[key]
 

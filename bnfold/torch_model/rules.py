@@ -203,7 +203,7 @@ def _copy(op: Op) -> Node:
 def _clamp(op: Op) -> Node:
     roles = ("min_val", "max_val") if op.kind == "hardtanh" else ("min", "max")
     low, high = (0, 6) if op.kind == "relu6" else map(op.setting, roles)
-    high = math.inf if high is None else high
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
     if not all(isinstance(bound, int | float) for bound in (low, high)):
         raise NoRule
     return operators.clamp(op.head, low, high, lambda: op.precision)

@@ -10,6 +10,7 @@ from bnfold.atomic import replacing
 from bnfold.errors import InputError
 from bnfold.torch_model.capture import Capture, explain
 from bnfold.torch_model.folded_checkpoint import save_checkpoint
+from bnfold.torch_model.internals import export
 from bnfold.torch_model.process import quietly
 
 
@@ -39,7 +40,7 @@ def _save_program(model: nn.Module, capture: Capture, path: Path) -> None:
     args, kwargs = capture.flat.calling.unflatten(capture.traced)
     try:
         with torch.no_grad(), quietly():
-            program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic, strict=False)
+            program = export(model, args, kwargs, dynamic)
     except Exception as error:
         raise InputError(f"the model cannot be saved as .pt2: {explain(error)}") from error
     for node in program.graph.nodes:

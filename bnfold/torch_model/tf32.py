@@ -1,5 +1,6 @@
 """Switch TF32 off for a while: it keeps ten bits of a float32, which would drown any comparison."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -28,7 +29,9 @@ def switches_restored() -> Iterator[None]:
             if key in _ABOVE:
                 set_precision(*key, value)
         # torch has older switches too, and refuses to read them once they disagree with the new.
-        with suppress(RuntimeError):
+        with suppress(RuntimeError), warnings.catch_warnings():
+            # torch 2.9 calls them deprecated, once for each process.
+            warnings.simplefilter("ignore")
             undo.callback(
                 setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32
             )

@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.engine.test_activations import GATES, SWISHES
 from tests.engine.test_folds import batch_to_space, space_to_batch
+from tests.features import INFERS_GROUP_NORM, RUNS_DEFORM_CONV
 from tests.nets import Net
 
 # Each keeps the shape, and lets any scale and any shift pass both ways.
@@ -170,8 +171,8 @@ class RandomGraph:
         }
 
     def norm(self):
-        x, shape = self.operand(lambda shape: len(shape) > 2)
-        op = self.pick("Layer", "Instance", "Group")
+        x, shape = self.operand(lambda shape: len(shape) > 2 and shape[-1] != 1)
+        op = self.pick("Layer", "Instance", *["Group"] * INFERS_GROUP_NORM)
         count, more = shape[-1 if op == "Layer" else 1], {"num_groups": 1} if op == "Group" else {}
         parameters = self.net.signed(count), self.net.signed(count)
         return {getattr(self.net, f"{op}Normalization")(x, *parameters, epsilon=0.5, **more): shape}
@@ -336,8 +337,8 @@ class RandomGraph:
 STEPS = (
     *["bn"] * 5, *["conv"] * 4, *["arithmetic", "combine", "dense"] * 2, "conv_transpose",
     "branches", "recurrent", "unary", "concat", "cut", "pool", "reduce", "resize", "pad",
-    "pixel_shuffle", "transpose", "reshape", "planted", "planted", "expanded", "deformable",
-    "einsum", "embedding", "norm", "hard_swish",
+    "pixel_shuffle", "transpose", "reshape", "planted", "planted", "expanded",
+    *["deformable"] * RUNS_DEFORM_CONV, "einsum", "embedding", "norm", "hard_swish",
 )  # fmt: skip
 
 

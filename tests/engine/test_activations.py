@@ -18,6 +18,7 @@ GATES = {
     "times a sixth": lambda n, x: n.Mul(np.array(0.1666667), relu6(n, x)),
     "divided first": lambda n, x: n.Clip(n.Add(n.Div(x, SIX), HALF), ZERO, ONE),
     "divided between": lambda n, x: n.Clip(n.Div(n.Add(THREE, x), SIX), ZERO, ONE),
+    "a relu and a minimum": lambda n, x: n.Div(n.Min(n.Relu(n.Add(x, THREE)), SIX), SIX),
     "clipped first": lambda n, x: n.Add(n.Div(n.Clip(x, -THREE, THREE), SIX), HALF),
 }
 SWISHES = {name: lambda n, x, gate=gate: n.Mul(x, gate(n, x)) for name, gate in GATES.items()} | {

@@ -5,6 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import bnfold
+from tests.features import RUNS_DEFORM_CONV
 from tests.nets import build, fold, ops, reasons
 
 POSITIVE = [0.6, 1.7, 0.9, 1.3]
@@ -67,7 +68,14 @@ def batch_to_space(n, x):
     return space_to_batch(n, x, "DepthToSpace")
 
 
+def group_norm(n):
+    y = n.GroupNormalization(n.image(), n.signed(4), n.signed(4), num_groups=2)
+    return [n.info(n.bn(y), ["n", 4, 8, 8])]
+
+
 def deformable(n, x, *bias):
+    if not RUNS_DEFORM_CONV:
+        pytest.skip("needs onnxruntime 1.25")
     offsets, mask = n.conv(n.image(), 4, 18), n.Sigmoid(n.conv(n.image(), 4, 9))
     return n.DeformConv(
         x, n.weight(4, 2, 3, 3), offsets, *bias or [""], mask, pads=[1] * 4, group=2
@@ -195,9 +203,7 @@ FOLDS = {
     "layer norm": lambda n: n.bn(n.LayerNormalization(n.input("n", 4), n.signed(4))),
     "written-out layer norm": lambda n: n.bn(written_out_layer_norm(n, n.input("n", 4))),
     "instance norm": lambda n: n.bn(n.InstanceNormalization(n.image(), n.signed(4), n.signed(4))),
-    "group norm": in_opset(
-        21, lambda n: n.bn(n.GroupNormalization(n.image(), n.signed(4), n.signed(4), num_groups=2))
-    ),
+    "group norm": in_opset(21, group_norm),
     "rms norm": in_opset(
         23, lambda n: n.Mul(n.RMSNormalization(n.input("n", 4), n.signed(4)), n.signed(4))
     ),

@@ -181,9 +181,11 @@ def test_a_kill_before_the_last_rename_leaves_the_earlier_output(cli):
         save_external(wide(seed), f"in{seed}/m.onnx")
     cli("fold", "in0/m.onnx", "-o", "out.onnx")
     code = """if True:
-        import os, bnfold
-        replace = os.replace
-        os.replace = lambda a, b: os._exit(9) if str(b) == "out.onnx" else replace(a, b)
+        import os, sys, bnfold
+        def kill(event, args):
+            if event == "os.rename" and str(args[1]) == "out.onnx":
+                os._exit(9)
+        sys.addaudithook(kill)
         bnfold.fold("in1/m.onnx", verify=False).save("out.onnx")"""
     assert python(code).returncode == 9
     assert_same(wide(0), "out.onnx")

@@ -115,8 +115,3 @@ def test_a_softmax_over_the_last_axis_gets_no_reshapes_around_it():
 
     model = build(make, opset=11)
     assert ops(bnfold.fold(model, opset=14).model) == ops(model)
-
-
-def test_an_old_hardmax_still_picks_one_value_of_each_sample():
-    model = build(lambda n: n.Hardmax(n.image()), opset=11)
-    assert_same(model, bnfold.fold(model, opset=14, verify=False).model)

@@ -10,6 +10,7 @@ import torch
 import torchvision
 import transformers
 from safetensors.torch import save_file
+from timm.models._hub import save_for_hf
 
 import bnfold
 from bnfold.torch_model.finding import find
@@ -226,13 +227,17 @@ def test_an_argument_that_pretrained_weights_imply_is_named(tmp_path):
     assert (told.warnings, told.module.transform_input) == ((), True)
 
 
+# transformers 5.0 has other defaults.
+NO_TIMM = {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
+
+
 def test_a_hugging_face_models_own_file_as_weights(tmp_path):
     backbone = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"]
     )
     sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 2}
     model = transformers.DetrForObjectDetection(
-        transformers.DetrConfig(backbone_config=backbone, **sizes)
+        transformers.DetrConfig(backbone_config=backbone, **sizes | NO_TIMM)
     )
     trained(model).save_pretrained(tmp_path)
     found = find(f"hf:{tmp_path}", tmp_path / "model.safetensors", trust=False)
@@ -243,9 +248,7 @@ def test_a_hugging_face_models_own_file_as_weights(tmp_path):
 
 
 def test_a_timm_model_from_hugging_face_keeps_its_classifier(tmp_path):
-    timm.models.save_for_hf(
-        model := timm.create_model("test_resnet"), tmp_path, safe_serialization=True
-    )
+    save_for_hf(model := timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
     found, x = find(f"hf:{tmp_path}", None, trust=False), torch.randn(1, 3, 160, 160)
     assert found.shape == x.shape
     torch.testing.assert_close(found.module.eval()(x).logits, model.eval()(x))

@@ -75,8 +75,10 @@ def test_what_is_written_out_absorbs_except_in_the_users_class(function):
 def test_a_bias_that_varies_by_row_absorbs():
     layer = nn.Linear(4, 4)
     layer.bias = nn.Parameter(torch.randn(3, 4))
-    model = Custom(lambda m, x: m.bn(m.layer(x).mT), layer=layer, bn=nn.BatchNorm1d(4))
-    assert not kept(fold(trained(model), torch.randn(2, 3, 4)))
+    model = Custom(lambda m, x: m.bn(m.layer(x)), layer=layer, bn=nn.BatchNorm1d(4))
+    result = bnfold.fold(trained(model), x := torch.randn(3, 4))
+    torch.testing.assert_close(result.model(x), model(x))
+    assert not kept(result)
 
 
 def test_a_tied_embedding_is_not_stored_twice():

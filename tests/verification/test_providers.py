@@ -15,6 +15,7 @@ import bnfold
 from bnfold.verification import nvidia, onnx_runner, pairing, providers
 from bnfold.verification.providers import CPU, CUDA, TENSORRT, Tuning
 from tests import modules
+from tests.features import COUNTS_NODES
 from tests.gpu import HAS_CUDA_PROVIDER, PROVIDER
 from tests.nets import block, build
 
@@ -111,8 +112,11 @@ def test_a_provider_that_does_not_start_is_not_replaced_by_the_cpu(monkeypatch):
     "AzureExecutionProvider" not in ort.get_available_providers(), reason="not built in"
 )
 def test_a_provider_that_takes_no_node_is_not_reported_as_having_run():
-    with pytest.raises(bnfold.BnfoldError, match="none of the model's nodes"):
-        bnfold.verify(block(), block(), provider="azure")
+    if COUNTS_NODES:
+        with pytest.raises(bnfold.BnfoldError, match="none of the model's nodes"):
+            bnfold.verify(block(), block(), provider="azure")
+    else:
+        assert "does not say which nodes" in str(bnfold.verify(block(), block(), provider="azure"))
 
 
 @pytest.mark.skipif(bool(PROVIDER), reason="there is a device")
