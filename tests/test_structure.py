@@ -10,7 +10,7 @@ import pytest
 
 from bnfold.engine.reasons import CauseKind
 from bnfold.onnx_model.reader import RULES as ONNX_RULES
-from bnfold.torch_model.rules import RULES as TORCH_RULES
+from bnfold.torch_model.reader import RULES as TORCH_RULES
 from bnfold.wording import WORDS
 
 ROOT = Path(__file__).parent.parent

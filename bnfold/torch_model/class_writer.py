@@ -18,7 +18,7 @@ from bnfold.torch_model.arrays import like
 from bnfold.torch_model.context import Scope, arguments, is_variable
 from bnfold.torch_model.internals import hooks_of
 from bnfold.torch_model.names import module_calls, module_path
-from bnfold.torch_model.rules import NORM_PARAMETERS, is_product, layer_arguments
+from bnfold.torch_model.read_layers import NORM_PARAMETERS, is_product, layer_arguments
 from bnfold.torch_model.write_back import Copy
 
 

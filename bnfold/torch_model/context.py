@@ -136,3 +136,7 @@ class Op:
         if isinstance(value, list | tuple):
             return [self.constant(item, name) for item in value]
         return self.constant(value, name)
+
+    def each_axis(self, name: str, count: int) -> tuple[int, ...]:
+        """A setting that may be given once for all spatial axes."""
+        return tuple(np.broadcast_to(self.setting(name), count).tolist())

@@ -1,21 +1,59 @@
 """Build the engine's view of a captured graph."""
 
 import operator
+from collections.abc import Callable
 
 from torch import fx
 
 from bnfold.engine.graph import Dialect, Node, NoRule, Observer
 from bnfold.engine.linear import Linear
-from bnfold.engine.operators import Unfoldable
+from bnfold.engine.operators import PLAIN, Unfoldable
 from bnfold.engine.reasons import Cause, Obstacle
+from bnfold.torch_model import read_carriers as carriers
+from bnfold.torch_model import read_layers as layers
 from bnfold.torch_model.aliasing import op_name
 from bnfold.torch_model.context import Op, Scope, is_variable
 from bnfold.torch_model.names import Names
 from bnfold.torch_model.program import Program
-from bnfold.torch_model.rules import RULES
+from bnfold.torch_model.recurrent import RECURRENT
 
 # These read nothing but the shape or the type of their second operand.
 _LOOK_AT_OTHER = ("reshape_as", "view_as", "type_as", "expand_as")
+_TABLE: dict[str, Callable[[Op], Node]] = {
+    "batch_norm instance_norm": layers.batch_norm,
+    "layer_norm group_norm rms_norm native_layer_norm native_group_norm": layers.run_time_norm,
+    "add sub rsub mul div": layers.arithmetic,
+    "linear": layers.linear,
+    "matmul mm addmm einsum": layers.product,
+    "embedding": layers.embedding,
+    layers.DEFORMABLE: layers.deformable,
+    " ".join(RECURRENT): layers.recurrent,
+    "convolution conv1d conv2d conv3d": layers.convolution,
+    "conv_transpose1d conv_transpose2d conv_transpose3d": layers.convolution,
+    "alias clone contiguous detach to type_as dropout feature_dropout": carriers.copy,
+    "relu leaky_relu prelu": PLAIN["rectifier"],
+    "clamp clip hardtanh relu6": carriers.clamp,
+    "hardsigmoid": carriers.hard_sigmoid,
+    "avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d": carriers.pool,
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": carriers.pool,
+    "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d": carriers.pool,
+    "mean sum amax amin max min select": carriers.reduce,
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d": carriers.upsample,
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": carriers.upsample,
+    "upsample_bicubic2d": carriers.upsample,
+    "pad constant_pad_nd": carriers.pad,
+    "permute transpose swapaxes swapdims movedim moveaxis t mT numpy_T": carriers.permute,
+    "view _unsafe_view reshape reshape_as view_as": carriers.reshape,
+    "flatten unflatten squeeze unsqueeze": carriers.reshape,
+    "pixel_shuffle pixel_unshuffle": carriers.pixel_shuffle,
+    "neg": PLAIN["negation"],
+    "cat concat": carriers.cat,
+    "split split_with_sizes chunk": carriers.split,
+    "slice": carriers.slice_,
+    layers.QUANTIZERS: PLAIN["quantizer"],
+    "sym_size sym_numel": PLAIN["observer"],
+}
+RULES = {op: rule for ops, rule in _TABLE.items() for op in ops.split()}
 
 
 def read(program: Program) -> Scope:

@@ -13,7 +13,7 @@ from bnfold.torch_model.arrays import like
 from bnfold.torch_model.context import arguments, set_arguments
 from bnfold.torch_model.preparing import typical_tensor
 from bnfold.torch_model.program import Program
-from bnfold.torch_model.rules import input_parameters, is_product, layer_arguments
+from bnfold.torch_model.read_layers import input_parameters, is_product, layer_arguments
 
 aten = torch.ops.aten
 _PLAIN = {

@@ -1,39 +1,34 @@
-"""Read ATen operations as nodes of the engine's view."""
+"""Read the ATen operations that are affine, or that have weights to absorb a change."""
 
-import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import fx
 
-from bnfold.engine import carriers, operators
-from bnfold.engine.carriers import Filter, Join
+from bnfold.engine import operators
 from bnfold.engine.change import ZERO, Array
 from bnfold.engine.graph import Node, NoRule
 from bnfold.engine.linear import Geometry, Layout, Weight
-from bnfold.engine.operators import PLAIN
 from bnfold.engine.precision import PRECISIONS, Precision
 from bnfold.engine.reasons import Cause
 from bnfold.torch_model.aliasing import op_name
 from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.context import Op, arguments, is_variable
-from bnfold.torch_model.recurrent import RECURRENT
 
 NORM_PARAMETERS = ("weight", "bias", "running_mean", "running_var")
-_QUANTIZERS = (
+QUANTIZERS = (
     "fake_quantize_per_tensor_affine fake_quantize_per_channel_affine "
     "fused_moving_avg_obs_fake_quant"
 )
-_DEFORMABLE = "deform_conv2d.default()"
+DEFORMABLE = "deform_conv2d.default()"
 _MAX_STEPS_TO_A_WEIGHT = 16
 
 
-def _batch_norm(op: Op) -> Node:
+def batch_norm(op: Op) -> Node:
     given = op.arguments
     if given.get("use_input_stats"):
-        return _run_time_norm(op)
+        return run_time_norm(op)
     try:
         if given.get("training"):
             raise NoRule("training", "statistics of its input")
@@ -48,7 +43,7 @@ def _batch_norm(op: Op) -> Node:
         return operators.Unfoldable(op.name, op.kind, [], [op.y], "batch_norm", refusal.cause)
 
 
-def _run_time_norm(op: Op) -> Node:
+def run_time_norm(op: Op) -> Node:
     """It stays, but a scale and a bias with one entry for each channel can absorb a change."""
     op.scope.view.add(operators.run_time_norm(op.name, op.kind, []))
     given, is_trailing = op.arguments, "normalized_shape" in op.arguments
@@ -69,7 +64,7 @@ def _run_time_norm(op: Op) -> Node:
     return layer
 
 
-def _arithmetic(op: Op) -> Node:
+def arithmetic(op: Op) -> Node:
     left, right = op.node.args[1::-1] if op.kind == "rsub" else op.node.args[:2]
     if op.arguments.get("alpha", 1) != 1 or op.arguments.get("rounding_mode"):
         raise NoRule
@@ -108,7 +103,7 @@ def _is_quantized(weight: fx.Node) -> bool:
     pending, seen = [weight], set[fx.Node]()
     while pending and len(seen) < _MAX_STEPS_TO_A_WEIGHT:
         seen.add(node := pending.pop(0))
-        if op_name(node) in (*_QUANTIZERS.split(), "round") or "dequantize" in op_name(node):
+        if op_name(node) in (*QUANTIZERS.split(), "round") or "dequantize" in op_name(node):
             return True
         pending += [other for other in node.all_input_nodes if other not in seen]
     return False
@@ -125,7 +120,7 @@ def layer_arguments(node: fx.Node) -> dict[str, Any]:
         # Of two run-time operands, the second may be a weight that is quantized on the way.
         x, weight = operands if is_variable(operands[0]) else operands[::-1]
         return given | {"input": x, "weight": weight, "weight_at": int(x is operands[0])}
-    if kind == _DEFORMABLE and op_name(given["bias"]) == "zeros":
+    if kind == DEFORMABLE and op_name(given["bias"]) == "zeros":
         return given | {"bias": None}
     return given
 
@@ -135,7 +130,7 @@ def is_product(node: fx.Node) -> bool:
     return op_name(node) in ("matmul", "mm", "addmm", "einsum")
 
 
-def _product(op: Op) -> Node:
+def product(op: Op) -> Node:
     if len(op.arguments.get("tensors", "ab")) != 2:
         raise NoRule
     given = layer_arguments(op.node)
@@ -153,11 +148,11 @@ def _product(op: Op) -> Node:
     return operators.dense(head, weight, bias, precision)
 
 
-def _linear(op: Op) -> Node:
+def linear(op: Op) -> Node:
     return operators.dense(op.head, *_parameters(op, Layout.OUT_IN))
 
 
-def _embedding(op: Op) -> Node:
+def embedding(op: Op) -> Node:
     table, _, precision = _parameters(op, Layout.IN_OUT)
     # A table that another layer reads too would have to be stored twice.
     if not op.scope.program.is_read_once(op.arguments["weight"]):
@@ -165,17 +160,17 @@ def _embedding(op: Op) -> Node:
     return operators.embedding((op.name, op.kind, [], [op.y]), table, precision)
 
 
-def _deformable(op: Op) -> Node:
+def deformable(op: Op) -> Node:
     """Its taps may fall outside the input, as they do in padding."""
     return operators.convolution(op.head, *_parameters(op, Layout.OUT_IN), None)
 
 
-def _convolution(op: Op) -> Node:
+def convolution(op: Op) -> Node:
     if "transpose" in op.kind or op.arguments.get("transposed"):
         return operators.convolution(op.head, *_parameters(op, Layout.IN_OUT), None)
     head, parameters = op.head, _parameters(op, Layout.OUT_IN)
     kernel = parameters[0].shape[2:]
-    each_axis = partial(_each_axis, op, count=len(kernel))
+    each_axis = partial(op.each_axis, count=len(kernel))
     if isinstance(mode := op.arguments["padding"], str):
         spans = zip(kernel, each_axis("dilation"), strict=True)
         totals = [(taps - 1) * step * (mode == "same") for taps, step in spans]
@@ -186,66 +181,7 @@ def _convolution(op: Op) -> Node:
     return operators.convolution(head, *parameters, geometry)
 
 
-def _each_axis(op: Op, name: str, count: int) -> tuple[int, ...]:
-    return tuple(np.broadcast_to(op.setting(name), count).tolist())
-
-
-def _copy(op: Op) -> Node:
-    source = op.node.all_input_nodes[0]
-    old, new = source.meta["val"], op.node.meta["val"]
-    if op.arguments.get("train") or (old.dtype != new.dtype and old.device != new.device):
-        raise NoRule
-    if old.dtype == new.dtype:
-        return PLAIN["copy"](op)
-    return operators.cast(op.head, op.precision_of([source]), op.precision_of([op.node]))
-
-
-def _clamp(op: Op) -> Node:
-    roles = ("min_val", "max_val") if op.kind == "hardtanh" else ("min", "max")
-    low, high = (0, 6) if op.kind == "relu6" else map(op.setting, roles)
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
-    if not all(isinstance(bound, int | float) for bound in (low, high)):
-        raise NoRule
-    return operators.clamp(op.head, low, high, lambda: op.precision)
-
-
-def _hard_sigmoid(op: Op) -> Node:
-    return operators.hard_sigmoid(op.head, 1 / 6, 0.5, op.precision)
-
-
-def _values_only(op: Op) -> operators.Head:
-    """A maximum may come with its positions. A zero scale would move them, so none may be read."""
-    if not isinstance(op.node.meta["val"], tuple | list):
-        return op.head
-    if any(user.users for user in op.node.users if user.args[1:] != (0,)):
-        raise NoRule("second_output")
-    return op.name, op.kind, [op.x], op.pieces[:1]
-
-
-def _pool(op: Op) -> Node:
-    head, given = _values_only(op), op.arguments
-    is_diluted = given.get("count_include_pad") and np.any(op.setting("padding"))
-    counts = bool(is_diluted or given.get("divisor_override"))
-    count, window = int(op.kind[-2]), None
-    is_plain = not (given.get("ceil_mode") or given.get("divisor_override"))
-    is_fixed = not any(map(is_variable, op.node.all_input_nodes[1:]))
-    if op.kind.startswith("avg") and is_plain and is_fixed:
-        taps, pads = (_each_axis(op, name, count) for name in ("kernel_size", "padding"))
-        strides = _each_axis(op, "stride", count) if given["stride"] else taps
-        window = taps, Geometry(strides, (1,) * count, pads, pads)
-    return operators.pooling(head, count, window, is_max="max" in op.kind, counts_padding=counts)
-
-
-def _reduce(op: Op) -> Node:
-    if op.arguments.get("dtype") or "other" in op.arguments:
-        raise NoRule
-    listed = op.arguments.get("dim")
-    axes = map(op.from_end, [listed] if isinstance(listed, int) else listed or range(op.rank))
-    kind: Any = {"mean": "mean", "select": "mean", "sum": "sum"}.get(op.kind, "extreme")
-    return operators.reduction(_values_only(op), axes, kind, keeps_axes=op.setting("keepdim"))
-
-
-def _recurrent(op: Op) -> Node:
+def recurrent(op: Op) -> Node:
     """Only its first layer reads the input."""
     if "input" not in op.arguments:
         raise NoRule("unsupported", "packed input")
@@ -267,96 +203,3 @@ def input_parameters(given: dict[str, Any]) -> tuple[range, range]:
     step = len(given["params"]) // (given["num_layers"] * directions)
     end = step * directions
     return range(0, end, step), range(2, end, step) if given["has_biases"] else range(0)
-
-
-def _upsample(op: Op) -> Node:
-    return Filter(*op.head, frozenset(range(2 - op.rank, 0)))
-
-
-def _pad(op: Op) -> Node:
-    amounts = op.arguments["pad"]
-    padded = {-1 - i // 2: tuple(amounts[i : i + 2]) for i in range(0, len(amounts), 2)}
-    is_constant = op.arguments.get("mode", "constant") == "constant"
-    fill = (op.setting("value") or 0.0) if is_constant and any(amounts) else None
-    return operators.padding(op.head, padded, fill)
-
-
-def _permute(op: Op) -> Node:
-    order = list(range(op.rank))
-    if op.kind == "permute":
-        order = [order[axis] for axis in op.setting("dims")]
-    elif op.kind in ("t", "numpy_T"):
-        order.reverse()
-    elif op.kind in ("movedim", "moveaxis"):
-        # NumPy does it to an array whose sizes are the numbers of its axes.
-        moves = op.setting("source"), op.setting("destination")
-        order = list(np.moveaxis(np.empty(order), *moves).shape)
-    else:
-        a, b = (-2, -1) if op.kind == "mT" else (op.constant(n, "axis") for n in op.node.args[1:])
-        order[a], order[b] = order[b], order[a]
-    return carriers.Transpose(*op.head, tuple(order))
-
-
-def _reshape(op: Op) -> Node:
-    if "dtype" in op.arguments:
-        raise NoRule
-    return PLAIN["reshape"](op)
-
-
-def _pixel_shuffle(op: Op) -> Node:
-    area = op.constant(op.node.args[1], "factor") ** 2
-    return carriers.PixelShuffle(*op.head, area, to_space=op.kind == "pixel_shuffle")
-
-
-def _cat(op: Op) -> Node:
-    pieces = [op.input(piece) for piece in op.arguments["tensors"]]
-    axis, rank = op.setting("dim"), len(op.y.shape or ())
-    if any(len(piece.shape or ()) != rank for piece in pieces):
-        raise NoRule
-    op.precision  # noqa: B018 - pieces of different types are promoted
-    return Join(op.name, op.kind, pieces, [op.y], axis % rank - rank)
-
-
-def _split(op: Op) -> Node:
-    return Join(op.name, op.kind, [op.x], op.pieces, op.from_end(op.setting("dim")), splits=True)
-
-
-def _slice(op: Op) -> Node:
-    bounds: list[Any] = [op.arguments[name] for name in ("start", "end", "step")]
-    cut = slice(*bounds) if all(isinstance(bound, int | None) for bound in bounds) else None
-    return operators.slicing(op.head, [(op.from_end(op.setting("dim")), cut)])
-
-
-_TABLE: dict[str, Callable[[Op], Node]] = {
-    "batch_norm instance_norm": _batch_norm,
-    "layer_norm group_norm rms_norm native_layer_norm native_group_norm": _run_time_norm,
-    "add sub rsub mul div": _arithmetic,
-    "linear": _linear,
-    "matmul mm addmm einsum": _product,
-    "embedding": _embedding,
-    _DEFORMABLE: _deformable,
-    " ".join(RECURRENT): _recurrent,
-    "convolution conv1d conv2d conv3d": _convolution,
-    "conv_transpose1d conv_transpose2d conv_transpose3d": _convolution,
-    "alias clone contiguous detach to type_as dropout feature_dropout": _copy,
-    "relu leaky_relu prelu": PLAIN["rectifier"],
-    "clamp clip hardtanh relu6": _clamp,
-    "hardsigmoid": _hard_sigmoid,
-    "avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d": _pool,
-    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": _pool,
-    "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d": _pool,
-    "mean sum amax amin max min select": _reduce,
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _upsample,
-    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d": _upsample,
-    "pad constant_pad_nd": _pad,
-    "permute transpose swapaxes swapdims movedim moveaxis t mT numpy_T": _permute,
-    "view _unsafe_view reshape reshape_as view_as flatten unflatten squeeze unsqueeze": _reshape,
-    "pixel_shuffle pixel_unshuffle": _pixel_shuffle,
-    "neg": PLAIN["negation"],
-    "cat concat": _cat,
-    "split split_with_sizes chunk": _split,
-    "slice": _slice,
-    _QUANTIZERS: PLAIN["quantizer"],
-    "sym_size sym_numel": PLAIN["observer"],
-}
-RULES = {op: rule for ops, rule in _TABLE.items() for op in ops.split()}
