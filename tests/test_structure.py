@@ -123,7 +123,7 @@ TWINS = {
     "Conv ConvTranspose": r"convolution conv(_transpose)?\dd",
     "DeformConv": r"deform_conv2d.*",
     "Gemm MatMul Einsum": "linear matmul (add)?mm einsum",
-    "Clip Min HardSigmoid": "clamp clip hardtanh relu6 hardsigmoid",
+    "Clip Min Max HardSigmoid": "clamp clip hardtanh relu6 hardsigmoid",
     "LSTM GRU RNN": r"lstm gru rnn_\w+",
     "Identity Cast Dropout": "alias clone contiguous detach to type_as (feature_)?dropout",
     "Relu LeakyRelu PRelu": "(leaky_|p)?relu",

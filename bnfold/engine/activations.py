@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from bnfold.engine.affine import Affine, Map
-from bnfold.engine.carriers import Product
+from bnfold.engine.carriers import Filter, Product
 from bnfold.engine.change import ONE
 from bnfold.engine.graph import Dialect, Graph, Node, Value, remove
 from bnfold.engine.precision import Precision
@@ -24,6 +24,10 @@ _SIXTH = 1 / 6
 # lack the operators for the other types.
 _ROUNDING = {"float16": 2**-10, "float32": 2**-21}
 _LONGEST_CHAIN = 4
+
+
+class Relu(Filter):
+    """One without a leak."""
 
 
 @dataclass(eq=False)
@@ -101,26 +105,30 @@ def _rewrite(dialect: Dialect, node: Node) -> Iterator[Node]:
 
 def _gates(clamp: Clamp) -> list[_Gate]:
     """The ways to read it as a gate: those with the usual slope first, and then the longest."""
-    (x,), low, gates = clamp.inputs, clamp.low, []
-    core: tuple[Node, ...] = (clamp,)
-    # Exporters have written ReLU6 as a ReLU and a minimum.
-    if low == -math.inf:
-        relu = x.producer
-        if not (x.is_private and relu and relu.op.lower() == "relu") or relu.locked:
-            return []
-        (x,), low, core = relu.inputs, 0, (relu, clamp)
-    if (width := clamp.high - low) <= 0:
-        return []
-    for before in _chains_to(x):
-        inner = before.state.then(clamp.inner)
-        slope, middle = float(inner.scale) / width, (float(inner.shift) - low) / width
-        for after in _chains_from(clamp.outputs[0]):
-            scale = float(after.state.scale)
-            floor = low / width + float(after.state.shift) / (scale * width)
-            if slope > 0 and clamp.is_close(middle, 0.5) and clamp.is_close(floor, 0):
-                nodes = (*before.nodes, *core, *after.nodes)
-                gates.append(_Gate(before.end, after.end, slope, scale * width, nodes))
+    gates = []
+    for core, low, high in _cores(clamp):
+        width = high - low
+        for before in _chains_to(core[0].inputs[0]) if 0 < width < math.inf else ():
+            inner = before.state.then(clamp.inner)
+            slope, middle = float(inner.scale) / width, (float(inner.shift) - low) / width
+            for after in _chains_from(core[-1].outputs[0]):
+                scale = float(after.state.scale)
+                floor = low / width + float(after.state.shift) / (scale * width)
+                if slope > 0 and clamp.is_close(middle, 0.5) and clamp.is_close(floor, 0):
+                    nodes = (*before.nodes, *core, *after.nodes)
+                    gates.append(_Gate(before.end, after.end, slope, scale * width, nodes))
     return sorted(gates, key=lambda g: (not clamp.is_close(g.slope, _SIXTH), -len(g.nodes)))
+
+
+def _cores(clamp: Clamp) -> Iterator[tuple[tuple[Node, ...], float, float]]:
+    """It alone, or with a ReLU on either side, as exporters write ReLU6; and their bounds."""
+    yield (clamp,), clamp.low, clamp.high
+    (x,), (y,) = clamp.inputs, clamp.outputs
+    if clamp.inner.is_identity:
+        if x.is_private and isinstance(relu := x.producer, Relu) and not relu.locked:
+            yield (relu, clamp), max(clamp.low, 0), clamp.high
+        if y.is_private and isinstance(relu := y.readers[0], Relu) and not relu.locked:
+            yield (clamp, relu), max(clamp.low, 0), clamp.high
 
 
 def _products_with_its_input(gate: _Gate) -> Iterator[tuple[Product, _Chain]]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from bnfold.engine import carriers
-from bnfold.engine.activations import Clamp
+from bnfold.engine.activations import Clamp, Relu
 from bnfold.engine.affine import Affine, Map, Origin, Statistics
 from bnfold.engine.carriers import Filter
 from bnfold.engine.casts import Cast
@@ -42,6 +42,7 @@ def _quantizer(op: Site) -> Node:
 # Rules that need nothing but a node's tensors, for both readers' tables.
 PLAIN: dict[str, Callable[[Site], Node]] = {
     "copy": lambda op: Filter(*op.head),
+    "relu": lambda op: Relu(*op.head, compares=True, no_shift=Cause("not_linear")),
     "rectifier": lambda op: Filter(*op.head, compares=True, no_shift=Cause("not_linear")),
     "negation": lambda op: carriers.Sum(*op.head, [-1]),
     "reshape": lambda op: carriers.Reshape(*op.head),
@@ -89,7 +90,7 @@ def _with_hidden_input(head: Head) -> Head:
 def clamp(head: Head, low: float, high: float, precision: Callable[[], Precision]) -> Node:
     """A ReLU in disguise passes a change whatever its type, which need not be known."""
     if low == 0 and high >= _LARGEST_FLOAT32:
-        return Filter(*head, compares=True, no_shift=Cause("not_linear"))
+        return Relu(*head, compares=True, no_shift=Cause("not_linear"))
     if not low < high < math.inf:
         raise NoRule
     return Clamp(*head, low, high, precision())

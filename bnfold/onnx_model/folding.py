@@ -45,7 +45,7 @@ def fold(
             graph = model.proto.graph
             remove_named(graph.input, {tensor.name for tensor in graph.initializer})
         if raise_to is not None:
-            raise_opset(model, raise_to)
+            warnings = warnings + raise_opset(model, raise_to)
         unfolded, model.proto = model.proto, Functions(model.proto).inlined()
         if model.proto is not unfolded:
             validate(model.proto)
@@ -63,8 +63,8 @@ def fold(
     outcome = Outcome([scope.view for scope in scopes])
     if names := outcome.hard_swishes_left:
         warnings.append(
-            f"opset {opset} has no HardSwish, so {len(names)} stay written out ({some(names)}); "
-            f"with --opset {_HARD_SWISH_OPSET} each is one operator, which is faster in "
+            f"opset {opset} has no HardSwish, so it stays written out at {some(names)}; "
+            f"with --opset {_HARD_SWISH_OPSET} it is one operator, which is faster in "
             "onnxruntime and ncnn"
         )
     sizes = before, model.size()

@@ -22,7 +22,7 @@ class Fusions:
                 self._readers[name].append(node)
         self.protected: dict[str, str] = {}
         self.layer_norms: set[str] = set()
-        # The scales of LayerNorms that stay in place as layers, and so may take other numbers.
+        # The scales of normalizations that stay in place as layers, and so may take other numbers.
         self.gammas: set[str] = set()
         for node in scope.proto.node:
             if (op := protos.op_of(node)) in ("Erf", "Tanh"):
@@ -30,6 +30,11 @@ class Fusions:
             elif op == "Sqrt" and (norm := self._layer_norm(node)):
                 self._protect(norm, "LayerNorm")
                 self.layer_norms.add(node.output[0])
+            elif op == "InstanceNormalization":
+                # Between reshapes, and with a gamma after it, that is how torch writes GroupNorm.
+                gamma = self._next(self._next(node, "Reshape"), "Mul")
+                if gamma and self._varies(gamma) == 1:
+                    self.gammas.add(gamma.output[0])
             elif op == "Softmax":
                 self._protect(self._attention(node), "attention")
 

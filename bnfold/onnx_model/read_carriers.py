@@ -47,11 +47,15 @@ def clip(op: Op) -> Node:
     return operators.clamp(op.head, low, high, lambda: op.precision_of(1 if op.has(1) else 0))
 
 
-def minimum(op: Op) -> Node:
-    """With a scalar, it is the upper half of a clamp."""
-    if len(op.proto.input) != 2 or (bound := op.floats(1, "bound")).shape:
+def half_clamp(op: Op) -> Node:
+    """Min or Max of a tensor and a scalar."""
+    at = 0 if op.is_constant(0) else 1
+    if len(op.proto.input) != 2 or (bound := op.floats(at, "bound")).shape:
         raise NoRule
-    return operators.clamp(op.head, -math.inf, float(bound), lambda: op.precision_of(1))
+    is_max = op.proto.op_type == "Max"
+    low, high = (float(bound), math.inf) if is_max else (-math.inf, float(bound))
+    head = op.name, op.proto.op_type, [op.input(1 - at)], [op.y]
+    return operators.clamp(head, low, high, lambda: op.precision_of(at))
 
 
 def hard_sigmoid(op: Op) -> Node:

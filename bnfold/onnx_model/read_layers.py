@@ -32,7 +32,7 @@ def run_time_norm(op: Op) -> Node:
 
 
 def written_out_gamma(op: Op) -> Node:
-    """The Mul of a written-out LayerNorm stays in place, and the Add after it is its bias."""
+    """The Mul of a written-out normalization stays in place, and the Add after it is its bias."""
     at = 0 if op.is_constant(0) else 1
     gamma = _weight(op, at, Layout.OUT_IN)
     axis = gamma.shape.index(max(gamma.shape)) - len(gamma.shape)

@@ -7,7 +7,15 @@ shown only the nodes whose operators have changed, and its answers are put in th
 from collections.abc import Callable, Iterator
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper, version_converter
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    defs,
+    helper,
+    version_converter,
+)
 
 from bnfold import protos
 from bnfold.errors import InputError, first_line
@@ -15,6 +23,7 @@ from bnfold.onnx_model import shapes
 from bnfold.onnx_model.constants import Constants
 from bnfold.onnx_model.functions import Functions
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.onnx_model.old_operators import Rewriter
 from bnfold.onnx_model.pruning import remove_named
 from bnfold.onnx_model.renaming import FreshNames
 from bnfold.onnx_model.validation import validate
@@ -23,12 +32,13 @@ from bnfold.onnx_model.validation import validate
 _MARK = "bnfold.end"
 
 
-def raise_opset(model: OnnxModel, opset: int) -> None:
+def raise_opset(model: OnnxModel, opset: int) -> list[str]:
+    """Returns warnings."""
     current, newest = protos.opset_of(model.proto), defs.onnx_opset_version()
     if opset < current:
         raise InputError(f"it has opset {current}, and --opset {opset} can only raise that")
     if opset == current:
-        return
+        return []
     if opset > newest:
         raise InputError(
             f"opset {opset} cannot be written: onnx {onnx.__version__} ends at {newest}"
@@ -36,11 +46,14 @@ def raise_opset(model: OnnxModel, opset: int) -> None:
     # A function's body has an opset of its own.
     model.proto = proto = Functions(model.proto).inlined(everything=True)
     validate(proto)
+    warnings = []
     # A Softmax of unknown rank gets reshapes around it. Newer opsets know more ranks, so it waits.
     for of_softmax in (False, True):
         constants = Constants(model, proto.graph)
         inferred = shapes.infer(model, constants, trust_declared=False)
-        _Upgrader(model, current, opset, of_softmax).upgrade(proto.graph, inferred, constants, {})
+        upgrader = _Upgrader(model, current, opset, of_softmax)
+        upgrader.upgrade(proto.graph, inferred, constants, {})
+        warnings += upgrader.warnings
         for entry in proto.opset_import:
             entry.version = opset if entry.domain in protos.STANDARD_DOMAINS else entry.version
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
@@ -48,6 +61,7 @@ def raise_opset(model: OnnxModel, opset: int) -> None:
     for graph in protos.graphs(proto.graph) if proto.ir_version < 4 <= needed else ():
         remove_named(graph.input, {tensor.name for tensor in graph.initializer})
     proto.ir_version = max(proto.ir_version, needed)
+    return warnings
 
 
 class _Upgrader:
@@ -55,6 +69,7 @@ class _Upgrader:
         self._model, self._current, self._opset = model, current, opset
         self._of_softmax = of_softmax
         self._fresh = FreshNames(model.proto)
+        self.warnings: list[str] = []
 
     def upgrade(
         self,
@@ -69,11 +84,13 @@ class _Upgrader:
             for body, outline in zip(protos.bodies(node), protos.bodies(twin), strict=True):
                 self.upgrade(body, outline, Constants(self._model, body, constants), types)
         places = [index for index, node in enumerate(graph.node) if self._has_changed(node)]
-        answers = list(self._convert([graph.node[index] for index in places], types))
-        for index, answer in reversed(list(zip(places, answers, strict=True))):
-            old = graph.node[index]
-            if self._current < 11 <= self._opset and old.op_type in ("Resize", "Upsample"):
-                _keep_old_sampling(answer[-1], old, constants)
+        rewriter = Rewriter(types, constants, self._fresh, self._current, self._opset)
+        answers = {i: own for i in places if (own := rewriter.instead_of_converter(graph.node[i]))}
+        shown = [index for index in places if index not in answers]
+        answers |= zip(shown, self._convert([graph.node[i] for i in shown], types), strict=True)
+        for index in reversed(places):
+            old, answer = graph.node[index], answers[index]
+            self.warnings += rewriter.after_converter(answer[-1], old)
             if list(map(_meaning, answer)) != [_meaning(old)]:
                 if all(node.name != old.name for node in answer):
                     answer[-1].name = old.name
@@ -140,14 +157,3 @@ def _renamed(node: NodeProto, new_name: Callable[[str], str | None]) -> NodeProt
     for names in (node.input, node.output):
         names[:] = [new_name(name) or name for name in names]
     return node
-
-
-def _keep_old_sampling(new: NodeProto, old: NodeProto, constants: Constants) -> None:
-    """Before opset 11, onnxruntime rounds down when it enlarges, and up when it shrinks."""
-    shrinks = old.input[-1] in constants and (constants[old.input[-1]] < 1).any()
-    settings = {
-        "coordinate_transformation_mode": "asymmetric",
-        "nearest_mode": "ceil" if shrinks else "floor",
-    }
-    remove_named(new.attribute, set(settings))
-    new.attribute.extend(helper.make_attribute(*item) for item in settings.items())

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -108,3 +109,13 @@ def leaves_with_paths(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
     for path, leaf in pytree.tree_leaves_with_path(tree, is_leaf=lacks_keys):
         inner = leaves_with_paths(dict(leaf)) if lacks_keys(leaf) else [((), leaf)]
         yield from ((path + rest, value) for rest, value in inner)
+
+
+@contextmanager
+def older_exporters_log_on_stderr() -> Iterator[None]:
+    """When it fails it prints its whole graph, from C++, and stdout may be parsed."""
+    torch._C._jit_set_onnx_log_output_stream("stderr")
+    try:
+        yield
+    finally:
+        torch._C._jit_set_onnx_log_output_stream("stdout")

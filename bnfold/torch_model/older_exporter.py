@@ -20,6 +20,7 @@ from onnx import ModelProto, NodeProto
 from bnfold import protos
 from bnfold.errors import InputError
 from bnfold.torch_model.capture import Axes, explain, run_example
+from bnfold.torch_model.internals import older_exporters_log_on_stderr
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names, user_path
 from bnfold.torch_model.process import quietly
@@ -49,7 +50,10 @@ def export_traced(
     with quietly(), repeatable(flat.model), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", torch.jit.TracerWarning)
         try:
-            with tempfile.TemporaryDirectory(prefix="bnfold-") as folder:
+            with (
+                tempfile.TemporaryDirectory(prefix="bnfold-") as folder,
+                older_exporters_log_on_stderr(),
+            ):
                 torch.onnx.export(
                     root,
                     arguments,

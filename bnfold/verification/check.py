@@ -233,7 +233,9 @@ class _Checker:
             self._notes.append(
                 f"the candidate computes in {case.candidate.precision}; --rtol allows for that"
             )
-        notes = dict.fromkeys(case.reference.all_notes() + case.candidate.all_notes() + self._notes)
+        theirs = case.candidate.all_notes()
+        ours = [f"in the reference, {x}" for x in case.reference.all_notes() if x not in theirs]
+        notes = dict.fromkeys(ours + theirs + self._notes)
         return Check(
             verdict,
             case.candidate.provider,

@@ -187,7 +187,9 @@ def shaken(feed: Tensors) -> Tensors:
             return x
         others = rng.permutation(x.reshape(-1)).reshape(x.shape)
         if not is_float(x.dtype):
-            return x if has_floats else np.where(rng.random(x.shape) < 0.5, others, x)
+            mixed = np.where(rng.random(x.shape) < 0.5, others, x)
+            # In a short tensor, chance may leave every value in its place.
+            return x if has_floats else np.roll(x, 1) if np.array_equal(mixed, x) else mixed
         # Within the input's own range of values, which may be all that the model accepts.
         return np.asarray(0.7 * x.astype(np.float64) + 0.2 * others.astype(np.float64)).astype(
             x.dtype

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from bnfold.errors import first_line
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.report import some
 from bnfold.verification.float32 import float32_copy, float_types
-from bnfold.verification.providers import Tuning, caveats, open_session
+from bnfold.verification.providers import CPU, Tuning, caveats, open_session
 from bnfold.verification.runner import (
     CannotRun,
     InputSpec,
@@ -92,27 +94,39 @@ class OnnxRunner(Runner):
 
         def run(feed: Tensors) -> Tensors:
             session = self._sessions.get(tuning) or self._session(inner, tuning)
+            has_indices = any(x.dtype.kind in "iu" for x in feed.values())
+            if tuning.frugal and has_indices and self._run_on_cpu:
+                # A GPU reads something for an index that is out of range, and the CPU refuses it.
+                self._run_on_cpu(feed)
             return self._run(session, feed, names)
 
         return run
+
+    @cached_property
+    def _run_on_cpu(self) -> Run | None:
+        with suppress(CannotRun):
+            return None if self.provider == CPU else OnnxRunner(self.model, CPU, self).open()
+        return None
 
     def _session(self, inner: Sequence[str], tuning: Tuning) -> Any:
         extra = [ValueInfoProto(name=n) for n in inner if n not in (self.outputs or ())]
         # Protobuf merges messages that are laid end to end, which spares a copy of the model.
         more = ModelProto(graph=GraphProto(output=extra)).SerializeToString() if extra else b""
-        if "bfloat16" in self._float_types:
-            self._use_float32_copy()
         while True:
+            # onnxruntime takes no array of bfloat16, so such a model is only loaded for its faults.
+            is_trial = "bfloat16" in self._float_types and not self._is_copy
             try:
                 session, on_cpu = open_session(
-                    self._content + more, self._folder, self.provider, tuning
+                    self._content + more, self._folder, CPU if is_trial else self.provider, tuning
                 )
-                break
-            except CannotRun:
-                if not self._use_float32_copy():
+                if not (is_trial and self._use_float32_copy()):
+                    self._on_cpu |= on_cpu
+                    return session
+            except CannotRun as error:
+                # A copy would hide that the model's own types do not fit together.
+                is_broken = "bound to different types" in str(error) and not self._is_part
+                if is_broken or not self._use_float32_copy():
                     raise
-        self._on_cpu |= on_cpu
-        return session
 
     def _use_float32_copy(self) -> bool:
         others = sorted(self._float_types - {"float32"})

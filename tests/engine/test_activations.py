@@ -19,6 +19,8 @@ GATES = {
     "divided first": lambda n, x: n.Clip(n.Add(n.Div(x, SIX), HALF), ZERO, ONE),
     "divided between": lambda n, x: n.Clip(n.Div(n.Add(THREE, x), SIX), ZERO, ONE),
     "a relu and a minimum": lambda n, x: n.Div(n.Min(n.Relu(n.Add(x, THREE)), SIX), SIX),
+    "a minimum first": lambda n, x: n.Div(n.Relu(n.Min(SIX, n.Add(x, THREE))), SIX),
+    "a maximum for the relu": lambda n, x: n.Div(n.Min(n.Max(n.Add(x, THREE), ZERO), SIX), SIX),
     "clipped first": lambda n, x: n.Add(n.Div(n.Clip(x, -THREE, THREE), SIX), HALF),
 }
 SWISHES = {name: lambda n, x, gate=gate: n.Mul(x, gate(n, x)) for name, gate in GATES.items()} | {

@@ -60,6 +60,11 @@ def test_one_channel_that_is_off_by_a_thousandth_is_found(reference):
     assert PROVIDER not in check.reason
 
 
+def test_an_index_out_of_range_is_no_evidence():
+    model = build(lambda n: n.bn(n.Gather(n.weight(9, 4), n.input(64, dtype=np.int64))))
+    assert bnfold.fold(model, provider=PROVIDER).report.check
+
+
 def test_a_wrong_kernel_is_found_and_laid_to_the_provider():
     """onnxruntime-ep-webgpu 0.4 has one for this equation."""
     model = build(einsum_with_an_ellipsis)

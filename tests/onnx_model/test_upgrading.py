@@ -115,3 +115,31 @@ def test_a_softmax_over_the_last_axis_gets_no_reshapes_around_it():
 
     model = build(make, opset=11)
     assert ops(bnfold.fold(model, opset=14).model) == ops(model)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+def test_attributes_become_operands_of_the_right_type(dtype, mode):
+    def make(n):
+        return n.Clip(n.Pad(n.image(), pads=[0, 0, 1, 1] * 2, value=2.0, mode=mode), min=0.5)
+
+    result = bnfold.fold(build(make, opset=9, dtype=dtype), opset=14, verify=False)
+    onnx.checker.check_model(result.model, full_check=True)
+
+
+def test_a_group_norm_gets_parameters_for_each_channel():
+    def make(n):
+        y = n.GroupNormalization(n.image(), n.signed(2), n.signed(2), num_groups=2)
+        return [n.info(n.bn(y), ["n", 4, 8, 8])]
+
+    model = build(make, opset=18)
+    folded = bnfold.fold(model, opset=21).model
+    assert_same(model, folded)
+    assert "BatchNormalization" not in ops(folded)
+
+
+def test_a_resize_that_no_newer_one_equals_is_refused_or_warned_of():
+    with pytest.raises(bnfold.BnfoldError, match="shrinks one axis"):
+        bnfold.fold(build(lambda n: n.Resize(n.image(), scales(0.7, 1.5)), opset=10), opset=11)
+    model = build(lambda n: n.Resize(n.image(), n.input(4)), opset=10)
+    assert "only where they enlarge" in str(bnfold.fold(model, opset=11, verify=False).report)

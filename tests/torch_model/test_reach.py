@@ -156,3 +156,9 @@ MERGED = {
 @pytest.mark.parametrize(("make", "op"), MERGED.values(), ids=MERGED)
 def test_layers_in_a_row_become_one(make, op):
     assert calls(fold(trained(make()))) == [op]
+
+
+def test_an_exported_group_norm_absorbs(tmp_path):
+    model = trained(nn.Sequential(conv(), signed(nn.GroupNorm(2, 4)), bn(), nn.ReLU()))
+    bnfold.export(model, image(), tmp_path / "m.onnx")
+    assert "BatchNormalization" not in ops(onnx.load(tmp_path / "m.onnx"))

@@ -358,3 +358,20 @@ def test_plain_and_complex_outputs_of_modules_are_compared():
     assert bnfold.verify(returning("cat"), returning("cat"), modules.image())
     for other in returning("dog"), returning("cat", 2j):
         assert bnfold.verify(returning("cat"), other, modules.image()).verdict == "different"
+
+
+def test_a_float32_copy_does_not_hide_types_that_do_not_fit():
+    def clipped(dtype):
+        model = build(lambda n: n.Clip(n.image(), np.array(0.5)), dtype=np.float16)
+        (bound,) = model.graph.initializer
+        bound.CopyFrom(numpy_helper.from_array(dtype(0.5), bound.name))
+        return model
+
+    check = bnfold.verify(clipped(np.float16), clipped(np.float32))
+    assert (check.verdict, "cannot load the candidate" in check.reason) == ("undecided", True)
+
+
+@pytest.mark.parametrize("length", range(2, 10))
+def test_a_few_indices_are_enough_to_exercise_a_model(length):
+    model = build(lambda n: n.bn(n.Gather(n.weight(9, 4), n.input(length, dtype=np.int64))))
+    assert bnfold.fold(model, np.arange(length)).report.check
