@@ -59,7 +59,7 @@ def residual_stream(blocks: int, *, signed: bool) -> onnx.ModelProto:
     return net.model(net.pointwise(x, 16, 16))
 
 
-def dense_stream(layers: int, growth: int = 4) -> onnx.ModelProto:
+def dense_stream(layers: int, *, ends_in_bn: bool, growth: int = 4) -> onnx.ModelProto:
     """As in torchvision's DenseNet, each layer concatenates all that came before."""
     net = Net()
     features = [net.conv(net.image(growth), growth, growth)]
@@ -68,7 +68,9 @@ def dense_stream(layers: int, growth: int = 4) -> onnx.ModelProto:
         x = net.Relu(net.bn(net.Concat(*features, axis=1), width))
         x = net.Relu(net.bn(net.pointwise(x, width, 4 * growth), 4 * growth))
         features.append(net.conv(x, 4 * growth, growth))
-    return net.model(net.GlobalAveragePool(net.Concat(*features, axis=1)))
+    x = net.Concat(*features, axis=1)
+    x = net.Relu(net.bn(x, growth * len(features))) if ends_in_bn else x
+    return net.model(net.GlobalAveragePool(x))
 
 
 def depth(folder: Path) -> None:
@@ -90,7 +92,8 @@ def depth(folder: Path) -> None:
     streams = [
         ("residual, gammas of both signs", partial(residual_stream, signed=True), 300, 3000),
         ("residual, positive gammas", partial(residual_stream, signed=False), 300, 3000),
-        ("dense", dense_stream, 100, 400),
+        ("dense, ending in a BN", partial(dense_stream, ends_in_bn=True), 100, 400),
+        ("dense, ending in the output", partial(dense_stream, ends_in_bn=False), 100, 400),
     ]
     print_table(["Stream", "blocks", "whole process", "`bnfold.fold` alone"], starmap(row, streams))
 

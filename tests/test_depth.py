@@ -42,18 +42,25 @@ def assert_linear(lines_at, step):
     assert long - middle == pytest.approx(middle - short, rel=0.02)
 
 
-def dense(depth, gamma):
+def dense(depth, gamma, end):
     """Each layer reads all earlier ones. They add one channel each, to keep the weights small."""
     net = Net()
     x = net.conv(net.image())
     for width in range(4, 4 + depth):
         x = net.Concat(x, net.pointwise(net.Relu(net.bn(x, width, gamma)), width, 1), axis=1)
-    return net.model(net.pointwise(x, 4 + depth))
+    return net.model(end(net, x, 4 + depth))
 
 
-@pytest.mark.parametrize("gamma", [POSITIVE, [0.6, -1.7]])
-def test_each_layer_of_a_concatenated_stream_costs_the_same(gamma):
-    assert_linear(lambda depth: lines_to_fold(dense(depth, gamma)), 70)
+@pytest.mark.parametrize(
+    ("gamma", "end"),
+    [
+        (POSITIVE, Net.pointwise),
+        ([0.6, -1.7], Net.pointwise),
+        ([0.6, -1.7], lambda n, x, width: n.GlobalAveragePool(x)),
+    ],
+)
+def test_each_layer_of_a_concatenated_stream_costs_the_same(gamma, end):
+    assert_linear(lambda depth: lines_to_fold(dense(depth, gamma, end)), 70)
 
 
 def stacked(block, depth):

@@ -63,8 +63,10 @@ class Barriers:
         """The other tensors of a node that cannot change unless `value` does."""
         if isinstance(node, Filter) or (isinstance(node, Sum) and part is Part.SCALE):
             yield from () if bar.positions else ((other, bar) for other in node.ports)
-        elif isinstance(node, Join) and not node.splits and node is not value.producer:
-            whole, piece = node.outputs[0], replace(bar, axis=node.axis, positions=range(0))
+        elif isinstance(node, Join) and value is node.whole:
+            yield from () if bar.positions else ((piece, bar) for piece in node.pieces)
+        elif isinstance(node, Join) and not node.splits:
+            whole, piece = node.whole, replace(bar, axis=node.axis, positions=range(0))
             if node.borders and bar.axis in (0, node.axis) and self._is_news(part, whole, piece):
                 at = node.inputs.index(value)
                 held, inner = range(*node.borders[at : at + 2]), bar.positions

@@ -206,7 +206,7 @@ class Join(Node):
     splits: bool = False
 
     def alternatives(self, changes: Changes) -> list[Alternative]:
-        (whole,), pieces = self.inputs if self.splits else self.outputs, self.pieces
+        whole, pieces = self.whole, self.pieces
         changed = [changes[value] for value in self.ports if value in changes]
         along_axis = any(self.axis in varying_axes(change) for change in changed)
         if not along_axis and all(same(changes[whole], changes[piece]) for piece in pieces):
@@ -224,6 +224,10 @@ class Join(Node):
         # Piecewise suits a join of channels; a change along any other axis must reach every piece.
         is_scalar = not any(change.ndim for change in changed)
         return [piecewise, *alternatives] if is_scalar else [*alternatives, piecewise]
+
+    @property
+    def whole(self) -> Value:
+        return self.inputs[0] if self.splits else self.outputs[0]
 
     @property
     def pieces(self) -> list[Value]:
