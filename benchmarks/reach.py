@@ -25,7 +25,6 @@ class Result:
     norms: int
     convolutions: int
     verdict: str
-    milliseconds: float = np.nan
     # Against onnxslim's output.
     speed: float = np.nan
 
@@ -51,7 +50,6 @@ def measure(model: Model, folder: Path) -> dict[str, Result]:
             calls[column] = partial(session.run, None, {session.get_inputs()[0].name: x})
     latencies = speeds_in_turns(list(calls.values()))
     for column, latency in zip(calls, latencies, strict=True):
-        results[column].milliseconds = latency.median_ms
         results[column].speed = latency.speedup if "onnxslim" in calls else np.nan
     return results
 
@@ -105,18 +103,11 @@ def main() -> None:
         return [model.name, *(_left(row.get(column)) for column in COLUMNS)]
 
     print_table(["BNs / convolutions", *COLUMNS], map(left_by, ZOO + TRAINED))
-    others = [column for column in COLUMNS if column != "onnxslim"]
+    # `runtimes` has bnfold's speed.
+    others = [column for column in COLUMNS if column not in ("onnxslim", "bnfold")]
     print_table(
-        ["Speed against onnxslim's", *others, "bnfold, ms"],
-        (
-            [
-                name,
-                *(_speed(row.get(column)) for column in others),
-                f"{row['bnfold'].milliseconds:.1f}",
-            ]
-            for name, row in results.items()
-            if row["bnfold"].verdict == "equivalent"
-        ),
+        ["Speed against onnxslim's", *others],
+        ([name, *(_speed(row.get(column)) for column in others)] for name, row in results.items()),
     )
     plot(results)
 
