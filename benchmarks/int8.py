@@ -181,7 +181,8 @@ def _qat_row() -> list[object]:
 def main() -> None:
     logging.disable(logging.WARNING)
     forms = ["onnxslim", "bnfold", "`--fold-all`", "`--equalize`"]
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         print_table(["Trained quantized", "BNs", "Left", "Time against the unfolded"], [_qat_row()])
         print_table(
             ["dB", f"Per channel: {forms[0]}", *forms[1:], f"Per tensor: {forms[0]}", *forms[1:]],

@@ -81,7 +81,8 @@ def _row(name: str, shape: tuple[int, ...]) -> list[object]:
 
 
 def main() -> None:
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         rows = (_row(name, shape) for name, shape in _shapes().items())
         print_table(["Model", "BNs", "Left by torch.fx", "Left by bnfold", "Error"], rows)
         detectors.main()
