@@ -18,6 +18,7 @@ from bnfold.verification.providers import CPU, CUDA, WEBGPU
 from tests import modules
 from tests.engine import test_branches, test_sequences
 from tests.engine.test_activations import GATES, SWISHES
+from tests.engine.test_casts import narrowed, widened
 from tests.engine.test_folds import FOLDS, einsum_with_an_ellipsis
 from tests.gpu import PROVIDER, needs_cuda_provider, on_a_provider
 from tests.nets import block, build, noise, run
@@ -40,6 +41,12 @@ def test_every_kind_of_fold_passes(make):
         PROVIDER,
         PROVIDER,
     )
+
+
+def test_a_float32_bn_in_a_float16_model_passes():
+    model = build(lambda n: narrowed(n, widened(n, n.conv(n.image()), n.bn)), dtype=np.float16)
+    report = bnfold.fold(model, provider=PROVIDER).report
+    assert (report.check.verdict, report.after.nodes) == ("equivalent", 1)
 
 
 @against_either
