@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import tempfile
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 
 import bnfold
 from benchmarks.corpus import TRAINED, ZOO, Model
-from benchmarks.tools import print_table, run_tool, speeds_in_turns
+from benchmarks.tools import in_onnxruntime, print_table, run_tool, speeds_in_turns
 
 TOOLS = ["bnfold --no-verify", "onnxslim", "onnxsim", "onnxscript", "onnxruntime"]
 COLUMNS = ["original", "bnfold", *TOOLS[1:]]
@@ -36,8 +34,6 @@ def measure(model: Model, folder: Path) -> dict[str, Result]:
             paths[column] = target
     results, calls = {}, {}
     x = model.live_input()
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
     for column, path in sorted(paths.items(), key=lambda item: item[0] != "onnxslim"):
         ops = [node.op_type for node in onnx.load(path).graph.node]
         verdict = (
@@ -46,8 +42,7 @@ def measure(model: Model, folder: Path) -> dict[str, Result]:
         convolutions = ops.count("Conv") + ops.count("ConvTranspose")
         results[column] = Result(ops.count("BatchNormalization"), convolutions, verdict)
         if verdict == "equivalent":
-            session = ort.InferenceSession(path, options)
-            calls[column] = partial(session.run, None, {session.get_inputs()[0].name: x})
+            calls[column] = in_onnxruntime(path, x)
     latencies = speeds_in_turns(list(calls.values()))
     for column, latency in zip(calls, latencies, strict=True):
         results[column].speed = latency.speedup if "onnxslim" in calls else np.nan

@@ -12,12 +12,11 @@ from pathlib import Path
 import ncnn
 import numpy as np
 import onnx
-import onnxruntime as ort
 from numpy.typing import NDArray
 
 import bnfold
 from benchmarks.corpus import TRAINED, ZOO, Model
-from benchmarks.tools import print_table, run_tool, speeds_in_turns
+from benchmarks.tools import in_onnxruntime, print_table, run_tool, speeds_in_turns
 from bnfold.protos import opset_of
 
 Array = NDArray[np.float32]
@@ -25,14 +24,6 @@ Call = Callable[[], Array]
 _HARD_SWISH_OPSET = 14
 # Relative to the largest output. Past it, a runtime has misread the file.
 _SAME_NUMBERS = 1e-3
-
-
-def in_onnxruntime(path: Path, x: Array) -> Call:
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = ort.InferenceSession(path, options)
-    feed = {session.get_inputs()[0].name: x}
-    return lambda: session.run(None, feed)[0]
 
 
 def in_openvino(path: Path, x: Array) -> Call:

@@ -9,6 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
 from bnfold.verification.timing import Latency, time_in_turns
 
 _SECONDS_PER_MODEL = 5
@@ -59,6 +63,15 @@ def run_tool(tool: str, source: Path, target: Path) -> Cost:
     per_mebibyte = 2**20 if sys.platform == "darwin" else 2**10
     succeeded = not done.returncode and target.exists()
     return Cost(succeeded, time.perf_counter() - start, int(done.stdout) / per_mebibyte)
+
+
+def in_onnxruntime(path: Path, x: NDArray[np.float32]) -> Callable[[], NDArray[np.float32]]:
+    """A call that runs the model on one thread, and returns its first output."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = ort.InferenceSession(path, options)
+    feed = {session.get_inputs()[0].name: x}
+    return lambda: session.run(None, feed)[0]
 
 
 def speeds_in_turns(calls: Sequence[Callable[[], object]]) -> list[Latency]:

@@ -40,13 +40,12 @@ class UndecidedError(CheckError):
 
 
 def require_extra(extra: str, *packages: str, needs: str = "") -> None:
+    condition = f", with {needs} or later" if needs else ""
     for package in packages:
         if find_spec(package) is None:
             raise MissingExtraError(
                 f"this needs {package}, which comes with the '{extra}' extra: "
-                f"run pip install '.[{extra}]' in a clone of bnfold"
-                + f", with {needs} or later"
-                * bool(needs)
+                f"run pip install '.[{extra}]' in a clone of bnfold{condition}"
             )
 
 

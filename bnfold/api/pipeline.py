@@ -69,7 +69,8 @@ def run(model: Any, example_inputs: Any = None, **given: Any) -> FoldResult:
     from bnfold.torch_model.model import TorchModel
     from bnfold.verification.torch_runner import implied_example
 
-    _require_providers(given, onnx=(False, given.get("to_onnx", False)))
+    _require_provider(given, "reference_provider", for_onnx=False)
+    _require_provider(given, "provider", for_onnx=given.get("to_onnx", False))
     example = implied_example(opened, settings) if example_inputs is None else example_inputs
     warnings = opened.warnings_for(to_onnx=given.get("to_onnx", False) and not given.get("dtype"))
     return _finish(TorchModel.of(opened.module, example, given.get("dtype")), given, warnings)
@@ -129,7 +130,8 @@ def idle_option_warnings(given: dict[str, Any]) -> list[str]:
 def _fold(model: Any, given: dict[str, Any]) -> Folded:
     options, checked = pick(Options, given), given["verify"]
     if isinstance(model, OnnxModel):
-        _require_providers(given, onnx=(True, True))
+        _require_provider(given, "reference_provider", for_onnx=True)
+        _require_provider(given, "provider", for_onnx=True)
         freeze, opset = given["freeze_initializers"], given["opset"]
         return folding.fold(model, options, checked=checked, freeze=freeze, raise_to=opset)
     if given.get("to_onnx"):
@@ -142,24 +144,18 @@ def _fold(model: Any, given: dict[str, Any]) -> Folded:
     return fold(model, options, keep_class=given.get("keep_class", False))
 
 
-def _require_providers(given: dict[str, Any], *, onnx: tuple[bool, bool]) -> None:
-    """Fail before the work starts. `onnx` says whether the original and the result are ONNX.
-
-    The check loads late, to keep a fold without one quick.
-    """
-    if not given["verify"]:
+def _require_provider(given: dict[str, Any], keyword: str, *, for_onnx: bool) -> None:
+    """Fail before the work starts. The check loads late, to keep a fold without one quick."""
+    if not given["verify"] or given[keyword] is None:
         return
-    for provider, is_onnx in zip(
-        (given["reference_provider"], given["provider"]), onnx, strict=True
-    ):
-        if provider is not None and is_onnx:
-            from bnfold.verification.providers import resolve_provider
+    if for_onnx:
+        from bnfold.verification.providers import resolve_provider
 
-            resolve_provider(provider)
-        elif provider is not None:
-            from bnfold.verification.torch_runner import device_for
+        resolve_provider(given[keyword])
+    else:
+        from bnfold.verification.torch_runner import device_for
 
-            device_for(provider)
+        device_for(given[keyword])
 
 
 def _check(folded: Folded, given: dict[str, Any]) -> Check | None:

@@ -31,17 +31,17 @@ def check_models(
     if provenance and provenance.parts is not None:
         return _check_in_parts(reference, candidate, settings, provenance)
     found = _check(reference, candidate, settings, provenance)
-    devices = {found.provider, found.reference_provider or CPU} - {CPU}
-    devices = {name for name in devices if name.endswith("ExecutionProvider")}
-    if found.verdict == "different" and found.inputs and devices:
-        # A kernel may be wrong where the models are not.
-        on_cpu = replace(settings, provider="cpu", reference_provider=None)
-        if _check(reference, candidate, on_cpu, provenance):
-            blame = (
-                f"on the CPU the models agree, so this comes from {' or '.join(sorted(devices))}"
-            )
-            return replace(found, reason=f"{found.reason}; {blame}")
-    return found
+    # PyTorch's devices go by other names.
+    ran_on = {found.provider, found.reference_provider or CPU} - {CPU}
+    suspects = " or ".join(sorted(name for name in ran_on if name.endswith("ExecutionProvider")))
+    if found.verdict != "different" or not (found.inputs and suspects):
+        return found
+    # A kernel may be wrong where the models are not.
+    on_cpu = replace(settings, provider="cpu", reference_provider=None)
+    if not _check(reference, candidate, on_cpu, provenance):
+        return found
+    blame = f"on the CPU the models agree, so this comes from {suspects}"
+    return replace(found, reason=f"{found.reason}; {blame}")
 
 
 def _check_in_parts(reference: Any, candidate: Any, settings: Settings, whole: Provenance) -> Check:

@@ -17,9 +17,9 @@ from bnfold.verification.onnx_runner import OnnxRunner
 from bnfold.verification.providers import CPU, CUDA, WEBGPU
 from tests import modules
 from tests.engine import test_branches, test_sequences
+from tests.engine.foldable import FOLDS, einsum_with_an_ellipsis
 from tests.engine.test_activations import GATES, SWISHES
 from tests.engine.test_casts import narrowed, widened
-from tests.engine.test_folds import FOLDS, einsum_with_an_ellipsis
 from tests.gpu import PROVIDER, needs_cuda_provider, on_a_provider
 from tests.nets import block, build, noise, run
 
