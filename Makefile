@@ -1,5 +1,8 @@
 PYTHON ?= python3
 export ORT_DISABLE_TELEMETRY ?= 1
+# One thread for each worker, or they spin against each other. With worksteal, a worker takes tests
+# that lie together, so a module's fixtures are seldom built twice.
+PYTEST = OMP_NUM_THREADS=1 $(<D)/bin/pytest -n 2 --dist worksteal
 
 .PHONY: demo test test-webgpu test-lowest bench
 
@@ -11,17 +14,17 @@ test: .venv-dev/installed
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
-	.venv-dev/bin/pytest -n 2
+	$(PYTEST)
 
 # The GPU provider's tests on a software Vulkan driver.
 test-webgpu: .venv-dev/installed build/vulkan/installed
 	BNFOLD_PROVIDER=webgpu ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
 	LD_LIBRARY_PATH="$(CURDIR)/build/vulkan/lib" \
 	VK_DRIVER_FILES="$$(ls "$(CURDIR)"/build/vulkan/share/vulkan/icd.d/lvp_icd.*.json)" \
-	.venv-dev/bin/pytest -n 2 tests/gpu/test_onnx.py
+	$(PYTEST) tests/gpu/test_onnx.py
 
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/pytest -n 2
+	$(PYTEST)
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks

@@ -1,7 +1,14 @@
+import gc
+
 import pytest
 from click.testing import CliRunner
 
 from bnfold.cli import main
+
+
+def pytest_collection_finish():
+    """Spare every later garbage collection a walk through all that the tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture

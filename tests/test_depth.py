@@ -26,9 +26,9 @@ def lines_to_fold(model, *example, **options):
     def trace(frame, event, _):
         nonlocal count
         count += event == "line"
-        return trace if frame.f_code.co_filename.startswith(package) else None
+        return trace
 
-    sys.settrace(trace)
+    sys.settrace(lambda frame, *_: trace if frame.f_code.co_filename.startswith(package) else None)
     try:
         bnfold.fold(model, *example, verify=False, **options)
     finally:
