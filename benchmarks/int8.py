@@ -6,12 +6,10 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import onnxslim
 import torch
 from onnxruntime import quantization
@@ -22,7 +20,7 @@ import bnfold
 from benchmarks.architectures import seeded
 from benchmarks.corpus import TRAINED, ZOO, Model
 from benchmarks.modules import norms
-from benchmarks.tools import print_table
+from benchmarks.tools import in_onnxruntime, print_table
 from bnfold.verification.timing import time_in_turns
 from models import networks
 from models.digits import load_split
@@ -125,10 +123,7 @@ def _page(model: Model, seed: int) -> np.ndarray:
 
 def _time_ratio(first: onnx.ModelProto, second: onnx.ModelProto, x: np.ndarray) -> str:
     """The second's time over the first's."""
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    sessions = [ort.InferenceSession(m.SerializeToString(), options) for m in (first, second)]
-    calls = [partial(s.run, None, {s.get_inputs()[0].name: x}) for s in sessions]
+    calls = [in_onnxruntime(model.SerializeToString(), x) for model in (first, second)]
     return f"{1 / time_in_turns(calls, _TURNS)[1].speedup:.2f}"
 
 

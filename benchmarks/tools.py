@@ -65,11 +65,13 @@ def run_tool(tool: str, source: Path, target: Path) -> Cost:
     return Cost(succeeded, time.perf_counter() - start, int(done.stdout) / per_mebibyte)
 
 
-def in_onnxruntime(path: Path, x: NDArray[np.float32]) -> Callable[[], NDArray[np.float32]]:
+def in_onnxruntime(
+    model: Path | bytes, x: NDArray[np.float32]
+) -> Callable[[], NDArray[np.float32]]:
     """A call that runs the model on one thread, and returns its first output."""
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = ort.InferenceSession(path, options)
+    session = ort.InferenceSession(model, options)
     feed = {session.get_inputs()[0].name: x}
     return lambda: session.run(None, feed)[0]
 
