@@ -9,21 +9,55 @@ from torch import nn
 
 import bnfold
 
-pytestmark = pytest.mark.parametrize(
-    "folder",
-    [path.parent for path in Path(__file__).parent.glob("*/example.pt")],
-    ids=lambda p: p.name,
-)
+
+def each_stored(*patterns):
+    paths = [path for pattern in patterns for path in Path(__file__).parent.glob(f"*/{pattern}")]
+    assert {path.name for path in paths} >= set(patterns)
+    return pytest.mark.parametrize("path", sorted(paths), ids=lambda p: f"{p.parent.name}/{p.name}")
 
 
-def test_models_compute_what_they_did(folder):
-    example = torch.load(folder / "example.pt")
-    fresh = nn.Sequential(nn.Conv2d(4, 4, 1), bnfold.nn.BatchNorm2d(4), nn.Tanh()).eval()
-    fresh.load_state_dict(torch.load(folder / "checkpoint.pt"))
-    pickled = [torch.load(folder / f, weights_only=False) for f in ("original.pt", "keep_class.pt")]
-    for model in fresh, *pickled, torch.export.load(folder / "folded.pt2").module():
-        torch.testing.assert_close(model(example["x"]), example["y"])
-    assert bnfold.verify(fresh, folder / "folded.onnx", example["x"])
+def fresh():
+    return nn.Sequential(nn.Conv2d(4, 4, 1), bnfold.nn.BatchNorm2d(4), nn.Tanh()).eval()
+
+
+def assert_computes_what_it_did(model, path):
+    example = torch.load(path.with_name("example.pt"))
+    torch.testing.assert_close(model(example["x"]), example["y"])
+    torch.testing.assert_close(model(example["x"].repeat(2, 1, 1, 1))[2:], example["y"])
+
+
+@each_stored("original.pt", "keep_class.pt", "copying.pt", "graph.pt")
+def test_pickles(path):
+    assert_computes_what_it_did(torch.load(path, weights_only=False), path)
+
+
+@each_stored("graph.pt")
+def test_a_pickled_graph_keeps_its_shape_guards(path):
+    with pytest.raises(bnfold.BnfoldError, match="shape"):
+        torch.load(path, weights_only=False)(torch.ones(2, 5, 3, 3))
+
+
+@each_stored("checkpoint.pt")
+def test_checkpoints_of_the_layer(path):
+    model = fresh()
+    model.load_state_dict(torch.load(path))
+    assert_computes_what_it_did(model, path)
+
+
+@each_stored("folded.safetensors")
+def test_folded_checkpoints(path):
+    assert_computes_what_it_did(bnfold.load(fresh(), path), path)
+
+
+@each_stored("folded.pt2")
+def test_programs(path):
+    assert_computes_what_it_did(torch.export.load(path).module(), path)
+
+
+@each_stored("folded.onnx")
+def test_onnx_files(path):
+    original = torch.load(path.with_name("original.pt"), weights_only=False)
+    assert bnfold.verify(original, path, torch.load(path.with_name("example.pt"))["x"])
 
 
 def keys(value, path=""):
@@ -32,8 +66,9 @@ def keys(value, path=""):
     return {f"{path}/{key}" for key, _ in items}.union(*nested)
 
 
-def test_a_report_has_every_key_that_it_had(folder):
-    stored = json.loads((folder / "report.json").read_text())
+@each_stored("report.json")
+def test_a_report_has_every_key_that_it_had(path):
+    stored, folder = json.loads(path.read_text()), path.parent
     model = torch.load(folder / "original.pt", weights_only=False)
     today = bnfold.fold(model, torch.load(folder / "example.pt")["x"]).report.to_dict()
     assert keys(stored) <= keys(today)
