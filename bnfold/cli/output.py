@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from bnfold.atomic import is_same_place, replacing, require_writable
+from bnfold.cli.reads import is_foreign_safetensors, record_reads, was_read
 from bnfold.cli.text import printable
 from bnfold.errors import CheckError, InputError
 from bnfold.report import Report
@@ -36,6 +37,9 @@ class Output:
     quiet: bool
     # Ends the progress display, and gives stdout back.
     _working: ExitStack = field(default_factory=ExitStack)
+    # Outputs that exist, and that the command must therefore not have read.
+    _at_stake: list[Path] = field(default_factory=list)
+    _opened: set[str] = field(default_factory=set)
 
     @staticmethod
     @contextmanager
@@ -49,6 +53,8 @@ class Output:
             with out._working:
                 # A model's own code may print, and stdout may be parsed.
                 out._working.enter_context(redirect_stdout(sys.stderr))
+                if out._at_stake:
+                    out._opened = out._working.enter_context(record_reads())
                 if sys.stderr.isatty() and not out.quiet:
                     out._working.enter_context(_progress())
                 yield out
@@ -82,6 +88,9 @@ class Output:
             click.echo(printable("\n".join([*(lines if every_layer else []), summary])))
 
     def _write_report(self, report: Report, result: FoldResult | None = None) -> None:
+        for path in self._at_stake:
+            if was_read(path, self._opened):
+                raise InputError(f"cannot write {path}: this command also uses it otherwise")
         if not self.report_path:
             return
         if self.report_path.suffix.lower() == ".json":
@@ -103,6 +112,14 @@ class Output:
         # Only the models know their data files, so load them just when a file is at stake.
         if self.report_path and self.report_path.exists():
             models += (file for source in sources for file in source.data_files())
+            self._at_stake.append(self.report_path)
+        if self.model_path and self.model_path.is_file():
+            if is_foreign_safetensors(self.model_path):
+                raise InputError(f"cannot write {self.model_path}: it is a checkpoint")
+            source = Path(sources[0].text)
+            is_same_format = source.suffix.lower() in (".onnx", ".pt2") or not sources[0].is_pytorch
+            if not (is_same_format and is_same_place(source, self.model_path)):
+                self._at_stake.append(self.model_path)
         for path, others in ((self.model_path, read), (self.report_path, read + models)):
             if path:
                 require_writable(path)

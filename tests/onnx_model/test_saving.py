@@ -125,7 +125,7 @@ def test_external_tensors_of_every_type_are_copied_whole(cli, name, count):
 
 def test_folding_in_place_and_never_over_a_data_file(cli):
     save_external(wide(), "m.onnx")
-    assert "holds the weights" in cli("fold", "m.onnx", "-o", "weights.bin", status=2).stderr
+    assert "cannot write" in cli("fold", "m.onnx", "-o", "weights.bin", status=2).stderr
     cli("fold", "m.onnx", "-o", "m.onnx")
     assert "BatchNormalization" not in ops(onnx.load("m.onnx"))
     assert_same(wide(), "m.onnx")
