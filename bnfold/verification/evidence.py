@@ -70,6 +70,7 @@ class Evidence:
         self._jumps: Tensor | None = None
         self._shape_responds = self._shape_jumps = False
         self._tie_count = 0
+        self._terms = np.zeros_like(self._peaks)
         # All evidence that will be gathered has been.
         self.is_complete = False
 
@@ -87,6 +88,10 @@ class Evidence:
             self._tie_count = max(self._tie_count, int(far.sum()))
             moved = moved * (~far & self._is_float)
         self._noise = np.maximum(self._noise, self._by_channel(moved))
+
+    def add_terms(self, jittered: Tensor, step: float) -> None:
+        """Moving each constant by a share of itself shows the size of the terms that it makes."""
+        self._terms = np.maximum(self._terms, self._by_channel(self._distances(jittered)) / step)
 
     def add_jumps(self, nudged: Tensor | None) -> None:
         """After Round or TopK, a value near a tie moves by a whole step or not at all."""
@@ -173,6 +178,7 @@ class Evidence:
             sizes = np.clip(span, limits.OFFSET_SHARE * sizes, sizes)
         # Runtimes compute Sigmoid and Tanh to a rounding error of 1, however small the result.
         rounding = limits.ROUNDING_UNITS * unit * np.maximum(peaks, self._squashed_channels())
+        rounding = np.maximum(rounding, limits.ROUNDING_UNITS * unit * self._terms)
         rounding = np.maximum(rounding, self._bounds.negligible)
         return np.maximum(
             np.maximum(tolerance * sizes, rounding) + limits.NOISE_MULTIPLE * noise, given

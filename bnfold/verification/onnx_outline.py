@@ -9,7 +9,15 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
 
 from bnfold import protos
 from bnfold.errors import InputError
@@ -100,7 +108,9 @@ class OnnxOutline(Outline):
         results = self._runner.open(names)(feed)
         return {name: results[name] for name in names if name in results}
 
-    def part(self, steps: list[Step], example: Tensors, writes: Sequence[str]) -> Runner:
+    def part(
+        self, steps: list[Step], example: Tensors, writes: Sequence[str], jitter: Any = None
+    ) -> Runner:
         source = self._model.proto
         proto = ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
         graph = proto.graph
@@ -115,8 +125,11 @@ class OnnxOutline(Outline):
             graph.node[-1].ClearField("name")
             graph.node[-1].output[:] = [aliases.get(name, name) for name in step.outputs]
         read = (name for step in steps for name in (*step.inputs, *step.captured))
+        exact = {n for s in steps if s.op in ("Pow", "Resize", "Upsample") for n in s.inputs}
         for name in dict.fromkeys([*read, *writes]):
             if isinstance(tensor := self._stored.get(name), TensorProto):
+                if jitter and tensor.data_type in _FLOATS and name not in exact:
+                    tensor = numpy_helper.from_array(jitter(self._array(tensor)))
                 graph.initializer.append(tensor)
                 graph.initializer[-1].name = name
             elif tensor is not None:

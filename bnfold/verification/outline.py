@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -68,7 +68,13 @@ class Outline:
         """Run the whole graph, and return these tensors."""
         raise NotImplementedError
 
-    def part(self, steps: list[Step], example: Tensors, writes: Sequence[str]) -> Runner:
+    def part(
+        self,
+        steps: list[Step],
+        example: Tensors,
+        writes: Sequence[str],
+        jitter: Callable[[Tensor], Tensor] | None = None,
+    ) -> Runner:
         """A model of these steps. It reads tensors with the names, types and ranks of `example`."""
         raise NotImplementedError
 

@@ -9,7 +9,15 @@ from bnfold.verification import limits
 from bnfold.verification.evidence import Doubt, Tolerance
 from bnfold.verification.generated import perturbed
 from bnfold.verification.regions import Region
-from bnfold.verification.runner import CannotRun, Run, Runner, Tensors, common_precision
+from bnfold.verification.runner import (
+    CannotRun,
+    Run,
+    Runner,
+    Tensor,
+    Tensors,
+    common_precision,
+    epsilon,
+)
 from bnfold.verification.trial import Findings, Trial, differing
 
 
@@ -69,6 +77,9 @@ class Probe:
                     raise CannotRun(f"the candidate's version does not run: {error}") from error
                 results = {}
             findings = trial.judge(results, trial.values, rival)
+            if differing(findings):
+                self._measure_terms(trial, epsilon(tolerance.precision) ** 0.5)
+                findings = trial.judge(results, trial.values, rival)
             trial.close()
             if differing(findings) or result.doubt:
                 doubts = (found.doubt for found in findings.values() if found.doubt not in harmless)
@@ -77,6 +88,16 @@ class Probe:
             if differing(findings) or (count >= limits.ENOUGH_VALUES and not result.doubt):
                 break
         return result, trial.values
+
+    def _measure_terms(self, trial: Trial, step: float) -> None:
+        side, rng = self._region.sides[0], np.random.default_rng(0)
+
+        def jitter(x: Tensor) -> Tensor:
+            return np.asarray(x * (1 + step * rng.standard_normal(x.shape))).astype(x.dtype)
+
+        for _ in range(4):
+            part = side.outline.part(side.steps, trial.feed, self._region.writes, jitter)
+            trial.add_terms(part.open(), step)
 
     def _variations(self, feed: Tensors, is_real: bool) -> Iterator[Tensors]:
         if self._exact:

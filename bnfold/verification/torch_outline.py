@@ -66,7 +66,9 @@ class TorchOutline(Outline):
         with repeatable(self._module):
             return self.run(self.steps, feed, names)
 
-    def part(self, steps: list[Step], example: Tensors, writes: Sequence[str]) -> Runner:
+    def part(
+        self, steps: list[Step], example: Tensors, writes: Sequence[str], jitter: Any = None
+    ) -> Runner:
         stored = (self._stored.get(name) for step in steps for name in step.inputs)
         types = {str(getattr(x, "dtype", "")) for x in (*stored, *example.values())}
         types = {name.removeprefix("torch.") for name in types}

@@ -42,6 +42,10 @@ class Trial:
         """The paused rounds refer to the trial, and would hold its memory until a collection."""
         self._rounds.close()
 
+    def add_terms(self, run: Run, step: float) -> None:
+        for name, values in _results_or_none(run, self.feed, self.values).items():
+            self._evidence[name].add_terms(values, step)
+
     def study(self) -> None:
         """Measure enough to say whether this input proves anything."""
         if not self._is_studied:

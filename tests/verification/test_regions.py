@@ -317,3 +317,17 @@ def test_function_overloads():
     y = call("active", n.image(), n.weight(4, 4, 1, 1), *n.statistics(4))
     result = bnfold.fold(n.model(n.info(y), functions=[plain, active]))
     assert ops(result.model) == {"Conv": 1, "Relu": 1}
+
+
+@pytest.mark.parametrize("rest", [1e-4, 1e-6])
+def test_a_region_rounds_at_the_size_of_its_largest_term(rest):
+    """As in PP-OCRv5's detector, where a dead channel is 0.7035 * 0.1372 - 0.0966."""
+
+    def make(n, error=0.0):
+        weight = n.weight(4, 4, 3, 3) * np.reshape([1e-7, 1e-7, 1, 1], (4, 1, 1, 1))
+        bias = 0.0966 / 0.7035 + rest * np.reshape([1.3, 1.7, 0, 0], (4, 1, 1))
+        y = n.Mul(n.Add(n.Conv(n.Tanh(n.image()), weight), bias), np.array(0.7035))
+        return n.Relu(n.Add(y, np.reshape([error, 0, 0, 0], (4, 1, 1)) - 0.0966))
+
+    assert ops(bnfold.fold(build(make)).model) == {"Tanh": 1, "Conv": 1, "Relu": 1}
+    assert bnfold.verify(build(make), build(lambda n: make(n, 1e-3))).verdict == "different"
