@@ -13,8 +13,8 @@ from benchmarks.architectures import seeded
 from benchmarks.corpus import ZOO, Model
 from benchmarks.tools import print_table
 from bnfold.api.comparing import bench_models
-from bnfold.verification.providers import CUDA
-from bnfold.verification.timing import time_in_turns
+from bnfold.runtime.providers import CUDA
+from bnfold.runtime.timing import time_interleaved
 
 _BATCHES = (1, 32)
 _TURNS = 60
@@ -41,7 +41,7 @@ def _in_pytorch(model: Model) -> list[str]:
     result = bnfold.fold(module, inputs[0])
     assert result.report.check is not None
     speeds = [
-        time_in_turns([partial(run, module, x), partial(run, result.model, x)], _TURNS)[1]
+        time_interleaved([partial(run, module, x), partial(run, result.model, x)], _TURNS)[1]
         for x in inputs
     ]
     return [result.report.check.verdict, *(f"{latency.speedup:.2f}" for latency in speeds)]

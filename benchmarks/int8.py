@@ -21,7 +21,7 @@ from benchmarks.architectures import seeded
 from benchmarks.corpus import TRAINED, ZOO, Model
 from benchmarks.modules import norms
 from benchmarks.tools import in_onnxruntime, print_table
-from bnfold.verification.timing import time_in_turns
+from bnfold.runtime.timing import time_interleaved
 from models import networks
 from models.digits import load_split
 from models.fitting import fit
@@ -124,7 +124,7 @@ def _page(model: Model, seed: int) -> np.ndarray:
 def _time_ratio(first: onnx.ModelProto, second: onnx.ModelProto, x: np.ndarray) -> str:
     """The second's time over the first's."""
     calls = [in_onnxruntime(model.SerializeToString(), x) for model in (first, second)]
-    return f"{1 / time_in_turns(calls, _TURNS)[1].speedup:.2f}"
+    return f"{1 / time_interleaved(calls, _TURNS)[1].speedup:.2f}"
 
 
 def _time_row(model: Model) -> list[object]:

@@ -13,8 +13,8 @@ import bnfold
 from benchmarks.architectures import seeded
 from benchmarks.corpus import ZOO, Model
 from benchmarks.tools import print_table
-from bnfold.torch_model.finding import find
-from bnfold.verification.timing import time_in_turns
+from bnfold.runtime.timing import time_interleaved
+from bnfold.torch_model.load.finding import find
 
 TRAINED = ("timm:resnet50.a1_in1k", "hf:microsoft/resnet-50", "hf:facebook/detr-resnet-50")
 
@@ -50,7 +50,7 @@ def _zoo_row(model: Model) -> list[object]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with torch.no_grad():
-        _, latency = time_in_turns([partial(module, x), partial(folded, x)], 40)
+        _, latency = time_interleaved([partial(module, x), partial(folded, x)], 40)
     torch.set_num_threads(threads)
     return [model.name, *cells, f"{latency.speedup:.2f}"]
 

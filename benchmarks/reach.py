@@ -11,7 +11,7 @@ import onnx
 
 import bnfold
 from benchmarks.corpus import TRAINED, ZOO, Model
-from benchmarks.tools import in_onnxruntime, print_table, run_tool, speeds_in_turns
+from benchmarks.tools import in_onnxruntime, interleaved_speeds, print_table, run_tool
 
 TOOLS = ["bnfold --no-verify", "onnxslim", "onnxsim", "onnxscript", "onnxruntime"]
 COLUMNS = ["original", "bnfold", *TOOLS[1:]]
@@ -43,7 +43,7 @@ def measure(model: Model, folder: Path) -> dict[str, Result]:
         results[column] = Result(ops.count("BatchNormalization"), convolutions, verdict)
         if verdict == "equivalent":
             calls[column] = in_onnxruntime(path, x)
-    latencies = speeds_in_turns(list(calls.values()))
+    latencies = interleaved_speeds(list(calls.values()))
     for column, latency in zip(calls, latencies, strict=True):
         results[column].speed = latency.speedup if "onnxslim" in calls else np.nan
     return results

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 import bnfold
 from benchmarks.corpus import TRAINED, ZOO, Model
-from benchmarks.tools import in_onnxruntime, print_table, run_tool, speeds_in_turns
-from bnfold.protos import opset_of
+from benchmarks.tools import in_onnxruntime, interleaved_speeds, print_table, run_tool
+from bnfold.onnx_model.protos import opset_of
 
 Array = NDArray[np.float32]
 Call = Callable[[], Array]
@@ -90,7 +90,7 @@ def _cells(start: Callable[[Path, Array], Call], paths: list[Path], x: Array, y:
             errors.append(np.inf)
     if failed := [p.stem for p, e in zip(paths, errors, strict=True) if not e < _SAME_NUMBERS]:
         return "not converted" if len(failed) == len(paths) else f"wrong: {', '.join(failed)}"
-    speeds = " / ".join(f"{latency.speedup:.2f}" for latency in speeds_in_turns(calls)[1:])
+    speeds = " / ".join(f"{latency.speedup:.2f}" for latency in interleaved_speeds(calls)[1:])
     return f"{speeds} ({max(errors[1:]):.0e})"
 
 

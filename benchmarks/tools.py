@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from bnfold.verification.timing import Latency, time_in_turns
+from bnfold.runtime.timing import Latency, time_interleaved
 
 _SECONDS_PER_MODEL = 5
 _ORT = (
@@ -76,10 +76,10 @@ def in_onnxruntime(
     return lambda: session.run(None, feed)[0]
 
 
-def speeds_in_turns(calls: Sequence[Callable[[], object]]) -> list[Latency]:
+def interleaved_speeds(calls: Sequence[Callable[[], object]]) -> list[Latency]:
     """At least 30 turns, and more where they are short."""
-    turn = sum(latency.median_ms for latency in time_in_turns(calls, 1))
-    return time_in_turns(calls, max(30, int(1e3 * _SECONDS_PER_MODEL / turn)))
+    turn = sum(latency.median_ms for latency in time_interleaved(calls, 1))
+    return time_interleaved(calls, max(30, int(1e3 * _SECONDS_PER_MODEL / turn)))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

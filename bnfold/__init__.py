@@ -7,7 +7,7 @@ from bnfold.errors import BnfoldError, NotEquivalentError, UndecidedError
 
 if TYPE_CHECKING:
     from bnfold.api import FoldResult, export, fold, load, verify
-    from bnfold.report import Check, Report
+    from bnfold.report.records import Check, Report
 
 __all__ = [
     "BnfoldError",
@@ -28,7 +28,7 @@ def __getattr__(name: str) -> Any:
     if name in ("nn", "testing"):
         return import_module(f"bnfold.{name}")
     if name in ("Check", "Report"):
-        return getattr(import_module("bnfold.report"), name)
+        return getattr(import_module("bnfold.report.records"), name)
     if name in __all__:
         return getattr(import_module("bnfold.api"), name)
     raise AttributeError(f"module 'bnfold' has no attribute {name!r}")

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bnfold.report import Report
+    from bnfold.report.records import Report
 
 
 class BnfoldError(Exception):

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bnfold.engine.outcome import Fate, Outcome
+from bnfold.engine.outcome import LayerStatus, Outcome
 from bnfold.provenance import Provenance
-from bnfold.report import Size
+from bnfold.report.records import Size
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Folded:
     result: Any
     save: Callable[[Path], None]
     outcome: Outcome
-    fates: list[Fate]
+    statuses: list[LayerStatus]
     sizes: tuple[Size, Size]
     warnings: list[str] = field(default_factory=list)
     provenance: Provenance = field(default_factory=Provenance)

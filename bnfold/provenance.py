@@ -11,7 +11,7 @@ class Provenance:
     # For an export: its OnnxModel before the fold, and any `RawInput` that it takes.
     unfolded: Any = None
     raw_input: Any = None
-    # For a result that cannot refuse a size, the `Assumptions` of the trace that it came from.
+    # For a result that cannot refuse a size, the `ShapeGuards` of the trace that it came from.
     assumptions: Any = None
     # For a module that was folded in parts, each part: the original, the result and its provenance.
     parts: dict[str, tuple[Any, Any, Provenance]] | None = None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from bnfold.api import verify
-from bnfold.report import Check
+from bnfold.report.records import Check
 
 __all__ = ["assert_equivalent"]
 

@@ -7,7 +7,7 @@ import onnx
 from onnx import helper
 
 import bnfold
-from bnfold import protos
+from bnfold.onnx_model import protos
 from models.graphs import Net, run
 
 

@@ -8,10 +8,10 @@ from typing import get_args
 
 import pytest
 
-from bnfold.engine.reasons import CauseKind
-from bnfold.onnx_model.reader import RULES as ONNX_RULES
-from bnfold.torch_model.reader import RULES as TORCH_RULES
-from bnfold.wording import WORDS
+from bnfold.engine.ir.reasons import CauseKind
+from bnfold.onnx_model.fold.reader import RULES as ONNX_RULES
+from bnfold.report.reasons import WORDS
+from bnfold.torch_model.fold.reader import RULES as TORCH_RULES
 
 ROOT = Path(__file__).parent.parent
 
@@ -106,7 +106,7 @@ def test_torchs_private_names_are_in_one_file():
 
     own = {name: own_names(tree) for name, tree in TREES.items()}
     users = {n for n, tree in TREES.items() if any(is_private(x, own[n]) for x in ast.walk(tree))}
-    assert users == {"bnfold.torch_model.internals"}
+    assert users == {"bnfold.torch_model.compat.internals"}
 
 
 def test_benchmarks_do_not_import_tests():

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from bnfold.api.pipeline import pick
 from bnfold.api.sources import exclusive_if, open_model
 from bnfold.errors import UndecidedError
+from bnfold.onnx_model.fold.reader import read
 from bnfold.onnx_model.model import OnnxModel
-from bnfold.onnx_model.reader import read
-from bnfold.report import Check
+from bnfold.report.records import Check
 from bnfold.verification.settings import Settings, Shape
 
 if TYPE_CHECKING:
-    from bnfold.verification.timing import Timing
+    from bnfold.runtime.timing import Timing
 
 
 def verify(
@@ -47,7 +47,7 @@ def verify(
 
 
 def verify_models(reference: Any, candidate: Any, **given: Any) -> Check:
-    from bnfold.verification.pairing import check_models
+    from bnfold.runtime.pairing import check_models
 
     settings, opened = pick(Settings, given), [open_model(reference), open_model(candidate)]
     with exclusive_if(opened):
@@ -58,7 +58,7 @@ def verify_models(reference: Any, candidate: Any, **given: Any) -> Check:
 
 
 def bench_models(models: Sequence[Any], threads: int, runs: int, **given: Any) -> list[Timing]:
-    from bnfold.verification.timing import time_models
+    from bnfold.runtime.timing import time_models
 
     settings, opened = pick(Settings, given), [open_model(model) for model in models]
     titles = [getattr(model, "text", "a model") for model in models]

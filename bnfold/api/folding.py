@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from bnfold.api.pipeline import FoldResult, run
 from bnfold.atomic import require_writable
 from bnfold.errors import InputError, require_extra
-from bnfold.report import Report
+from bnfold.report.records import Report
 from bnfold.verification.settings import Shape
 
 if TYPE_CHECKING:
-    from bnfold.torch_model.exporting import Dynamic
+    from bnfold.exporter.stages import Dynamic
 
 
 def fold(
@@ -119,7 +119,7 @@ def load(model: Any, path: str | os.PathLike[str]) -> Any:
     require_extra("torch", "torch", "safetensors")
     from torch import nn
 
-    from bnfold.torch_model.folded_checkpoint import load_checkpoint
+    from bnfold.torch_model.save.checkpoint import load_checkpoint
 
     if not isinstance(model, nn.Module):
         raise InputError(f"load takes an instance of the model first, not a {type(model).__name__}")

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bnfold.api.sources import exclusive_if, open_model
-from bnfold.engine.planner import Options
+from bnfold.engine.passes.schedule import Options
 from bnfold.errors import InputError, NotEquivalentError, UndecidedError, require_extra
 from bnfold.folded import Folded
-from bnfold.onnx_model import folding
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.onnx_model.passes import schedule as folding
 from bnfold.provenance import Provenance
-from bnfold.report import Check, Report, WeightRange
+from bnfold.report.reasons import as_layer, merge_hints
+from bnfold.report.records import Check, Report, WeightRange
 from bnfold.verification.settings import Settings
-from bnfold.wording import as_layer, merge_hints
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +66,8 @@ def run(model: Any, example_inputs: Any = None, **given: Any) -> FoldResult:
             raise InputError("keep_class is for PyTorch modules, and this is an ONNX model")
         inputs = example_inputs if settings.inputs is None else settings.inputs
         return _finish(opened, given | {"inputs": inputs})
+    from bnfold.runtime.torch_runner import implied_example
     from bnfold.torch_model.model import TorchModel
-    from bnfold.verification.torch_runner import implied_example
 
     _require_provider(given, "reference_provider", for_onnx=False)
     _require_provider(given, "provider", for_onnx=given.get("to_onnx", False))
@@ -91,7 +91,7 @@ def _finish(model: Any, given: dict[str, Any], warnings: Sequence[str] = ()) -> 
         ]
     else:
         limits = [f"the result holds for {words}" for words in check.holds_for]
-    layers = [as_layer(fate) for fate in folded.fates]
+    layers = [as_layer(status) for status in folded.statuses]
     unmatched = [f"--keep {p} matches no layer" for p in folded.outcome.unmatched(options.keep)]
     hints = [] if options.equalize else merge_hints(folded.outcome.weight_ranges("merge"))
     report = Report(
@@ -136,10 +136,10 @@ def _fold(model: Any, given: dict[str, Any]) -> Folded:
         return folding.fold(model, options, checked=checked, freeze=freeze, raise_to=opset)
     if given.get("to_onnx"):
         require_extra("torch", "onnxscript")
-        from bnfold.torch_model.exporting import Exporting, export
+        from bnfold.exporter.stages import Exporting, export
 
         return export(model, options, pick(Exporting, given))
-    from bnfold.torch_model.parts import fold
+    from bnfold.torch_model.fold.parts import fold
 
     return fold(model, options, keep_class=given.get("keep_class", False))
 
@@ -149,11 +149,11 @@ def _require_provider(given: dict[str, Any], keyword: str, *, for_onnx: bool) ->
     if not given["verify"] or given[keyword] is None:
         return
     if for_onnx:
-        from bnfold.verification.providers import resolve_provider
+        from bnfold.runtime.providers import resolve_provider
 
         resolve_provider(given[keyword])
     else:
-        from bnfold.verification.torch_runner import device_for
+        from bnfold.runtime.torch_runner import device_for
 
         device_for(given[keyword])
 
@@ -161,6 +161,6 @@ def _require_provider(given: dict[str, Any], keyword: str, *, for_onnx: bool) ->
 def _check(folded: Folded, given: dict[str, Any]) -> Check | None:
     if not given["verify"]:
         return None
-    from bnfold.verification.pairing import check_models
+    from bnfold.runtime.pairing import check_models
 
     return check_models(folded.original, folded.result, pick(Settings, given), folded.provenance)

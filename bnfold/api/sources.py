@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from onnx import ModelProto
 
 from bnfold.errors import InputError
-from bnfold.onnx_model import loading
+from bnfold.onnx_model.io import loading
 from bnfold.onnx_model.model import OnnxModel
 
 if TYPE_CHECKING:
-    from bnfold.torch_model.model import Found
+    from bnfold.torch_model.model import SourceModule
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +46,12 @@ class Named:
         return ":" in self.text[2:] and path.suffix.lower() != ".onnx" and not path.exists()
 
 
-def open_model(model: Any) -> OnnxModel | Found:
+def open_model(model: Any) -> OnnxModel | SourceModule:
     """An ONNX model that is ours to change, or a PyTorch module that is not."""
     if isinstance(model, ModelProto):
         return loading.adopt(model)
     if isinstance(model, Named) and model.is_pytorch:
-        from bnfold.torch_model.finding import find
+        from bnfold.torch_model.load.finding import find
 
         return find(
             model.text,
@@ -68,9 +68,9 @@ def open_model(model: Any) -> OnnxModel | Found:
         return loading.load(path)
     # Whoever has a module has imported torch, and an ONNX user never should.
     if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from bnfold.torch_model.model import Found
+        from bnfold.torch_model.model import SourceModule
 
-        return Found(model)
+        return SourceModule(model)
     raise InputError(
         f"a model is a torch.nn.Module, an onnx.ModelProto or a path, not a {type(model).__name__}"
     )
@@ -80,6 +80,6 @@ def exclusive_if(models: Sequence[object]) -> AbstractContextManager[None]:
     """Work on a PyTorch model changes settings of the whole process, so threads take turns."""
     if all(isinstance(model, OnnxModel) for model in models):
         return nullcontext()
-    from bnfold.torch_model.process import exclusive
+    from bnfold.torch_model.compat.process import exclusive
 
     return exclusive()

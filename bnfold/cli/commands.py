@@ -128,7 +128,7 @@ def verify(reference: str, candidate: str, **given: Any) -> None:
     """Check that two models, from any tool, compute the same."""
     from bnfold.api.comparing import verify_models
     from bnfold.api.pipeline import idle_option_warnings
-    from bnfold.report import Report
+    from bnfold.report.records import Report
 
     sources = _sources([reference, candidate], given)
     _turn_off_tensorrts_tf32(given)
@@ -167,7 +167,7 @@ def inspect(model: str, **given: Any) -> None:
 def bench(models: tuple[str, ...], threads: int, runs: int, **given: Any) -> None:
     """Time models in turns, as they would be deployed."""
     from bnfold.api.comparing import bench_models
-    from bnfold.report import FORMAT
+    from bnfold.report.records import FORMAT
 
     sources = _sources(list(models), given)
     with Output.of(given, sources):

@@ -16,7 +16,7 @@ from bnfold.atomic import is_same_place, replacing, require_writable
 from bnfold.cli.reads import is_foreign_safetensors, record_reads, was_read
 from bnfold.cli.text import printable
 from bnfold.errors import CheckError, InputError
-from bnfold.report import Report
+from bnfold.report.records import Report
 
 if TYPE_CHECKING:
     from bnfold.api import FoldResult
@@ -97,7 +97,7 @@ class Output:
             text = report.to_json()
         else:
             from bnfold.api.pipeline import weight_ranges
-            from bnfold.cli.page import render_page
+            from bnfold.report.html import render_page
 
             text = render_page(self.title, report, weight_ranges(result) if result else [])
         with replacing(self.report_path) as stream:

@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bnfold.engine.activations import HardActivation
-from bnfold.engine.affine import Affine
-from bnfold.engine.carriers import Sum
-from bnfold.engine.change import Array, Part, per_channel
-from bnfold.engine.graph import Graph, Node, Value
-from bnfold.engine.grid import Grid
-from bnfold.engine.linear import Geometry, Linear
+from bnfold.engine.ir.change import Array, Component, per_channel
+from bnfold.engine.ir.graph import Graph, Node, Value
+from bnfold.engine.ops.affine import Affine
+from bnfold.engine.ops.linear import Geometry, Linear
+from bnfold.engine.ops.pass_through import Sum
+from bnfold.engine.ops.quantization import Quantization
+from bnfold.engine.passes.hard_swish import HardActivation
 
 
 class TensorName(NamedTuple):
@@ -30,7 +30,7 @@ class Parameter(NamedTuple):
     compute: Callable[[], NDArray[Any]]
 
 
-class Step(NamedTuple):
+class NewNode(NamedTuple):
     """A new node. Its first operand is the result of the step before."""
 
     op: Literal[
@@ -69,7 +69,7 @@ class Reweigh(NamedTuple):
     has_bias: bool
     bias_needs_a_node: bool
     # For a quantized weight, what takes the place of `weight`.
-    grid: Grid | None
+    quantization: Quantization | None
 
 
 class Replace(NamedTuple):
@@ -80,7 +80,7 @@ class Replace(NamedTuple):
     place: Any
     x: TensorName
     y: TensorName
-    steps: list[Step]
+    steps: list[NewNode]
 
 
 Edit = Rename | Remove | Reweigh | Replace
@@ -105,9 +105,11 @@ def list_edits(graph: Graph) -> list[Edit]:
             edits += [Remove(node.sources)] if node.sources else []
         elif node.rewritten and isinstance(node, Linear) and not node.is_rebuilt:
             facts = node.has_new_weight, bool(node.bias.any()), bool(node.added_nodes)
-            grid = node.folded_grid() if node.weight.grid else None
+            quantization = node.folded_quantization() if node.weight.quantization else None
             weight, bias = _weight_and_bias(node)
-            edits.append(Reweigh(node.name, node.sources, weight, bias, node.axis, *facts, grid))
+            edits.append(
+                Reweigh(node.name, node.sources, weight, bias, node.axis, *facts, quantization)
+            )
         elif node.rewritten:
             # A new node has no place of its own, and goes before the one that it replaces.
             later = (graph.nodes[at] for at in range(index, len(graph.nodes)))
@@ -125,23 +127,23 @@ def _weight_and_bias(layer: Linear) -> tuple[Parameter, Parameter]:
     )
 
 
-def _plain_layer(layer: Linear) -> Step:
+def _plain_layer(layer: Linear) -> NewNode:
     """Its weight is `(out, in / groups, *kernel)`."""
     (weight, bias), template = _weight_and_bias(layer), (layer.before_merging or layer).sources[0]
     if layer.axis < -1:
-        return Step("Conv", (weight, bias), 0.0, layer.geometry, layer.weight.groups, template)
+        return NewNode("Conv", (weight, bias), 0.0, layer.geometry, layer.weight.groups, template)
     operands, shape = (weight, bias) if layer.bias.any() else (weight,), layer.inputs[0].shape
-    return Step("Dense", operands, template=template, rank=None if shape is None else len(shape))
+    return NewNode("Dense", operands, template=template, rank=None if shape is None else len(shape))
 
 
-def _steps(node: Node, name_of: Callable[[Value], TensorName]) -> list[Step]:
+def _steps(node: Node, name_of: Callable[[Value], TensorName]) -> list[NewNode]:
     if isinstance(node, Sum):
         operands = zip(node.inputs[1:], node.signs[1:], strict=True)
-        return [Step("Add" if sign > 0 else "Sub", (name_of(x),)) for x, sign in operands]
+        return [NewNode("Add" if sign > 0 else "Sub", (name_of(x),)) for x, sign in operands]
     if isinstance(node, Linear):
         return [_plain_layer(node)]
     if isinstance(node, HardActivation):
-        return [Step("HardSwish" if node.op == "HardSwish" else "HardSigmoid", slope=node.slope)]
+        return [NewNode("HardSwish" if node.op == "HardSwish" else "HardSigmoid", slope=node.slope)]
     assert isinstance(node, Affine)
     state, precision = node.state, node.precision
 
@@ -152,12 +154,12 @@ def _steps(node: Node, name_of: Callable[[Value], TensorName]) -> list[Step]:
         scale, shift = (per_channel(x, known.channels) for x in (state.scale, state.shift))
         geometry = Geometry.plain(-known.axis - 1)
         kernel = stored("weight", scale.reshape(-1, 1, *geometry.strides)), stored("bias", shift)
-        return [Step("Conv", kernel, 0.0, geometry, known.channels)]
+        return [NewNode("Conv", kernel, 0.0, geometry, known.channels)]
     if state.statistics and not node.form:
         parameters = map(
             stored, ("gamma", "beta", "mean", "variance"), state.batch_norm_parameters()
         )
-        return [Step("BatchNorm", tuple(parameters), state.statistics.epsilon)]
-    steps = [Step("Mul", (stored("scale", state.scale),))] * state.has(Part.SCALE)
-    steps += [Step("Add", (stored("shift", state.shift),))] * state.has(Part.SHIFT)
-    return steps or [Step("Identity")]
+        return [NewNode("BatchNorm", tuple(parameters), state.statistics.epsilon)]
+    steps = [NewNode("Mul", (stored("scale", state.scale),))] * state.has(Component.SCALE)
+    steps += [NewNode("Add", (stored("shift", state.shift),))] * state.has(Component.SHIFT)
+    return steps or [NewNode("Identity")]

@@ -6,18 +6,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bnfold.engine.activations import Clamp
-from bnfold.engine.affine import Affine
-from bnfold.engine.graph import Graph, Node
-from bnfold.engine.linear import Absorbed, Linear
-from bnfold.engine.operators import Unfoldable
-from bnfold.engine.planner import matches
-from bnfold.engine.reasons import Reason
-from bnfold.report import Kind, WeightRange
+from bnfold.engine.ir.graph import Graph, Node
+from bnfold.engine.ir.reasons import Reason
+from bnfold.engine.ops.affine import Affine
+from bnfold.engine.ops.linear import Absorbed, Linear
+from bnfold.engine.ops.operators import Unfoldable
+from bnfold.engine.passes.hard_swish import Clamp
+from bnfold.engine.passes.schedule import matches
+from bnfold.report.records import Kind, WeightRange
 
 
 @dataclass(frozen=True)
-class Fate:
+class LayerStatus:
     name: str
     kind: Kind
     # Why it stays, or None if it was folded.
@@ -34,14 +34,14 @@ class Outcome:
         return (node for graph in self.graphs for node in graph.nodes)
 
     @property
-    def fates(self) -> list[Fate]:
-        fates = []
+    def statuses(self) -> list[LayerStatus]:
+        statuses = []
         for node in self.nodes:
             if isinstance(node, Unfoldable):
-                fates.append(Fate(node.name, node.kind, node.reason))
+                statuses.append(LayerStatus(node.name, node.kind, node.reason))
             elif isinstance(node, Affine):
-                fates += _affine_fates(node)
-        return fates
+                statuses += _affine_statuses(node)
+        return statuses
 
     @property
     def hard_swishes_left(self) -> list[str]:
@@ -49,7 +49,7 @@ class Outcome:
         return [n.name for n in self.nodes if isinstance(n, Clamp) and n.awaits_hard_swish]
 
     def unmatched(self, patterns: Iterable[str]) -> list[str]:
-        names = [node.name for node in self.nodes] + [fate.name for fate in self.fates]
+        names = [node.name for node in self.nodes] + [status.name for status in self.statuses]
         return [p for p in patterns if not any(matches(name, p) for name in names)]
 
     def weight_ranges(
@@ -76,7 +76,7 @@ def _span(node: Linear, state: Absorbed) -> tuple[float, float]:
     return (float(np.min(used)), float(np.max(used))) if used.size else (0.0, 0.0)
 
 
-def _affine_fates(node: Affine) -> list[Fate]:
+def _affine_statuses(node: Affine) -> list[LayerStatus]:
     order = range(len(node.origins))
     if node.removed:
         kept: Iterable[int] = ()
@@ -87,6 +87,6 @@ def _affine_fates(node: Affine) -> list[Fate]:
         wanted = "batch_norm" if node.state.statistics else "arithmetic"
         kept = sorted(order, key=lambda i: node.origins[i].kind != wanted)[: node.node_count]
     return [
-        Fate(origin.name, origin.kind, *((node.reason, node.form) if index in kept else ()))
+        LayerStatus(origin.name, origin.kind, *((node.reason, node.form) if index in kept else ()))
         for index, origin in enumerate(node.origins)
     ]

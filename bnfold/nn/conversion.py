@@ -16,7 +16,7 @@ from torch import nn
 
 from bnfold.errors import InputError
 from bnfold.nn.layers import NAMES_FROM_TORCH, BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d
-from bnfold.torch_model.internals import TorchBatchNorm, slots
+from bnfold.torch_model.compat.internals import TorchBatchNorm, slots
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -23,7 +23,7 @@ from bnfold.errors import InputError
 from bnfold.nn.distributed import count_ranks
 from bnfold.nn.layers import BatchNorm
 from bnfold.nn.moments import channel_moments, pool_moments, values_per_channel
-from bnfold.torch_model.internals import TorchBatchNorm, unwrapped
+from bnfold.torch_model.compat.internals import TorchBatchNorm, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 Forward = Callable[[Any, Any], object]

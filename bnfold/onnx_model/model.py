@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from bnfold import protos
 from bnfold.errors import InputError, first_line, naming
-from bnfold.onnx_model.streaming import spliced
-from bnfold.report import Size
+from bnfold.onnx_model import protos
+from bnfold.onnx_model.io.streaming import spliced
+from bnfold.report.records import Size
 
 # Protobuf cannot hold 2 GiB. The margin is for the graph itself.
 MAX_INLINE_BYTES = 2**31 - 2**26

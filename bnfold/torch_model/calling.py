@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bnfold.errors import InputError
-from bnfold.torch_model.internals import children_of, leaves_with_paths, pytree
+from bnfold.torch_model.compat.internals import children_of, leaves_with_paths, pytree
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _TRACED = (Tensor, torch.SymInt, torch.SymFloat)

@@ -13,12 +13,12 @@ from torch import Tensor, fx, nn
 from bnfold.errors import InputError
 from bnfold.torch_model.arrays import from_numpy
 from bnfold.torch_model.calling import Calling, Flat
-from bnfold.torch_model.internals import pytree
-from bnfold.torch_model.preparing import eval_copy, typical_tensor
+from bnfold.torch_model.compat.internals import pytree
+from bnfold.torch_model.trace.copies import eval_copy, typical_tensor
 
 
 @dataclass(frozen=True)
-class Found:
+class SourceModule:
     """The user's own module, which must not be changed."""
 
     module: nn.Module
@@ -32,10 +32,12 @@ class Found:
     has_given_weights: bool = False
 
     @staticmethod
-    def of(module: nn.Module) -> Found:
+    def of(module: nn.Module) -> SourceModule:
         """timm and Lightning models carry their own input."""
         size = getattr(module, "pretrained_cfg", {}).get("input_size")
-        return Found(module, size and (1, *size), getattr(module, "example_input_array", None))
+        return SourceModule(
+            module, size and (1, *size), getattr(module, "example_input_array", None)
+        )
 
     def warnings_for(self, *, to_onnx: bool) -> list[str]:
         name = str(typical_tensor(self.module).dtype).removeprefix("torch.")

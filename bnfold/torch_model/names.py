@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from torch import fx, nn
 
-from bnfold.engine.outcome import Fate
+from bnfold.engine.outcome import LayerStatus
 from bnfold.torch_model.calling import Flat
-from bnfold.torch_model.internals import hooks_of, slots
+from bnfold.torch_model.compat.internals import hooks_of, slots
 
 
 def user_path(path: str) -> str:
@@ -56,14 +56,14 @@ class Names:
             return stored[0]
         return self.of(path, node.name)
 
-    def by_module(self, fates: Iterable[Fate]) -> list[Fate]:
+    def by_module(self, statuses: Iterable[LayerStatus]) -> list[LayerStatus]:
         """One entry for each BN module, however many calls and operations it was traced as."""
-        merged: dict[object, Fate] = {}
-        for index, fate in enumerate(fates):
-            if fate.name not in self.batch_norms:
-                merged[index] = fate
-            elif fate.name not in merged or merged[fate.name].reason is None:
-                merged[fate.name] = replace(fate, kind="batch_norm")
+        merged: dict[object, LayerStatus] = {}
+        for index, status in enumerate(statuses):
+            if status.name not in self.batch_norms:
+                merged[index] = status
+            elif status.name not in merged or merged[status.name].reason is None:
+                merged[status.name] = replace(status, kind="batch_norm")
         return list(merged.values())
 
     def lost_hook_warnings(self) -> list[str]:

@@ -6,11 +6,11 @@ from functools import cache
 
 import numpy as np
 
-from bnfold.verification import limits
-from bnfold.verification.evidence import Finding, Role, Tolerance
-from bnfold.verification.generated import shaken
-from bnfold.verification.runner import CannotRun, Run, Runner, Tensor, Tensors, common_precision
-from bnfold.verification.trial import Findings, Mismatch, Trial, differing
+from bnfold.inputs.signals import shaken
+from bnfold.runtime.runner import CannotRun, Run, Runner, Tensor, Tensors, common_precision
+from bnfold.verification.numerics import tolerances as limits
+from bnfold.verification.numerics.reference_run import Findings, Mismatch, Trial, differing
+from bnfold.verification.numerics.statistics import Finding, Role, Tolerance
 
 # Whether a difference in an output is known to be rounding that the model has amplified.
 Excuse = Callable[[str, Finding, Tensor | None], bool]

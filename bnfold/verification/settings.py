@@ -7,7 +7,7 @@ from numbers import Number
 from typing import Any
 
 from bnfold.errors import InputError
-from bnfold.verification.sizes import parse_shape
+from bnfold.inputs.shapes import parse_shape
 
 Shape = str | Sequence[int] | Mapping[str, Sequence[int]] | Sequence[str]
 

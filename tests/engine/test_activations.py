@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bnfold import protos
+from bnfold.onnx_model import protos
 from tests.nets import build, fold, ops
 
 ZERO, HALF, ONE, THREE, SIX, SIXTH = map(np.array, (0.0, 0.5, 1.0, 3.0, 6.0, 1 / 6))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bnfold import BnfoldError
-from bnfold.verification.providers import CUDA, resolve_provider
+from bnfold.runtime.providers import CUDA, resolve_provider
 
 
 def find_provider():

@@ -8,8 +8,8 @@ from torch import nn
 
 import bnfold
 from bnfold.nn import recalibrate
-from bnfold.torch_model.tf32 import full_precision
-from bnfold.verification.providers import CUDA
+from bnfold.runtime.providers import CUDA
+from bnfold.torch_model.compat.tf32 import full_precision
 from tests.gpu import needs_cuda_provider, on_gpus
 from tests.modules import Custom, bn, conv, fold, image, kept, trained
 from tests.torch_model.examples import NORMS, both_modes, of

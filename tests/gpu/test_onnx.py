@@ -13,8 +13,8 @@ from onnx import numpy_helper
 
 import bnfold
 from bnfold.onnx_model.model import OnnxModel
-from bnfold.verification.onnx_runner import OnnxRunner
-from bnfold.verification.providers import CPU, CUDA, WEBGPU
+from bnfold.runtime.onnx_runner import OnnxRunner
+from bnfold.runtime.providers import CPU, CUDA, WEBGPU
 from tests import modules
 from tests.engine import test_branches, test_sequences
 from tests.engine.foldable import FOLDS, einsum_with_an_ellipsis

@@ -14,8 +14,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import bnfold
-from bnfold.onnx_model import loading
 from bnfold.onnx_model import model as model_module
+from bnfold.onnx_model.io import loading
 from bnfold.onnx_model.model import OnnxModel
 from tests.nets import assert_same, block, ops
 from tests.onnx_model.files import python, save_external, snapshot, wide

@@ -65,7 +65,7 @@ def test_all_else_stays_and_external_data_is_followed(cli):
 
 
 def test_the_result_is_checked_against_the_file_as_it_came(monkeypatch):
-    monkeypatch.setattr("bnfold.onnx_model.upgrading._Upgrader.upgrade", lambda *_: None)
+    monkeypatch.setattr("bnfold.onnx_model.passes.upgrading._Upgrader.upgrade", lambda *_: None)
     with pytest.raises(bnfold.NotEquivalentError):
         bnfold.fold(build(lambda n: n.Softmax(n.conv(n.image())), opset=11), opset=14)
 

@@ -49,7 +49,7 @@ def test_float_pixels_run_from_0_to_1(tmp_path):
 
 
 def test_the_check_sees_a_wrong_order_of_colours(monkeypatch, tmp_path):
-    monkeypatch.setattr("bnfold.onnx_model.raw_input._reverse_channels", lambda *arguments: True)
+    monkeypatch.setattr("bnfold.exporter.preprocessing._reverse_channels", lambda *arguments: True)
     with pytest.raises(bnfold.NotEquivalentError):
         bnfold.export(conv(3), PICTURE, tmp_path / "m.onnx", raw_input="bgr")
 

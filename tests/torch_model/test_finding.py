@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from timm.models._hub import save_for_hf
 
 import bnfold
-from bnfold.torch_model.finding import find
+from bnfold.torch_model.load.finding import find
 from tests.modules import network, trained
 from tests.nets import run
 

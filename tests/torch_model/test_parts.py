@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import bnfold
-from bnfold.engine.linear import Linear
+from bnfold.engine.ops.linear import Linear
 from tests.modules import Custom, bn, conv, image, kept, network, trained
 from tests.nets import ops, run
 from tests.torch_model.examples import NORMS, both_modes, of

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from bnfold.torch_model.preparing import eval_copy
+from bnfold.torch_model.trace.copies import eval_copy
 from tests.modules import Custom, fold, trained
 
 LAYERS = {

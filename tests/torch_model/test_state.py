@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bnfold
-from bnfold.torch_model.process import quietly
+from bnfold.torch_model.compat.process import quietly
 from tests.modules import Custom, bn, conv, fold, image, trained
 from tests.torch_model.examples import both_modes, of
 

@@ -7,9 +7,9 @@ from onnx import numpy_helper
 from PIL import Image
 
 import bnfold
-from bnfold.verification.runner import InputSpec
-from bnfold.verification.samples import Pictures, read_samples
-from bnfold.verification.sizes import parse_shape
+from bnfold.inputs.samples import Pictures, read_samples
+from bnfold.inputs.shapes import parse_shape
+from bnfold.runtime.runner import InputSpec
 from tests.nets import block, build
 
 FLOAT = np.dtype(np.float32)

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import bnfold
-from bnfold.verification import nvidia, onnx_runner, pairing, providers
-from bnfold.verification.providers import CPU, CUDA, TENSORRT, Tuning
+from bnfold.runtime import nvidia, onnx_runner, pairing, providers
+from bnfold.runtime.providers import CPU, CUDA, TENSORRT, Tuning
 from tests import modules
 from tests.features import COUNTS_NODES
 from tests.gpu import HAS_CUDA_PROVIDER, PROVIDER

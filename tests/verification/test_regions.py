@@ -9,8 +9,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import bnfold
-from bnfold.engine.linear import Linear
-from bnfold.verification.trial import Trial
+from bnfold.engine.ops.linear import Linear
+from bnfold.verification.numerics.reference_run import Trial
 from tests.nets import Net, block, build, fold, ops
 
 

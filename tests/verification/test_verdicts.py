@@ -5,10 +5,10 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import bnfold
-from bnfold.engine.linear import Linear
+from bnfold.engine.ops.linear import Linear
+from bnfold.runtime.onnx_runner import OnnxRunner
+from bnfold.runtime.runner import CannotRun
 from bnfold.testing import assert_equivalent
-from bnfold.verification.onnx_runner import OnnxRunner
-from bnfold.verification.runner import CannotRun
 from tests import modules
 from tests.nets import Net, block, build, noise, run
 
@@ -158,7 +158,7 @@ def test_own_folds_of_modules_are_checked_where_they_happened(monkeypatch, keep_
 
 def test_a_broken_engine_exits_1_and_writes_no_model(cli, monkeypatch, tmp_path):
     onnx.save(build(lambda n: n.conv(n.bn(n.image()))), "m.onnx")
-    monkeypatch.setattr("bnfold.engine.operators.padding_of", lambda geometry: None)
+    monkeypatch.setattr("bnfold.engine.ops.operators.padding_of", lambda geometry: None)
     assert "No model was written" in cli("fold", "m.onnx", status=1).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
 

@@ -1,0 +1,57 @@
+"""Give a graph's inputs and outputs the names of another's."""
+
+from collections import Counter
+from typing import Any
+
+from onnx import GraphProto, ModelProto
+
+from bnfold.onnx_model import protos
+
+
+def ends(graph: GraphProto) -> tuple[list[str], list[str]]:
+    """The inputs that a caller must give, and the outputs."""
+    stored = {tensor.name for tensor in graph.initializer}
+    return [v.name for v in graph.input if v.name not in stored], [v.name for v in graph.output]
+
+
+def rename_ends(graph: GraphProto, inputs: list[str], outputs: list[str]) -> bool:
+    """By position, in place. False, and no change, if they cannot be matched one to one."""
+    own = ends(graph)
+    if [len(names) for names in own] != [len(inputs), len(outputs)]:
+        return False
+    pairs = set(zip([*own[0], *own[1]], [*inputs, *outputs], strict=True))
+    names = dict(pairs)
+    if not len(pairs) == len(names) == len(set(names.values())):
+        return False
+    taken = {name for inner in protos.graphs(graph) for name in protos.defined_names(inner)}
+    # Another tensor that has one of the new names makes way.
+    for name in (taken & set(names.values())) - names.keys():
+        names[name] = name
+        while names[name] in taken:
+            names[name] += "'"
+        taken.add(names[name])
+    for inner in protos.graphs(graph):
+        named: list[Any] = [*inner.input, *inner.output, *inner.value_info, *inner.initializer]
+        for item in named:
+            item.name = names.get(item.name, item.name)
+        for listed in (listed for node in inner.node for listed in (node.input, node.output)):
+            listed[:] = [names.get(name, name) for name in listed]
+    return True
+
+
+class FreshNames:
+    """Makes names that no tensor or node of a model has, from a stem."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self._taken: set[str] = set()
+        for graph in protos.graphs(model.graph):
+            self._taken |= protos.defined_names(graph) | {node.name for node in graph.node}
+        self._counts = Counter[str]()
+
+    def __call__(self, stem: str) -> str:
+        while True:
+            self._counts[stem] += 1
+            name = stem + (str(self._counts[stem]) if self._counts[stem] > 1 else "")
+            if name not in self._taken:
+                self._taken.add(name)
+                return name

@@ -1,0 +1,139 @@
+"""Shapes and types of a model's tensors, inferred on a copy without the large tensors.
+
+What the file declares about its inner tensors is not trusted: it is often stale, and a wrong size
+would send a change to the wrong channels.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from bnfold.errors import InputError, first_line
+from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.constants import Constants
+from bnfold.onnx_model.model import OnnxModel
+
+_MAX_KEPT_VALUES = 64
+# Inference needs the values of these operators' later inputs, and cannot compute most of them.
+_SHAPED_BY_OPERANDS = {
+    "Expand", "Pad", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Reshape", "Resize",
+    "Slice", "Split", "Squeeze", "Tile", "Unsqueeze", "Upsample",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class TensorType:
+    elem_type: int = TensorProto.UNDEFINED
+    shape: tuple[int | str | None, ...] | None = None
+
+
+def infer(model: OnnxModel, constants: Constants, *, trust_declared: bool) -> GraphProto:
+    """A graph with the model's structure, and with the inferred types in its value_info."""
+    source = model.proto
+    outline = onnx.ModelProto(
+        ir_version=max(source.ir_version, 4),
+        opset_import=source.opset_import,
+        functions=source.functions,
+    )
+    _Outliner(model, trust_declared).fill(outline.graph, source.graph, constants)
+    del outline.graph.output[:]
+    try:
+        return onnx.shape_inference.infer_shapes(outline, data_prop=True).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise InputError(f"the graph is malformed: {first_line(error)}") from error
+
+
+def types_in(graph: GraphProto) -> dict[str, TensorType]:
+    types = {}
+    for info in (*graph.output, *graph.value_info, *graph.input):
+        tensor = info.type.tensor_type
+        dims = (
+            d.dim_value if d.HasField("dim_value") else d.dim_param or None
+            for d in tensor.shape.dim
+        )
+        types[info.name] = TensorType(
+            tensor.elem_type, tuple(dims) if tensor.HasField("shape") else None
+        )
+    return types
+
+
+class _Outliner:
+    def __init__(self, model: OnnxModel, trust_declared: bool) -> None:
+        self._model = model
+        self._trust_declared = trust_declared
+        self._symbols = (f"bnfold_{number}" for number in itertools.count())
+
+    def fill(self, outline: GraphProto, graph: GraphProto, constants: Constants) -> None:
+        outline.input.extend(self._declared(v) for v in graph.input if v.name not in constants)
+        outline.initializer.extend(_light(t) for t in graph.initializer if t.name in constants)
+        outline.output.extend(ValueInfoProto(name=value.name) for value in graph.output)
+        declared = {info.name: info for info in (*graph.value_info, *graph.output)}
+        hints: dict[str, ValueInfoProto] = {}
+        for node in graph.node:
+            self._copy(node, outline, constants)
+            if self._trust_declared or node.domain not in protos.STANDARD_DOMAINS:
+                hints |= {n: self._declared(declared[n]) for n in node.output if n in declared}
+            else:
+                hints |= {info.name: info for info in _layer_hints(node, constants)}
+        written = {name for node in graph.node for name in node.output}
+        outline.value_info.extend(info for name, info in hints.items() if name in written)
+
+    def _copy(self, node: NodeProto, outline: GraphProto, constants: Constants) -> None:
+        if protos.op_of(node) == "GroupNormalization":
+            # onnx 1.19 infers nothing for it.
+            outline.node.add(op_type="Identity", input=node.input[:1], output=node.output)
+            return
+        domain = "" if node.domain in protos.STANDARD_DOMAINS else node.domain
+        copy = outline.node.add(
+            op_type=node.op_type, domain=domain, input=node.input, output=node.output
+        )
+        if node.overload:
+            copy.overload = node.overload
+        for item in node.attribute:
+            if item.type == item.GRAPH:
+                body = copy.attribute.add(name=item.name, type=item.type).g
+                self.fill(body, item.g, Constants(self._model, item.g, constants))
+            elif item.type == item.TENSOR:
+                copy.attribute.add(name=item.name, type=item.type, t=_light(item.t))
+            else:
+                copy.attribute.append(item)
+        if protos.op_of(node) in _SHAPED_BY_OPERANDS:
+            for index, name in enumerate(node.input):
+                if index and name in constants:
+                    copy.input[index] = next(self._symbols)
+                    tensor = numpy_helper.from_array(constants[name], copy.input[index])
+                    outline.initializer.append(tensor)
+
+    def _declared(self, info: ValueInfoProto) -> ValueInfoProto:
+        copy = ValueInfoProto(name=info.name, type=info.type)
+        if not self._trust_declared:
+            # Exporters give different sizes one name, such as "?", or write them as -1.
+            for dim in copy.type.tensor_type.shape.dim:
+                if dim.dim_value <= 0:
+                    dim.dim_param = next(self._symbols)
+        return copy
+
+
+def _light(tensor: TensorProto) -> TensorProto:
+    if math.prod(tensor.dims) <= _MAX_KEPT_VALUES:
+        return tensor
+    return TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+
+
+def _layer_hints(node: NodeProto, constants: Constants) -> Iterator[ValueInfoProto]:
+    """A convolution's weight gives the rank and channels of its tensors, whatever came before."""
+    if protos.op_of(node) != "Conv" or len(node.input) < 2 or node.input[1] not in constants:
+        return
+    weight = constants.header(node.input[1])
+    if len(weight.shape) < 3:
+        return
+    elem_type = helper.np_dtype_to_tensor_dtype(weight.dtype)
+    groups = protos.attributes(node).get("group", 1)
+    ends = {node.input[0]: weight.shape[1] * groups, node.output[0]: weight.shape[0]}
+    for name, channels in ends.items():
+        dims = [None, channels] + [None] * (len(weight.shape) - 2)
+        yield helper.make_tensor_value_info(name, elem_type, dims)

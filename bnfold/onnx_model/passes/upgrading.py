@@ -1,0 +1,159 @@
+"""Raise a model's opset, in place.
+
+onnx's converter rewrites a whole model, weights and all, and drops what it does not know. So it is
+shown only the nodes whose operators have changed, and its answers are put in their places.
+"""
+
+from collections.abc import Callable, Iterator
+
+import onnx
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    defs,
+    helper,
+    version_converter,
+)
+
+from bnfold.errors import InputError, first_line
+from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis import shapes
+from bnfold.onnx_model.analysis.constants import Constants
+from bnfold.onnx_model.analysis.functions import Functions
+from bnfold.onnx_model.analysis.names import FreshNames
+from bnfold.onnx_model.io.validation import validate
+from bnfold.onnx_model.model import OnnxModel
+from bnfold.onnx_model.passes.old_operators import Rewriter
+from bnfold.onnx_model.passes.pruning import remove_named
+
+# Marks the end of each node's answer.
+_MARK = "bnfold.end"
+
+
+def raise_opset(model: OnnxModel, opset: int) -> list[str]:
+    """Returns warnings."""
+    current, newest = protos.opset_of(model.proto), defs.onnx_opset_version()
+    if opset < current:
+        raise InputError(f"it has opset {current}, and --opset {opset} can only raise that")
+    if opset == current:
+        return []
+    if opset > newest:
+        raise InputError(
+            f"opset {opset} cannot be written: onnx {onnx.__version__} ends at {newest}"
+        )
+    # A function's body has an opset of its own.
+    model.proto = proto = Functions(model.proto).inlined(everything=True)
+    validate(proto)
+    warnings = []
+    # A Softmax of unknown rank gets reshapes around it. Newer opsets know more ranks, so it waits.
+    for of_softmax in (False, True):
+        constants = Constants(model, proto.graph)
+        inferred = shapes.infer(model, constants, trust_declared=False)
+        upgrader = _Upgrader(model, current, opset, of_softmax)
+        upgrader.upgrade(proto.graph, inferred, constants, {})
+        warnings += upgrader.warnings
+        for entry in proto.opset_import:
+            entry.version = opset if entry.domain in protos.STANDARD_DOMAINS else entry.version
+    needed = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
+    # From IR version 4, an initializer that is listed as an input is no constant.
+    for graph in protos.graphs(proto.graph) if proto.ir_version < 4 <= needed else ():
+        remove_named(graph.input, {tensor.name for tensor in graph.initializer})
+    proto.ir_version = max(proto.ir_version, needed)
+    return warnings
+
+
+class _Upgrader:
+    def __init__(self, model: OnnxModel, current: int, opset: int, of_softmax: bool) -> None:
+        self._model, self._current, self._opset = model, current, opset
+        self._of_softmax = of_softmax
+        self._fresh = FreshNames(model.proto)
+        self.warnings: list[str] = []
+
+    def upgrade(
+        self,
+        graph: GraphProto,
+        inferred: GraphProto,
+        constants: Constants,
+        outer_types: dict[str, shapes.TensorType],
+    ) -> None:
+        types = outer_types | shapes.types_in(inferred)
+        types |= {t.name: shapes.TensorType(t.data_type, tuple(t.dims)) for t in graph.initializer}
+        for node, twin in zip(graph.node, inferred.node, strict=True):
+            for body, outline in zip(protos.bodies(node), protos.bodies(twin), strict=True):
+                self.upgrade(body, outline, Constants(self._model, body, constants), types)
+        places = [index for index, node in enumerate(graph.node) if self._has_changed(node)]
+        rewriter = Rewriter(types, constants, self._fresh, self._current, self._opset)
+        answers = {i: own for i in places if (own := rewriter.instead_of_converter(graph.node[i]))}
+        shown = [index for index in places if index not in answers]
+        answers |= zip(shown, self._convert([graph.node[i] for i in shown], types), strict=True)
+        for index in reversed(places):
+            old, answer = graph.node[index], answers[index]
+            self.warnings += rewriter.after_converter(answer[-1], old)
+            if list(map(_meaning, answer)) != [_meaning(old)]:
+                if all(node.name != old.name for node in answer):
+                    answer[-1].name = old.name
+                del graph.node[index]
+                for node in reversed(answer):
+                    graph.node.insert(index, node)
+
+    def _has_changed(self, node: NodeProto) -> bool:
+        op = protos.op_of(node)
+        is_standard = node.domain in protos.STANDARD_DOMAINS and defs.has(op, self._current)
+        if not is_standard or op.endswith("Softmax") != self._of_softmax:
+            return False
+        return protos.version_of(op, self._current) != protos.version_of(op, self._opset)
+
+    def _convert(
+        self, nodes: list[NodeProto], types: dict[str, shapes.TensorType]
+    ) -> Iterator[list[NodeProto]]:
+        """For each node, those that compute the same in the new opset."""
+        shown = _model_of(nodes, types, self._current)
+        try:
+            graph = version_converter.convert_version(shown, self._opset).graph
+        except Exception as error:
+            cause = first_line(error).rpartition("failed: ")[2]
+            raise InputError(f"opset {self._opset} cannot be written: {cause}") from error
+        added = protos.defined_names(graph) - protos.defined_names(shown.graph)
+        names = {name: self._fresh(f"opset{self._opset}") for name in sorted(added)}
+        stored = {tensor.name: tensor for tensor in graph.initializer}
+        answer: list[NodeProto] = []
+        for node in graph.node:
+            if node.name == _MARK:
+                yield [_renamed(one, names.get) for one in answer]
+                answer = []
+            else:
+                read = (name for name in node.input if name in stored)
+                answer += [helper.make_node("Constant", [], [n], value=stored[n]) for n in read]
+                answer.append(node)
+
+
+def _model_of(
+    nodes: list[NodeProto], types: dict[str, shapes.TensorType], opset: int
+) -> ModelProto:
+    def described(name: str) -> onnx.ValueInfoProto:
+        known = types.get(name, shapes.TensorType())
+        return helper.make_tensor_value_info(
+            name, known.elem_type or TensorProto.FLOAT, known.shape
+        )
+
+    written = dict.fromkeys(name for node in nodes for name in node.output if name)
+    read = dict.fromkeys(n for node in nodes for n in node.input if n and n not in written)
+    graph = helper.make_graph([], "nodes", [*map(described, read)], [*map(described, written)])
+    for index, node in enumerate(nodes):
+        graph.node.append(node)
+        graph.node[-1].domain = ""
+        first = next(filter(None, node.output), "")
+        graph.node.add(op_type="Identity", name=_MARK, input=[first], output=[f"{_MARK}{index}"])
+    return helper.make_model(graph, ir_version=4, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def _meaning(node: NodeProto) -> object:
+    return node.op_type, list(node.input), list(node.output), protos.attributes(node)
+
+
+def _renamed(node: NodeProto, new_name: Callable[[str], str | None]) -> NodeProto:
+    for names in (node.input, node.output):
+        names[:] = [new_name(name) or name for name in names]
+    return node

@@ -1,0 +1,126 @@
+"""The words for why a layer stays. Flags are named here, and nowhere in the engine."""
+
+from collections.abc import Sequence
+
+from bnfold.engine.ir.change import Component
+from bnfold.engine.ir.reasons import Cause, CauseKind, Direction, Obstacle, Reason
+from bnfold.engine.outcome import LayerStatus
+from bnfold.report.records import Layer, WeightRange
+
+_STAYS = ", and must stay with keep_class"
+# A clause that starts with "which" or "whose" follows the name of a node, and can be turned into
+# a sentence about the layer itself. Anything else stands alone.
+WORDS: dict[CauseKind, str] = {
+    "no_rule": "which has no rule",
+    "not_linear": "which is not linear",
+    "negative_scale": "which a negative scale cannot cross",
+    "pads": "which pads with {}",
+    "counts_padding": "which averages over its padding",
+    "adds_up": "which would add up a shift",
+    "uneven_shift": "which would spread a shift unevenly",
+    "mixes_channels": "which mixes channels",
+    "multiplies": "which multiplies two tensors",
+    "broadcasts": "which broadcasts one value over the channels",
+    "conflict": "whose tensors would need different changes",
+    "cycle": "which leads back to the layer itself",
+    "other_axis": "whose channels lie along another axis",
+    "no_bias": "which has no bias",
+    "output_not_linear": "whose output is not linear",
+    "undoes_zero": "which would have to undo a scale of zero",
+    "hidden_channels": "whose run-time sizes hide where the channels go",
+    "unknown": "whose {} is not known",
+    "missing": "whose {} is missing",
+    "run_time": "whose {} is computed at run time",
+    "overridable": "whose {} can be overridden by an input; pass --freeze-initializers",
+    "quantized": "whose {} is quantized",
+    "not_evaluated": "whose {} comes from {}, which bnfold does not evaluate",
+    "unsupported": "whose {} is of a form that no fold can use",
+    "not_per_channel": "which is no scale or shift for each channel",
+    "second_output": "which has a second output",
+    "training": "which is in training mode, and so uses {} at run time",
+    "run_time_norm": "{}: it normalizes with statistics of its input at run time",
+    "fused": "which is component of a written-out {} that runtimes fuse",
+    "in_place": "whose tensor is also changed in place, through a view or another name",
+    "in_body": "it is inside torch.cond, autocast or enable_grad, whose bodies are not folded",
+    "not_reached": "the example never reached it",
+    "not_traced": "the code around it cannot be traced",
+    "tied": "whose table is read elsewhere too, and would have to be stored twice",
+    "not_finite": "whose weights are not finite",
+    "zero_scale": "a channel whose scale is zero",
+    "overflow": "whose {} would overflow {}",
+    "underflow": "whose weights would underflow {}",
+    "far_scale": "the accuracy of {}: a scale too far from one for other layers to undo",
+    "swamps": "the accuracy of {}: a shift that would swamp a tensor that other layers read",
+    "cancels": "the accuracy of {}: a shift so large that the next layer would lose its digits",
+    "hurts_quantization": "its uneven {} would spoil a later quantization; --fold-all folds it",
+    "fixed_scales": "whose weight is quantized with steps that cannot take this scale",
+    "no_opposite": "whose weight is quantized, with a code that a negative scale cannot flip",
+    "adds_nodes": "the nodes that it would add elsewhere",
+    "graph_end": "the graph {} {}",
+    "model_end": "the model's {}",
+    "captured": "whose body reads {}",
+    "joins": "it joins {} to {}",
+    "kept": "which --keep names",
+    "not_adjacent": "it is not the only reader of a layer's output, and --adjacent-only is set",
+    "folding_off": "folding is off",
+    "in_code": "which is written out in a forward method" + _STAYS,
+    "called_again": "which is called more than once" + _STAYS,
+    "hooked": "which has hooks" + _STAYS,
+    "recurrent": "which is recurrent" + _STAYS,
+    "shared": "whose {} is shared or computed" + _STAYS,
+    "as_a_whole": "which can only be removed as a whole with keep_class",
+    "read_only": "whose numbers cannot be rewritten with keep_class",
+    "takes_no_bias": "which cannot be given a bias with keep_class",
+}  # fmt: skip
+# Three more bits of the eight.
+_WIDENED = 8
+_FORMS = {"conv": "a depthwise convolution", "arithmetic": "a Mul and an Add"}
+
+
+def as_layer(status: LayerStatus) -> Layer:
+    if status.reason is None:
+        return Layer(status.name, status.kind, "folded")
+    form = f"; it stays as {_FORMS[status.form]}" if status.form else ""
+    reason, cause = (_say(status.reason, with_names) + form for with_names in (True, False))
+    return Layer(status.name, status.kind, "kept", reason, cause, status.form)
+
+
+def _say(reason: Reason, with_names: bool) -> str:
+    if isinstance(reason, Cause):
+        first, _, rest = (clause := _clause(reason)).partition(" ")
+        own = {"which": f"it {rest}", "whose": f"its {rest}"}.get(first, clause)
+        return "--keep names it" if reason.kind == "kept" else own
+    said = {move: _obstacle(obstacle, with_names) for move, obstacle in reason.items()}
+    for component in (Component.SHIFT, Component.SCALE):
+        ahead, behind = (
+            said.get((component, direction)) for direction in (Direction.FORWARD, Direction.BACK)
+        )
+        if ahead and behind:
+            both = "and behind" if ahead == behind else f"by {ahead}, and behind"
+            return f"the {component.value} is blocked ahead {both} by {behind}"
+    return "; ".join(f"the {p.value} is blocked {w.value} by {by}" for (p, w), by in said.items())
+
+
+def _obstacle(obstacle: Obstacle, with_names: bool) -> str:
+    cause, op = obstacle.cause, obstacle.op
+    if not obstacle.node:
+        return _clause(cause)
+    subject = obstacle.node if with_names else f"{'an' if op[:1].lower() in 'aeiou' else 'a'} {op}"
+    if cause.kind == "no_rule":
+        return f"{subject} ({op})" if with_names else subject
+    return f"{subject}, {_clause(cause)}"
+
+
+def _clause(cause: Cause) -> str:
+    details = (_obstacle(d, True) if isinstance(d, Obstacle) else d for d in cause.details)
+    return WORDS[cause.kind].format(*details)
+
+
+def merge_hints(ranges: Sequence[WeightRange]) -> list[str]:
+    widened = [r for r in ranges if r.widths[1] > _WIDENED * r.widths[0]]
+    if not (worst := max(widened, key=lambda r: r.widths[1], default=None)):
+        return []
+    return [
+        f"merging widened the weights' range of {len(widened)} layers, in {worst.name} "
+        f"to {worst.widths[1]:,.0f} to 1; before you quantize per tensor, pass --equalize"
+    ]

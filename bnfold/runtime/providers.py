@@ -1,0 +1,184 @@
+"""Open onnxruntime sessions on the provider that was asked for, and on no other."""
+
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from onnx import parser
+
+from bnfold.errors import InputError, first_line, require_extra
+from bnfold.runtime import nvidia
+from bnfold.runtime.runner import CannotRun, failure
+
+try:
+    import onnxruntime as ort
+    from onnxruntime import InferenceSession
+except ImportError as error:
+    raise nvidia.import_failure(error) from error
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
+WEBGPU = "WebGpuExecutionProvider"
+_CAN_COUNT_NODES = hasattr(InferenceSession, "get_provider_graph_assignment_info")
+_TRIAL_MODEL = """
+    <ir_version: 8, opset_import: ["": 17]> trial (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) {
+        y = Relu(x)
+    }
+"""
+_NEEDS_A_DRIVER = "It needs a GPU with a driver for Vulkan (libvulkan.so.1), Metal or Direct3D 12"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    optimized: bool = False
+    # It keeps ten bits of a float32, which would drown any comparison.
+    tf32: bool = False
+    threads: int = 0
+    # Memory is given back after each run, which costs a deployment time.
+    frugal: bool = True
+    # Of a whole model, the provider must take some nodes.
+    is_part: bool = False
+
+
+def resolve_provider(name: str) -> str:
+    """Turn `cuda` into `CUDAExecutionProvider`, if that is installed and starts."""
+    short = _short(name)
+    if short not in _installed():
+        _register_plugin(short)
+    if provider := _installed().get(short):
+        if provider != CPU:
+            _require_start(provider)
+        return provider
+    missing = (
+        f"the provider {name} is not installed; this onnxruntime has {', '.join(_installed())}"
+    )
+    is_nvidias = short in map(_short, (CUDA, TENSORRT))
+    raise InputError(f"{missing}. {nvidia.how_to_install()}" if is_nvidias else missing)
+
+
+def _installed() -> dict[str, str]:
+    names = [*ort.get_available_providers(), *(device.ep_name for device in ort.get_ep_devices())]
+    return {_short(name): name for name in names}
+
+
+def _register_plugin(short: str) -> None:
+    """A plugin provider is a package of this name, which knows where its library is."""
+    package = f"onnxruntime_ep_{short}"
+    if short == _short(WEBGPU):
+        require_extra("webgpu", package, needs="Python 3.11")
+    if package.isidentifier() and find_spec(package):
+        _register(package)
+        if short not in _installed():
+            raise InputError(_with_advice(f"the provider {short} finds no device", short))
+
+
+@cache
+def _register(package: str) -> None:
+    try:
+        ort.register_execution_provider_library(package, import_module(package).get_library_path())
+    except Exception as error:
+        raise InputError(f"onnxruntime cannot load {package}: {_cause(error)}") from error
+
+
+def _plugin_device(provider: str) -> Any:
+    devices = (device for device in ort.get_ep_devices() if device.ep_name == provider)
+    return next((device for device in devices if "library_path" in device.ep_metadata), None)
+
+
+@cache
+def _require_start(provider: str) -> None:
+    """A model that cannot be at fault tells a missing device from a model that does not load."""
+    if provider in (CUDA, TENSORRT):
+        nvidia.load_libraries(ort)
+    trial = parser.parse_model(_TRIAL_MODEL).SerializeToString()
+    try:
+        open_session(trial, None, provider, Tuning(is_part=True))
+    except CannotRun as error:
+        message = f"onnxruntime could not start {provider}: {_cause(error.__cause__ or error)}"
+        raise InputError(_with_advice(message, provider)) from error
+
+
+def _with_advice(message: str, provider: str) -> str:
+    if provider in (CUDA, TENSORRT):
+        built_for = getattr(ort, "cuda_version", "")
+        return f"{message}. {nvidia.how_to_start(built_for, tensorrt=provider == TENSORRT)}"
+    return f"{message}. {_NEEDS_A_DRIVER}" if _short(provider) == _short(WEBGPU) else message
+
+
+def _cause(error: BaseException) -> str:
+    """onnxruntime puts places in its source and C++ signatures ahead of the cause."""
+    words = re.sub(r".*(\) | was false\. | : |\] )", "", str(error).strip().partition("\n")[0])
+    return words.rstrip(". ") or first_line(error)
+
+
+def caveats(provider: str, tuning: Tuning) -> list[str]:
+    """What a report has to say of any run on this provider."""
+    notes, device = [], provider != CPU and _plugin_device(provider)
+    if device and provider == WEBGPU and device.device.type == ort.OrtHardwareDeviceType.CPU:
+        notes.append(f"{provider} found no GPU, and ran on a software driver")
+    if provider == TENSORRT and not tuning.tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
+        notes.append("TensorRT's TF32 was not off; set NVIDIA_TF32_OVERRIDE=0 before it starts")
+    if provider != CPU and not _CAN_COUNT_NODES:
+        notes.append(
+            f"onnxruntime {ort.__version__} does not say which nodes {provider} left to the CPU; "
+            "that needs 1.24"
+        )
+    return notes
+
+
+def open_session(
+    model: bytes, folder: Path | None, provider: str, tuning: Tuning
+) -> tuple[Any, Counter[str]]:
+    """A session, and the operators of the nodes that the provider left to the CPU."""
+    options = ort.SessionOptions()
+    levels = ort.GraphOptimizationLevel
+    options.graph_optimization_level = (
+        levels.ORT_ENABLE_ALL if tuning.optimized else levels.ORT_DISABLE_ALL
+    )
+    options.log_severity_level = 4
+    if tuning.frugal and provider == CPU:
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    options.intra_op_num_threads = tuning.threads
+    # Sessions run in turns: an idle one must not spin on the cores that the next one needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, os.fsencode(folder))
+    if provider != CPU:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    try:
+        providers = _choose(provider, options, tuning)
+        session = InferenceSession(model, options, providers, enable_fallback=0)
+    except Exception as error:
+        raise failure(error, first_line(error)) from error
+    if session.get_providers()[0] != provider:
+        raise CannotRun("it would run on the CPU instead")
+    if provider == CPU or not _CAN_COUNT_NODES:
+        return session, Counter()
+    parts = session.get_provider_graph_assignment_info()
+    if not tuning.is_part and all(part.ep_name != provider for part in parts):
+        raise InputError(f"{provider} takes none of the model's nodes: all would run on the CPU")
+    return session, Counter(n.op_type for p in parts if p.ep_name == CPU for n in p.get_nodes())
+
+
+def _choose(provider: str, options: Any, tuning: Tuning) -> list[Any] | None:
+    """A built-in provider is listed for the session, and a plugin goes into its options."""
+    cuda = {"use_tf32": str(int(tuning.tf32))}
+    settings = cuda if provider == CUDA else {}
+    if device := provider != CPU and _plugin_device(provider):
+        options.add_provider_for_devices([device], settings)
+        return None
+    # As in a deployment, CUDA takes the nodes that TensorRT does not.
+    return [(provider, settings), *[(CUDA, cuda)] * (provider == TENSORRT)]
+
+
+def _short(provider: str) -> str:
+    return provider.lower().removesuffix("executionprovider")

@@ -1,0 +1,78 @@
+"""Latency of several models, measured in turns so that a busy moment hits all of them alike."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bnfold.errors import UndecidedError
+from bnfold.runtime.pairing import runners_for, running_feed
+from bnfold.runtime.runner import CannotRun, format_shape
+from bnfold.verification.settings import Settings
+
+_WARM_UP_RUNS = 3
+
+
+@dataclass(frozen=True)
+class Latency:
+    median_ms: float
+    # The distance between the quartiles.
+    spread_ms: float
+    # How many times as fast as the first model: the median of the ratios within each turn.
+    speedup: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    provider: str
+    shape: str
+    latency: Latency
+    notes: list[str]
+
+
+def time_models(
+    models: Sequence[Any], titles: Sequence[str], settings: Settings, threads: int, runs: int
+) -> list[Timing]:
+    calls: list[Callable[[], object]] = []
+    with runners_for(models, settings) as (runners, settings):
+        for title, runner in zip(titles, runners, strict=True):
+            with _running(title):
+                run = runner.open_for_timing(threads)
+                if not calls:
+                    feed = running_feed(runner, run, settings)
+                # Models from different tools may name the same inputs differently.
+                names = [spec.name for spec in runner.inputs]
+                by_position = dict(zip(names, feed.values(), strict=False))
+                calls.append(partial(run, feed if set(names) == feed.keys() else by_position))
+                calls[-1]()
+        with _running("a model"):
+            latencies = time_interleaved(calls, runs)
+    shape = " and ".join(format_shape(x.shape) for x in feed.values())
+    pairs = zip(runners, latencies, strict=True)
+    return [Timing(runner.provider, shape, found, runner.all_notes()) for runner, found in pairs]
+
+
+@contextmanager
+def _running(title: str) -> Iterator[None]:
+    try:
+        yield
+    except CannotRun as error:
+        raise UndecidedError(f"{title} could not be run: {error}") from error
+
+
+def time_interleaved(calls: Sequence[Callable[[], object]], runs: int) -> list[Latency]:
+    times = np.empty((_WARM_UP_RUNS + runs, len(calls)))
+    for turn, row in enumerate(times):
+        # Whoever runs first finds colder caches, so the order rotates.
+        for index in np.roll(range(len(calls)), turn):
+            start = time.perf_counter()
+            calls[index]()
+            row[index] = (time.perf_counter() - start) * 1e3
+    times = times[_WARM_UP_RUNS:]
+    low, median, high = np.percentile(times, [25, 50, 75], axis=0)
+    speedups = np.median(times[:, :1] / times, axis=0)
+    return [Latency(*map(float, row)) for row in zip(median, high - low, speedups, strict=True)]

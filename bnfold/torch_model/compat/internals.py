@@ -1,0 +1,121 @@
+"""Every use of a name that torch keeps private. A new release of torch may need changes here."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor, nn
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.nn.modules.batchnorm import _BatchNorm as TorchBatchNorm
+from torch.utils import _pytree as pytree
+
+__all__ = ["OpOverload", "TorchBatchNorm", "pytree"]
+
+# Where torch.compile keeps the module that it wraps.
+COMPILED_CHILD = "_orig_mod"
+
+
+def schema(operation: OpOverload) -> Any:
+    return operation._schema
+
+
+def slots(module: nn.Module, kind: str) -> dict[str, Any]:
+    """The module's own "parameters", "buffers" or "modules", to read or to change."""
+    held = vars(module)[f"_{kind}"]
+    # TorchScript keeps them in C++.
+    return held if isinstance(held, dict) else dict(held.items())
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside any wrappers for parallelism and compilation."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    compiled = module._modules.get(COMPILED_CHILD)
+    return module if compiled is None else unwrapped(compiled)
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    return [hook for kind in kinds for hook in getattr(module, f"_{kind}_hooks").values()]
+
+
+def forget_compilation(module: nn.Module) -> None:
+    """Module.compile() leaves a function that stays bound to the original in a copy."""
+    module._compiled_call_impl = None
+
+
+def version(tensor: Tensor) -> int:
+    """It grows with every change in place."""
+    return tensor._version
+
+
+def guards_of(module: nn.Module) -> Callable[..., None] | None:
+    """In a module from torch.export, what raises AssertionError for shapes it was not made for."""
+    return getattr(module._modules.get("_guards_fn"), "forward", None)
+
+
+def export(module: nn.Module, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:
+    """`torch.export`, with its conditions on sizes in a form that torch 2.9 can run too."""
+    program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic, strict=False)
+    # Whether a kernel may index with 32 bits does not change what it computes.
+    sources = [source for source in program._guards_code if str(2**31 - 1) not in source]
+    for name, parameter in inspect.signature(module.forward).parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            sources = [re.sub(rf"L\['{name}'\]\[(\d+)\]", rf"L['{name}_\1']", s) for s in sources]
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            sources = [source.replace(f"L['{name}']", "L") for source in sources]
+    program._guards_code = sources
+    return program
+
+
+def recorded_conditions(program: ExportedProgram) -> list[str]:
+    """What a trace of flat inputs assumed of their sizes, in terms of `shapes[input][axis]`."""
+    place = r"L\['\w+_(\d+)'\]\.size\(\)"
+    sources = (re.sub(place, r"shapes[\1]", source) for source in program._guards_code)
+    # The others are about strides, which a graph of ATen operations does not depend on.
+    return [source for source in sources if "L[" not in source]
+
+
+def get_precision(backend: str, operation: str) -> str:
+    """A float32 switch. The public attributes do not reach every level of them."""
+    return torch._C._get_fp32_precision_getter(backend, operation)
+
+
+def set_precision(backend: str, operation: str, value: str) -> None:
+    torch._C._set_fp32_precision_setter(backend, operation, value)
+
+
+def conditions_so_far(size: SymInt) -> list[Any]:
+    """What a trace has assumed of its sizes."""
+    return getattr(size.node.shape_env, "guards", [])
+
+
+def children_of(spec: Any) -> list[Any]:
+    """Of a tree's spec. torch 2.10 has replaced the attribute with a method."""
+    return spec.children() if hasattr(spec, "children") else spec.children_specs
+
+
+def leaves_with_paths(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Older releases of transformers register their outputs with torch, but not the keys."""
+
+    def lacks_keys(node: Any) -> bool:
+        rules = pytree.SUPPORTED_NODES.get(type(node))
+        return bool(rules and not rules.flatten_with_keys_fn) and isinstance(node, Mapping)
+
+    for path, leaf in pytree.tree_leaves_with_path(tree, is_leaf=lacks_keys):
+        inner = leaves_with_paths(dict(leaf)) if lacks_keys(leaf) else [((), leaf)]
+        yield from ((path + rest, value) for rest, value in inner)
+
+
+@contextmanager
+def torchscript_log_on_stderr() -> Iterator[None]:
+    """When it fails it prints its whole graph, from C++, and stdout may be parsed."""
+    torch._C._jit_set_onnx_log_output_stream("stderr")
+    try:
+        yield
+    finally:
+        torch._C._jit_set_onnx_log_output_stream("stdout")

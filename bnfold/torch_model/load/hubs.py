@@ -1,0 +1,105 @@
+"""Models by name from timm, torchvision and Hugging Face, built to fit any given weights."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from bnfold.errors import InputError, require_extra
+from bnfold.torch_model.load.checkpoints import State
+from bnfold.torch_model.model import SourceModule
+
+Arguments = dict[str, Any]
+
+
+def _timm(name: str, state: State | None, arguments: Arguments) -> SourceModule:
+    require_extra("hub", "timm")
+    import timm
+
+    module = timm.create_model(name, **{"pretrained": not state} | arguments)
+    # A fine-tuned checkpoint has its own number of classes.
+    head = f"{module.pretrained_cfg.get('classifier')}.weight"
+    sizes = [len(tensor) for key, tensor in (state or {}).items() if f".{key}".endswith(f".{head}")]
+    if len(sizes) == 1 and sizes[0] != module.num_classes:
+        module = timm.create_model(name, **{"num_classes": sizes[0]} | arguments)
+    return SourceModule.of(module)
+
+
+def _torchvision(name: str, state: State | None, arguments: Arguments) -> SourceModule:
+    require_extra("hub", "torchvision")
+    from torchvision import models
+
+    build, trained = models.get_model_builder(name), models.get_model_weights(name).DEFAULT
+    options: Arguments = {"weights": None if state else trained}
+    if "weights_backbone" in inspect.signature(build).parameters:
+        options["weights_backbone"] = None
+    if state and any("aux_classifier." in key for key in state):
+        options["aux_loss"] = True
+    # Given its own weights, a builder changes the model in ways that no checkpoint records.
+    source, warnings = inspect.getsource(build) if state else "", []
+    if state and "aux_logits" in source:
+        options["aux_logits"] = any(".aux" in f".{key.lower()}" for key in state)
+        options["init_weights"] = False
+    if "transform_input" in source and "transform_input" not in arguments:
+        warnings.append(
+            f"{name} was built with transform_input=False, and its pretrained weights imply True: "
+            "if you started from those, pass --model-arg transform_input=True"
+        )
+    if "overwrite_eps" in source:
+        warnings.append(
+            f"{name} was built with an epsilon of 1e-5 in its BNs, and its COCO_V1 weights imply "
+            "0: if you started from those, name a factory that builds it as you trained it"
+        )
+    crop = getattr(trained.transforms(), "crop_size", [224])
+    frames = (16,) if ".video." in build.__module__ else ()
+    shape = 1, 3, *frames, crop[0], crop[-1]
+    return SourceModule(build(**options | arguments), shape, warnings=tuple(warnings))
+
+
+def _hugging_face(name: str, state: State | None, arguments: Arguments) -> SourceModule:
+    require_extra("hub", "transformers")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config, unused = transformers.AutoConfig.from_pretrained(
+        name, **arguments | {"trust_remote_code": False, "return_unused_kwargs": True}
+    )
+    if unknown := unused.keys() & arguments.keys():
+        raise InputError(f"the configuration of hf:{name} has no {min(unknown)}")
+    is_timm = config.model_type == "timm_wrapper"
+    if is_timm and config.model_args:
+        # timm saves this, and transformers would pass it twice.
+        config.model_args.pop("num_classes", None)
+    usual = "TimmWrapperForImageClassification" if is_timm else "AutoModel"
+    kind = getattr(transformers, (config.architectures or [usual])[0])
+    if kind is transformers.AutoModel:
+        kind = transformers.MODEL_MAPPING[type(config)]
+    # The library renames keys as it saves and loads, so its own files have to go through it.
+    source = {
+        "pretrained_model_name_or_path": None if state else name,
+        "state_dict": state and dict(state),
+    }
+    module, loading = kind.from_pretrained(**source, config=config, output_loading_info=True)
+    missing = sorted(key for key in loading["missing_keys"] if "num_batches_tracked" not in key)
+    if missing and not state:
+        raise InputError(f"hf:{name} has no weights for {', '.join(missing[:6])}")
+    extra = [key for key in loading["unexpected_keys"] if "num_batches_tracked" not in key]
+    found = SourceModule(module, has_given_weights=not (missing or extra))
+    if module.main_input_name != "pixel_values":
+        return found
+    size = getattr(config, "image_size", None) or 224
+    sides = (size, size) if isinstance(size, int) else tuple(size)
+    shape = (
+        config.pretrained_cfg["input_size"]
+        if is_timm
+        else (getattr(config, "num_channels", 3), *sides)
+    )
+    return replace(found, shape=(1, *shape))
+
+
+HUBS: dict[str, Callable[[str, State | None, Arguments], SourceModule]] = {
+    "timm": _timm,
+    "torchvision": _torchvision,
+    "hf": _hugging_face,
+}

@@ -1,0 +1,228 @@
+"""Trace a module with torch.export, with as many dynamic dimensions as it allows."""
+
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.overrides import TorchFunctionMode
+
+from bnfold.errors import InputError, first_line
+from bnfold.torch_model.calling import Flat, Nest
+from bnfold.torch_model.compat.internals import conditions_so_far, export, recorded_conditions
+from bnfold.torch_model.compat.process import quietly
+from bnfold.torch_model.conditions import Conditions
+from bnfold.torch_model.trace.state import carried_state, repeatable
+
+log = logging.getLogger(__name__)
+
+# The dynamic axes of each input.
+Axes = list[Sequence[int]]
+# Plain convolutional networks stay under 3,000, and windowed attention goes far over.
+_MAX_GUARD_CHARACTERS = 8000
+_ON_VALUES = "its control flow depends on the values in a tensor"
+
+
+class NotTraceable(InputError):
+    """torch's newer tools cannot take the model whole."""
+
+
+@dataclass
+class Capture:
+    flat: Flat
+    program: ExportedProgram
+    returns: Nest
+    # The same as traced, where a size that is returned is no plain value.
+    traced_returns: Nest
+    example: list[Tensor]
+    # What was traced. A size of one would have been taken as fixed, so the batch may be doubled.
+    traced: list[Tensor]
+    axes: Axes
+    # The attributes and buffers through which one call changes the next.
+    state: list[str]
+
+    @cached_property
+    def conditions(self) -> Conditions:
+        inputs = self.program.graph.find_nodes(op="placeholder")[-len(self.example) :]
+        shapes = [tuple(map(dimension, node.meta["val"].shape)) for node in inputs]
+        return Conditions.of(shapes, recorded_conditions(self.program))
+
+    @property
+    def shapes(self) -> Sequence[tuple[int | str, ...]]:
+        return self.conditions.shapes
+
+    def batch_warnings(self) -> list[str]:
+        is_fixed = isinstance(next(iter(self.shapes[0]), None), int)
+        return fixed_batch_warning(self.example) if is_fixed else []
+
+
+def fixed_batch_warning(example: list[Tensor], assumed: Sequence[str] = ()) -> list[str]:
+    cause = "the model's code depends on it" + "".join(f"; a trace holds for {x}" for x in assumed)
+    return [f"the batch is fixed at {batch}, because {cause}" for batch in example[0].shape[:1]]
+
+
+def dimension(size: Any) -> int | str:
+    """A number, or the expression that gives it at run time."""
+    text = str(size)
+    return int(text) if text.isdecimal() else text
+
+
+def all_axes(tensors: Sequence[Tensor]) -> Axes:
+    return [range(tensor.dim()) for tensor in tensors]
+
+
+def batch_axes(tensors: Sequence[Tensor]) -> Axes:
+    return [range(min(tensor.dim(), 1)) for tensor in tensors]
+
+
+def no_axes(tensors: Sequence[Tensor]) -> Axes:
+    return [() for _ in tensors]
+
+
+def capture(flat: Flat, example: list[Tensor], choices: Sequence[Axes]) -> Capture:
+    """Use the first choice of dynamic axes that gives a faithful trace."""
+    log.info("Capturing the model")
+    with torch.no_grad(), quietly():
+        returns, expected = run_example(flat, example)
+        state = carried_state(flat, example)
+        tries = ((axes, traced) for axes in choices for traced in _examples_to_trace(example, axes))
+        for axes, traced in tries:
+            try:
+                with nullcontext() if axes is choices[-1] else _simple_sizes_only(flat):
+                    return _trace(flat, returns, example, expected, traced, axes, state)
+            except Exception as error:
+                failure = error
+                # Fixed sizes would not help.
+                if explain(error).startswith(_ON_VALUES):
+                    break
+    cause = f"forward keeps state in {', '.join(state)}, and " * bool(state) + explain(failure)
+    raise NotTraceable(f"the model cannot be captured: {cause}") from failure
+
+
+def run_example(flat: Flat, example: list[Tensor]) -> tuple[Nest, list[Tensor]]:
+    try:
+        with repeatable(flat.model):
+            returns, outputs = flat.run([tensor.clone() for tensor in example])
+            return returns, [output.clone() for output in outputs]
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"the model fails on the example: {explain(error)}") from error
+
+
+@contextmanager
+def _simple_sizes_only(flat: Flat) -> Iterator[None]:
+    """Give up a trace whose conditions on the sizes pile up: torch can take hours to solve them."""
+    lengths: list[int] = []
+
+    def watch(module: nn.Module, args: tuple[Any, ...]) -> None:
+        sizes: list[Any] = [size for x in args if isinstance(x, Tensor) for size in x.shape]
+        if symbolic := [size for size in sizes if isinstance(size, torch.SymInt)]:
+            guards = conditions_so_far(symbolic[0])
+            lengths.extend(len(str(guard.expr)) for guard in guards[len(lengths) :])
+            if sum(lengths) > _MAX_GUARD_CHARACTERS:
+                raise InputError("its conditions on dynamic sizes are too intricate")
+
+    hooks = [module.register_forward_pre_hook(watch) for module in flat.model.modules()]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _examples_to_trace(example: list[Tensor], axes: Axes) -> Iterator[list[Tensor]]:
+    single = [i for i, tensor in enumerate(example) if 0 in axes[i] and len(tensor) == 1]
+    # All inputs may share the batch, or the later ones may be broadcast over it.
+    for doubled in [single, single[:1]] if single[1:] else [single]:
+        yield [_doubled(x) if i in doubled else x.detach().clone() for i, x in enumerate(example)]
+
+
+def _doubled(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor.detach()] * 2)
+
+
+def _trace(
+    flat: Flat,
+    returns: Nest,
+    example: list[Tensor],
+    expected: list[Tensor],
+    traced: list[Tensor],
+    axes: Axes,
+    state: list[str],
+) -> Capture:
+    dynamic = tuple(dict.fromkeys(chosen, Dim.AUTO) for chosen in axes)
+    with repeatable(flat.model):
+        nests: list[Nest] = []
+        root = _Faithful(flat, state, lambda nest: nests.append(nest))
+        program = export(root, tuple(traced), None, (dynamic,))
+    if expected and any(a.shape != b.shape for a, b in zip(example, traced, strict=True)):
+        # Code that treats a batch of one differently must be traced with a batch of one.
+        with repeatable(runnable := program.module()):
+            returned = runnable(*(tensor.clone() for tensor in example))
+            results = [y for y in returned if isinstance(y, Tensor)]
+            torch.testing.assert_close(results, expected, rtol=1e-2, atol=1e-2, equal_nan=True)
+    return Capture(flat, program, returns, nests[-1], example, traced, axes, state)
+
+
+def recapture(earlier: Capture, module: nn.Module) -> Capture:
+    """Trace a changed copy of the model in the same way."""
+    flat = Flat(module, earlier.flat.calling)
+    with quietly():
+        return _trace(
+            flat, earlier.returns, earlier.example, [], earlier.traced, earlier.axes, earlier.state
+        )
+
+
+class _Faithful(Flat):
+    """Has the trace record what torch would leave out of it."""
+
+    def __init__(self, flat: Flat, state: list[str], note: Callable[[Nest], None]) -> None:
+        super().__init__(flat.model, flat.calling)
+        self._state, self._note_returns = state, note
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        before = {name: x for name, x in self.model.named_buffers() if name in self._state}
+        with _RecordContiguous():
+            returns, outputs = self.run(tensors)
+        self._note_returns(returns)
+        # torch only sees a buffer being assigned in the outermost module.
+        for name, old in before.items():
+            new = self.model.get_buffer(name)
+            if new is not old and str(new.shape) == str(old.shape):
+                old.copy_(new)
+        return tuple(outputs)
+
+
+class _RecordContiguous(TorchFunctionMode):
+    """torch leaves it out where it does nothing, but for another memory format it makes a copy."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.contiguous:
+            # Without an alias, the trace would take the result and the operand for one tensor.
+            func, args = torch.ops.aten.contiguous.default, (torch.ops.aten.alias(args[0]),)
+        return func(*args, **(kwargs or {}))
+
+
+def explain(error: BaseException) -> str:
+    """The cause in one line, and the last line of the user's own code that led to it."""
+    libraries = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.line
+        and not frame.filename.startswith((*libraries, "<"))
+        and frame.name not in ("inner", "wrapper", "run_path", "_run_code", "_run_module_code")
+    ]
+    cause = first_line(error)
+    if "data-dependent" in cause:
+        cause = _ON_VALUES
+    where = [f"\n  {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:]]
+    return cause + "".join(where)

@@ -1,0 +1,80 @@
+"""Private copies of a user's module, so that the module itself is never touched."""
+
+import copy
+from collections import deque
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bnfold.errors import InputError, first_line
+from bnfold.torch_model.compat.internals import forget_compilation, unwrapped
+from bnfold.torch_model.compat.recurrent import flatten_recurrent_weights
+
+_PLAIN = (type(None), bool, int, float, str, bytes, type, FunctionType, nn.Module)
+_MAX_DEPTH = 6
+
+
+def eval_copy(module: nn.Module, device: torch.device | None = None) -> nn.Module:
+    """A deep copy in eval mode, without the wrappers for parallelism and compilation."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return copy.deepcopy(module).eval().to(device)
+    module = unwrapped(module)
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise InputError(f"{name} has no values: it is lazy, or on the meta device")
+    memo: dict[int, Any] = {}
+    seen: set[int] = set()
+    for inner in module.modules():
+        for value in vars(inner).values():
+            _share_uncopyable(value, memo, seen, _MAX_DEPTH)
+        if group := getattr(inner, "process_group", None):
+            memo[id(group)] = group
+    try:
+        for inner in reversed(list(module.modules())):
+            if (wrapped := unwrapped(inner)) is not inner:
+                memo[id(inner)] = copy.deepcopy(wrapped, memo)
+        duplicate = copy.deepcopy(module, memo)
+    except Exception as error:
+        raise InputError(f"the module cannot be copied: {first_line(error)}") from error
+    for inner in duplicate.modules():
+        forget_compilation(inner)
+    try:
+        duplicate.eval()
+    except NotImplementedError:
+        # A module from torch.export has its mode built in, and refuses to be told one.
+        for inner in duplicate.modules():
+            inner.training = False
+    flatten_recurrent_weights(duplicate.to(device) if device else duplicate)
+    return duplicate
+
+
+def _share_uncopyable(value: Any, memo: dict[int, Any], seen: set[int], depth: int) -> None:
+    """A lock or an open file is shared with the copy, and a stored activation loses its history."""
+    if isinstance(value, _PLAIN) or id(value) in seen or not depth:
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        memo.update({} if value.is_leaf else {id(value): value.detach().clone()})
+        return
+    if isinstance(value, dict | list | tuple | set | deque):
+        inner = list(value.values() if isinstance(value, dict) else value)
+    elif isinstance(value, MethodType):
+        inner = [value.__self__]
+    else:
+        try:
+            copy.copy(value)
+        except Exception:
+            memo[id(value)] = value
+            return
+        inner = list(getattr(value, "__dict__", {}).values())
+    for item in inner:
+        _share_uncopyable(item, memo, seen, depth - 1)
+
+
+def typical_tensor(module: nn.Module) -> Tensor:
+    """A tensor with the float type and the device that the module computes in."""
+    tensors = [t for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()]
+    sized = (tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
+    return max(sized, key=Tensor.numel, default=torch.empty(0))

@@ -1,0 +1,169 @@
+"""What a call leaves behind in a module: undo it, or find out whether it matters."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from logging import Logger
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bnfold.torch_model.calling import Flat
+from bnfold.torch_model.compat.internals import slots, version
+
+_CONTAINERS = (list, dict, set, deque)
+# What nn.Module keeps for itself: hooks, children and flags.
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_MAX_DEPTH = 3
+_SMALL = 2**12
+_MANY_CALLS = 10**6
+# State that shows on none of this many calls in a row is taken not to matter.
+CALLS = 3
+
+
+class Snapshot:
+    """Attributes, buffers, and what the containers and plain objects among them hold."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # Each container with a copy of it, and each tensor with its version and values.
+        self._containers: list[tuple[str, Any, Any]] = []
+        self._tensors: list[tuple[str, Tensor, int, Tensor]] = []
+        self._seen: set[int] = set()
+        for path, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                self._tensors += [(path, x, version(x), x.clone()) for x in module.buffers(False)]
+                continue
+            prefix = f"{path}." if path else ""
+            for held in (vars(module), slots(module, "buffers"), slots(module, "parameters")):
+                self._containers.append((prefix, held, dict(held)))
+                for name in held.keys() - _BOOKKEEPING:
+                    self._remember(prefix + name, held[name], _MAX_DEPTH)
+
+    def changed(self) -> list[str]:
+        names = [
+            name
+            for name, tensor, seen, values in self._tensors
+            if self._has_changed(tensor, seen, values)
+        ]
+        for name, now, then in self._containers:
+            if not name or name.endswith("."):
+                keys = (now.keys() | then.keys()) - _BOOKKEEPING
+                names += [name + key for key in keys if now.get(key) is not then.get(key)]
+            elif list(map(id, _items(now))) != list(map(id, _items(then))):
+                names.append(name)
+        return sorted(set(names))
+
+    def restore(self) -> None:
+        for _, now, then in self._containers:
+            if len(now) != len(then) or any(
+                a is not b for a, b in zip(_items(now), _items(then), strict=True)
+            ):
+                now.clear()
+                (now.extend if isinstance(now, list | deque) else now.update)(then)
+        for _, tensor, seen, values in self._tensors:
+            if self._has_changed(tensor, seen, values):
+                tensor.copy_(values)
+
+    def skip_ahead(self) -> None:
+        """Move each counter that a call has changed to where it would be after very many."""
+        for _, now, then in self._containers:
+            for key, value in now.items() if isinstance(now, dict) else ():
+                if type(value) is int and type(then.get(key)) is int and value != then[key]:
+                    now[key] = value + (value - then[key]) * _MANY_CALLS
+        for _, tensor, seen, values in self._tensors:
+            if (
+                tensor.numel() == 1
+                and tensor.dtype != torch.bool
+                and self._has_changed(tensor, seen, values)
+            ):
+                tensor += (tensor - values) * _MANY_CALLS
+
+    @staticmethod
+    def _has_changed(tensor: Tensor, seen: int, values: Tensor) -> bool:
+        # A change by way of .data or NumPy leaves the version as it was.
+        is_small = (
+            tensor.numel() <= _SMALL
+            and tensor.layout == torch.strided
+            and tensor.shape == values.shape
+        )
+        return version(tensor) != seen or (
+            is_small and not torch.equal(tensor, values) and bool(values.isfinite().all())
+        )
+
+    def _remember(self, name: str, value: Any, depth: int) -> None:
+        if id(value) in self._seen or isinstance(value, nn.Module) or callable(value):
+            return
+        self._seen.add(id(value))
+        if (
+            isinstance(value, np.ndarray)
+            and value.dtype.kind in "fi"
+            and value.flags.writeable
+            and value.flags.c_contiguous
+        ):
+            value = torch.from_numpy(value)
+        if isinstance(value, nn.Parameter) and value.numel() > _SMALL:
+            return
+        if isinstance(value, Tensor):
+            self._tensors.append((name, value, version(value), value.detach().clone()))
+        elif depth and isinstance(value, (*_CONTAINERS, tuple)):
+            self._containers += (
+                [] if isinstance(value, tuple) else [(name, value, copy.copy(value))]
+            )
+            for item in _items(value):
+                self._remember(name, item, depth - 1)
+        elif depth and hasattr(value, "__dict__") and not isinstance(value, ModuleType | Logger):
+            self._remember(name, vars(value), depth - 1)
+
+
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+@contextmanager
+def repeatable(module: nn.Module) -> Iterator[Snapshot]:
+    """A run without gradients that leaves no trace in the module, or in the random state."""
+    snapshot = Snapshot(module)
+    with torch.no_grad(), same_randomness(module):
+        try:
+            yield snapshot
+        finally:
+            snapshot.restore()
+
+
+def same_randomness(module: nn.Module) -> Any:
+    gpus = {t.device for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
+    return torch.random.fork_rng(gpus)
+
+
+def warm_up(flat: Flat, tensors: Sequence[Tensor]) -> None:
+    """The calls before a later one: on other values, and then on these."""
+    for index in range(CALLS - 1):
+        with same_randomness(flat):
+            flat(
+                *(
+                    x * 0.5 + 0.25 if x.is_floating_point() and not index else x.clone()
+                    for x in tensors
+                )
+            )
+
+
+def carried_state(flat: Flat, example: Sequence[Tensor]) -> list[str]:
+    """What forward changes, if that changes what it returns later. A cache does not."""
+    with suppress(Exception), repeatable(flat.model) as snapshot:
+        with same_randomness(flat):
+            first = [torch.as_tensor(y).clone() for y in flat(*(x.clone() for x in example))]
+        if names := snapshot.changed():
+            with suppress(Exception):
+                for advance in partial(warm_up, flat, example), snapshot.skip_ahead:
+                    advance()
+                    with same_randomness(flat):
+                        later = [torch.as_tensor(y) for y in flat(*(x.clone() for x in example))]
+                    torch.testing.assert_close(later, first, equal_nan=True)
+                return []
+        return names
+    return []
