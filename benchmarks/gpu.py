@@ -12,7 +12,9 @@ import bnfold
 from benchmarks.architectures import seeded
 from benchmarks.corpus import ZOO, Model
 from benchmarks.tools import print_table
-from bnfold.api.comparing import bench_models
+from bnfold.api import jobs
+from bnfold.api.sources import open_model
+from bnfold.options import InputOptions, parse_shapes
 from bnfold.runtime.providers import CUDA
 from bnfold.runtime.timing import time_interleaved
 
@@ -23,10 +25,11 @@ _TURNS = 60
 def _in_onnxruntime(model: Model) -> list[str]:
     folded = bnfold.fold(model.path, verify=False).model
     check = bnfold.verify(model.path, folded, provider="cuda")
-    speeds = [
-        bench_models([model.path, folded], 1, _TURNS, shape=shape, provider="cuda")[1]
-        for shape in ((batch, *model.shape[1:]) for batch in _BATCHES)
-    ]
+    speeds = []
+    for batch in _BATCHES:
+        inputs = InputOptions(shapes=parse_shapes((batch, *model.shape[1:])))
+        sources = [open_model(model.path), open_model(folded)]
+        speeds.append(jobs.bench(sources, ["original", "folded"], inputs, "cuda", 1, _TURNS)[1])
     return [check.verdict, *(f"{timing.latency.speedup:.2f}" for timing in speeds)]
 
 

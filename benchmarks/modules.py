@@ -13,6 +13,7 @@ import bnfold
 from benchmarks.architectures import seeded
 from benchmarks.corpus import ZOO, Model
 from benchmarks.tools import print_table
+from bnfold.options import LoadOptions
 from bnfold.runtime.timing import time_interleaved
 from bnfold.torch_model.load.finding import find
 
@@ -59,7 +60,7 @@ def _trained_row(name: str) -> list[object]:
     torch.manual_seed(0)
     return [
         name,
-        *_row(find(name, None, trust=False).module.eval(), torch.randn(1, 3, 224, 224))[0],
+        *_row(find(name, LoadOptions()).module.eval(), torch.randn(1, 3, 224, 224))[0],
     ]
 
 

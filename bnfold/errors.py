@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from bnfold.report.messages import Message
     from bnfold.report.records import Report
 
 
@@ -26,7 +29,7 @@ class MissingExtraError(BnfoldError, ImportError):
 class CheckError(BnfoldError):
     """The check did not find the result equivalent. `report` says what it found."""
 
-    def __init__(self, message: str, report: Report | None = None) -> None:
+    def __init__(self, message: Message | str, report: Report | None = None) -> None:
         super().__init__(message)
         self.report = report
 
@@ -37,6 +40,24 @@ class NotEquivalentError(CheckError):
 
 class UndecidedError(CheckError):
     """The models could not be run, or no input exercised them."""
+
+
+class CannotRun(Exception):
+    """The runtime refused a model, or one input to it. The check makes a verdict of that."""
+
+
+def reraise_own_bug(error: Exception) -> None:
+    """For a handler around a library or the user's code, which may raise anything.
+
+    What bnfold's own lines have raised by accident must not be reported as the user's fault.
+    """
+    if isinstance(error, BnfoldError | CannotRun | MemoryError | OSError):
+        return
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    # A torch function mode only passes on the model's calls.
+    is_ours = Path(origin.filename).is_relative_to(Path(__file__).parent)
+    if is_ours and origin.name != "__torch_function__":
+        raise error
 
 
 def require_extra(extra: str, *packages: str, needs: str = "") -> None:

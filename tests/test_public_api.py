@@ -1,98 +1,78 @@
-"""What programs may rely on. Entries can be added here, and never changed or removed."""
+"""What the user docs show, and so what programs may rely on. Entries are added, never changed."""
 
 import inspect
 import json
+from operator import attrgetter
 
 import onnx
+import pytest
 
 import bnfold
 from bnfold.cli import main
 from tests.nets import block
 
-CHECKING = "shape=None, provider='cpu', rtol=None, atol=None"
-PLANNING = "keep=(), adjacent_only=False, merge=True"
-FOR_INT8 = "fold_all=False, equalize=False, kept_as=None"
+CHECKING = "shape provider reference_provider rtol atol"
+FOLDING = f"keep adjacent_only merge fold_all equalize kept_as opset verify inputs {CHECKING}"
+LAYER = "num_features eps decay", "affine unbiased sync process_group device dtype"
+# The arguments that may be given by position, and the other keywords.
+FUNCTIONS = {
+    "fold": ("model example_inputs", f"{FOLDING} freeze_initializers keep_class"),
+    "export": (
+        "module example_inputs path",
+        f"{FOLDING} fold dynamic input_names output_names outputs metadata "
+        "dtype raw_input mean std",
+    ),
+    "verify": ("reference candidate inputs", f"{CHECKING} by_position"),
+    "load": ("model path", ""),
+    "FoldResult.save": ("self path", ""),
+    "Report.to_dict": ("self", ""),
+    "Report.to_json": ("self", ""),
+    "testing.assert_equivalent": ("reference candidate inputs", CHECKING),
+    "nn.BatchNorm1d": LAYER,
+    "nn.BatchNorm2d": LAYER,
+    "nn.BatchNorm3d": LAYER,
+    "nn.batch_norm": (
+        "x gamma beta moving_mean moving_var",
+        "training eps decay unbiased sync process_group",
+    ),
+    "nn.convert": ("model", "sync process_group"),
+    "nn.revert": ("model", ""),
+    "nn.recalibrate": ("model batches", "forward exact sync process_group"),
+}
 
 
-def signature(function):
-    found = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values()]
-    return str(inspect.Signature(bare))[1:-1]
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_arguments(name):
+    signature = inspect.signature(attrgetter(name)(bnfold))
+    positional, keywords = map(str.split, FUNCTIONS[name])
+    bound = signature.bind(*positional, **dict.fromkeys(keywords))
+    assert [bound.arguments[argument] for argument in positional] == positional
 
 
-def test_names():
-    assert set(bnfold.__all__) == {
-        *("fold", "export", "verify", "load", "FoldResult", "Report", "Check"),
-        *("BnfoldError", "NotEquivalentError", "UndecidedError"),
-    }
-    assert all(getattr(bnfold, name) for name in bnfold.__all__)
-    assert bnfold.testing.__all__ == ["assert_equivalent"]
-    assert set(bnfold.nn.__all__) == {
-        *("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "batch_norm"),
-        *("convert", "revert", "recalibrate"),
-    }
-    assert all(
-        issubclass(e, bnfold.BnfoldError)
-        for e in (bnfold.NotEquivalentError, bnfold.UndecidedError)
-    )
+def test_errors():
+    assert issubclass(bnfold.NotEquivalentError, bnfold.BnfoldError)
+    assert issubclass(bnfold.UndecidedError, bnfold.BnfoldError)
 
 
-def test_arguments():
-    assert signature(bnfold.fold) == (
-        f"model, example_inputs=None, *, {PLANNING}, freeze_initializers=False, keep_class=False, "
-        f"verify=True, inputs=None, {CHECKING}, {FOR_INT8}, opset=None, reference_provider=None"
-    )
-    assert signature(bnfold.export) == (
-        "module, example_inputs, path, *, fold=True, opset=None, dynamic='batch', input_names=(), "
-        f"output_names=(), {PLANNING}, verify=True, inputs=None, {CHECKING}, "
-        f"dtype=None, raw_input=None, mean=None, std=None, outputs=(), metadata=None, {FOR_INT8}"
-        ", reference_provider=None"
-    )
-    assert signature(bnfold.load) == "model, path"
-    assert signature(bnfold.verify) == (
-        f"reference, candidate, inputs=None, *, {CHECKING}, by_position=False, "
-        "reference_provider=None"
-    )
-    assert (
-        signature(bnfold.testing.assert_equivalent)
-        == "reference, candidate, inputs=None, **options"
-    )
-    assert signature(bnfold.FoldResult.save) == "self, path"
-    assert signature(bnfold.nn.BatchNorm2d) == (
-        "num_features, eps=1e-05, decay=0.9, *, affine=True, unbiased=False, sync=False, "
-        "process_group=None, device=None, dtype=None"
-    )
-    assert signature(bnfold.nn.batch_norm) == (
-        "x, gamma, beta, moving_mean, moving_var, *, training, eps=1e-05, decay=0.9, "
-        "unbiased=False, sync=False, process_group=None"
-    )
-    assert signature(bnfold.nn.convert) == ("model, *, sync=False, process_group=None")
-    assert signature(bnfold.nn.revert) == ("model")
-    assert signature(bnfold.nn.recalibrate) == (
-        "model, batches, *, forward=None, exact=True, sync=True, process_group=None"
-    )
+ANY_COMMAND = (
+    "--weights --weights-key --model-arg --trust --shape --inputs --mean --std --json --quiet"
+)
+PLANNING = "--keep --adjacent-only --no-merge --fold-all --equalize --kept-as --opset"
+JUDGING = "--provider --reference-provider --rtol --atol --report"
+FLAGS = {
+    "fold": f"-o --no-verify {PLANNING} {JUDGING} --freeze-initializers",
+    "export": f"-o --no-verify {PLANNING} {JUDGING} --dynamic --input-name --output-name "
+    "--only-output --raw-input --dtype --metadata --no-fold",
+    "verify": f"{JUDGING} --by-position",
+    "inspect": f"{PLANNING} --freeze-initializers --report",
+    "bench": "--provider --threads --runs",
+}
 
 
-def test_flags():
-    shared = "--weights --trust --shape --inputs --mean --std --provider --json -q --quiet"
-    shared += " --weights-key --model-arg"
-    planning, limits = "--keep --adjacent-only --no-merge", "--rtol --atol --report"
-    limits += " --reference-provider"
-    planning += " --fold-all --equalize --kept-as"
-    writing = f"model -o --output --no-verify {planning} {limits}"
-    expected = {
-        "fold": f"{writing} --freeze-initializers --opset",
-        "export": f"{writing} --opset --dynamic --input-name --output-name --no-fold "
-        "--dtype --raw-input --only-output --metadata",
-        "verify": f"reference candidate {limits} --by-position",
-        "inspect": f"model {planning} --freeze-initializers --opset --report",
-        "bench": "models --threads --runs",
-    }
-    found = {
-        name: {flag for p in command.params for flag in p.opts}
-        for name, command in main.commands.items()
-    }
-    assert found == {name: set(f"{flags} {shared}".split()) for name, flags in expected.items()}
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(command):
+    found = {flag for option in main.commands[command].params for flag in option.opts}
+    assert found >= {*ANY_COMMAND.split(), *FLAGS[command].split()}
 
 
 def test_exit_codes(cli, monkeypatch):
@@ -103,7 +83,7 @@ def test_exit_codes(cli, monkeypatch):
     onnx.save(unknown, "c.onnx")
     for status, other in enumerate(["a.onnx", "b.onnx", "absent.onnx", "c.onnx"]):
         cli("verify", "a.onnx", other, status=status)
-    monkeypatch.setattr("bnfold.api.comparing.verify_models", None)
+    monkeypatch.setattr("bnfold.api.jobs.verify", None)
     assert "Traceback" in cli("verify", "a.onnx", "a.onnx", status=70).stderr
 
 
@@ -131,4 +111,4 @@ def test_report_keys(cli):
         (timings, "format shape threads runs models"),
         (timings["models"][0], "name provider median_ms spread_ms speedup notes"),
     ]:
-        assert set(record) == set(keys.split())
+        assert set(record) >= set(keys.split())

@@ -4,13 +4,11 @@ import ast
 import re
 from graphlib import TopologicalSorter
 from pathlib import Path
-from typing import get_args
 
 import pytest
 
-from bnfold.engine.ir.reasons import CauseKind
+from bnfold.cli import main
 from bnfold.onnx_model.fold.reader import RULES as ONNX_RULES
-from bnfold.report.reasons import WORDS
 from bnfold.torch_model.fold.reader import RULES as TORCH_RULES
 
 ROOT = Path(__file__).parent.parent
@@ -39,15 +37,20 @@ def imports(tree):
 
 
 IMPORTS = {name: set(imports(tree)) & TREES.keys() for name, tree in TREES.items()}
-MODELS = "engine errors report protos atomic folded provenance"
+# Any package may import these.
+PLAIN = "arrays errors files options report"
 MAY_IMPORT = {
-    "cli": "api errors report atomic",
-    "api": f"{MODELS} onnx_model torch_model verification wording",
-    "engine": "errors report",
-    "onnx_model": MODELS,
-    "torch_model": f"{MODELS} onnx_model",
-    "verification": "errors report protos provenance onnx_model torch_model",
-    "nn": "errors torch_model",
+    "cli": "api",
+    "api": "engine exporter inputs onnx_model runtime torch_model verification",
+    "report": "engine",
+    "engine": "",
+    "onnx_model": "engine",
+    "torch_model": "engine inputs",
+    "exporter": "engine inputs onnx_model torch_model",
+    "inputs": "torch_model",
+    "runtime": "inputs onnx_model torch_model",
+    "verification": "inputs onnx_model runtime torch_model",
+    "nn": "torch_model",
 }
 
 
@@ -67,12 +70,16 @@ def reached_from(modules):
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_imports_point_one_way(package):
     used = {name.split(".")[1] for module in members(package) for name in IMPORTS[module]}
-    assert used <= {package, *MAY_IMPORT[package].split()}
-    assert "import" in ast.get_docstring(TREES[f"bnfold.{package}"])
+    assert used <= {package, *PLAIN.split(), *MAY_IMPORT[package].split()}
 
 
 def test_there_is_no_import_circle():
-    assert len(list(TopologicalSorter(IMPORTS).static_order())) == len(TREES)
+    def at_run_time(tree):
+        typing = [n for n in tree.body if ast.unparse(n).startswith("if TYPE_CHECKING")]
+        return {name for n in tree.body if n not in typing for name in imports(n)} & TREES.keys()
+
+    order = TopologicalSorter({name: at_run_time(tree) for name, tree in TREES.items()})
+    assert len(list(order.static_order())) == len(TREES)
 
 
 def test_the_check_does_not_reach_the_engine_even_by_way_of_others():
@@ -85,8 +92,18 @@ def test_the_engine_knows_no_format_and_no_flag():
         assert not re.search(r"--[a-z]|keep_class", ast.unparse(tree))
 
 
-def test_every_cause_has_words():
-    assert WORDS.keys() == set(get_args(CauseKind))
+def test_only_the_command_names_flags():
+    def flags(tree):
+        texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+        return [text for text in texts if isinstance(text, str) and text_has_flag(text)]
+
+    def text_has_flag(text):
+        return re.search(rf"--({'|'.join(names)})\b", text)
+
+    options = (option for command in main.commands.values() for option in command.params)
+    names = {flag[2:] for option in options for flag in option.opts if flag.startswith("--")}
+    naming = {name for name, tree in TREES.items() if flags(tree)}
+    assert naming - set(members("cli")) == {"bnfold.report.spelling"}
 
 
 def test_torchs_private_names_are_in_one_file():

@@ -1,10 +1,9 @@
-"""The public functions, and the one pipeline behind them.
+"""The public functions, and the jobs behind them and behind the commands.
 
-It may import every package but `cli`, and has no logic of its own.
+It may import every package but `cli`.
 """
 
-from bnfold.api.comparing import verify
-from bnfold.api.folding import export, fold, load
-from bnfold.api.pipeline import FoldResult
+from bnfold.api.functions import export, fold, load, verify
+from bnfold.api.result import FoldResult
 
 __all__ = ["FoldResult", "export", "fold", "load", "verify"]

@@ -5,38 +5,36 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from onnx import ModelProto
 
 from bnfold.errors import InputError
 from bnfold.onnx_model.io import loading
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.options import LoadOptions
 
 if TYPE_CHECKING:
     from bnfold.torch_model.model import SourceModule
 
 log = logging.getLogger(__name__)
 
+# An ONNX model that is ours to change, or a PyTorch module that is not.
+Source: TypeAlias = "OnnxModel | SourceModule"
+
 _TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".torchscript", ".ts")
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedModel:
     """A MODEL of the command line. Only this runs code or downloads; a plain path never does."""
 
     text: str
-    weights: Path | None = None
-    trust: bool = False
-    weights_key: str | None = None
-    arguments: Mapping[str, Any] = field(default_factory=dict)
-
-    def data_files(self) -> tuple[Path, ...]:
-        return () if self.is_pytorch else loading.load(Path(self.text)).source_files[1:]
+    options: LoadOptions = field(default_factory=LoadOptions)
 
     @property
     def is_pytorch(self) -> bool:
@@ -45,23 +43,31 @@ class Named:
             return True
         return ":" in self.text[2:] and path.suffix.lower() != ".onnx" and not path.exists()
 
-
-def open_model(model: Any) -> OnnxModel | SourceModule:
-    """An ONNX model that is ours to change, or a PyTorch module that is not."""
-    if isinstance(model, ModelProto):
-        return loading.adopt(model)
-    if isinstance(model, Named) and model.is_pytorch:
+    def open(self) -> Source:
+        if not self.is_pytorch:
+            return open_model(self.text)
         from bnfold.torch_model.load.finding import find
 
-        return find(
-            model.text,
-            model.weights,
-            trust=model.trust,
-            key=model.weights_key,
-            arguments=model.arguments,
-        )
-    if isinstance(model, Named | str | os.PathLike):
-        path = Path(model.text if isinstance(model, Named) else model)
+        return find(self.text, self.options)
+
+    def named_files(self) -> list[Path | None]:
+        """The model's own file or that of its factory, and its weights."""
+        factory_file = Path(self.text.rpartition(":")[0]) if self.is_pytorch else None
+        return [Path(self.text), factory_file, self.options.weights]
+
+    def data_files(self) -> tuple[Path, ...]:
+        return () if self.is_pytorch else loading.load(Path(self.text)).source_files[1:]
+
+    def can_be_replaced_by(self, output: Path) -> bool:
+        """The output would be a model of the same format."""
+        return not self.is_pytorch or Path(self.text).suffix == output.suffix == ".pt2"
+
+
+def open_model(model: object) -> Source:
+    if isinstance(model, ModelProto):
+        return loading.adopt(model)
+    if isinstance(model, str | os.PathLike):
+        path = Path(model)
         if path.suffix.lower() == ".py":
             raise InputError(f"{path}: name the function that builds the model, as in {path}:build")
         log.info("Loading %s", path)

@@ -7,19 +7,31 @@ import json
 import os
 import re
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from bnfold.atomic import is_same_place
-from bnfold.cli import options
-from bnfold.cli.output import Output, fail
-from bnfold.cli.text import printable
+from bnfold.cli import flags
+from bnfold.cli.output import Output, Printing, fail
 from bnfold.errors import BnfoldError, CheckError, InputError, NotEquivalentError
+from bnfold.files import is_same_place
+from bnfold.options import (
+    CheckOptions,
+    ExportOptions,
+    FoldOptions,
+    InputOptions,
+    LoadOptions,
+    OnnxOptions,
+)
+from bnfold.report.messages import Refuse
+from bnfold.report.records import FORMAT, Report
+from bnfold.report.spelling import spelled_as_flags
+from bnfold.report.text import printable
 
 if TYPE_CHECKING:
-    from bnfold.api.sources import Named
+    from bnfold.api.sources import NamedModel
 
 DIFFERENT, BAD_INPUT, UNDECIDED, BUG, INTERRUPTED = 1, 2, 3, 70, 130
 _TORCH_OUTPUTS = (".pt2", ".safetensors")
@@ -27,6 +39,10 @@ _TORCH_OUTPUTS = (".pt2", ".safetensors")
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        with spelled_as_flags():
+            return self._invoke_with_exit_codes(ctx)
+
+    def _invoke_with_exit_codes(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except NotEquivalentError as error:
@@ -67,121 +83,170 @@ def main() -> None:
 
 @main.command()
 @click.argument("model")
-@options.writing
-@options.planning
-@options.converting
-@options.loading
-@options.feeding
-@options.checking
-@options.reporting
-def fold(model: str, output: Path | None, **given: Any) -> None:
+@flags.output
+@flags.verify
+@flags.folding
+@flags.converting
+@flags.loading
+@flags.inputs
+@flags.checking
+@flags.reporting
+def fold(
+    model: str,
+    output: Path | None,
+    verify: bool,
+    folding: FoldOptions,
+    converting: OnnxOptions,
+    loading: LoadOptions,
+    inputs: InputOptions,
+    checking: CheckOptions,
+    printing: Printing,
+) -> None:
     """Fold a model, check it and write it: ONNX to ONNX, PyTorch to .pt2, .safetensors or .onnx."""
-    from bnfold.api.pipeline import run
+    from bnfold.api import jobs
 
-    (source,) = _sources([model], given)
+    (source,) = _named_models([model], loading)
     output = output or _default_output(source, ".pt2" if source.is_pytorch else ".onnx")
     suffix = output.suffix.lower()
-    if suffix not in (".onnx", *_TORCH_OUTPUTS) if source.is_pytorch else suffix in _TORCH_OUTPUTS:
-        raise InputError(
-            f"cannot write {output}: ONNX stays ONNX, and PyTorch goes to .pt2, .safetensors "
-            "or .onnx"
-        )
-    if given["opset"] is not None and suffix in _TORCH_OUTPUTS:
-        raise InputError(f"--opset is for ONNX files, and {output} is none")
-    form = {
-        "to_onnx": source.is_pytorch and suffix == ".onnx",
-        "keep_class": suffix == ".safetensors",
-    }
-    _turn_off_tensorrts_tf32(given)
-    with Output.of(given, [source], output) as out:
-        out.deliver(run(source, **form, **given))
+    if source.is_pytorch and suffix not in (".onnx", *_TORCH_OUTPUTS):
+        raise InputError(Refuse.OUTPUT_FORMAT(path=output))
+    if not source.is_pytorch and suffix in _TORCH_OUTPUTS:
+        raise InputError(Refuse.OUTPUT_FORMAT(path=output))
+    if converting.opset is not None and suffix in _TORCH_OUTPUTS:
+        raise InputError(Refuse.OPSET_WITHOUT_ONNX(path=output))
+    _turn_off_tensorrts_tf32(checking)
+    job = jobs.Job(folding=folding, inputs=inputs, checking=checking if verify else None)
+    with Output(printing, [source], inputs, output) as out:
+        if source.is_pytorch and suffix == ".onnx":
+            out.deliver(
+                jobs.export(source.open(), None, job, ExportOptions(opset=converting.opset))
+            )
+        else:
+            keep_class = suffix == ".safetensors"
+            out.deliver(jobs.fold(source.open(), None, job, converting, keep_class=keep_class))
 
 
 @main.command()
 @click.argument("model")
-@options.writing
-@options.exporting
-@options.planning
-@options.loading
-@options.feeding
-@options.checking
-@options.reporting
-def export(model: str, output: Path | None, **given: Any) -> None:
+@flags.output
+@flags.verify
+@flags.exporting
+@flags.folding
+@flags.loading
+@flags.inputs
+@flags.checking
+@flags.reporting
+def export(
+    model: str,
+    output: Path | None,
+    verify: bool,
+    exporting: ExportOptions,
+    folding: FoldOptions,
+    loading: LoadOptions,
+    inputs: InputOptions,
+    checking: CheckOptions,
+    printing: Printing,
+) -> None:
     """Export a PyTorch model to folded ONNX, and check it against PyTorch."""
-    from bnfold.api.pipeline import run
+    from bnfold.api import jobs
 
-    (source,) = _sources([model], given)
-    _turn_off_tensorrts_tf32(given)
-    with Output.of(given, [source], output or _default_output(source, ".onnx")) as out:
-        out.deliver(run(source, to_onnx=True, **given))
+    (source,) = _named_models([model], loading)
+    _turn_off_tensorrts_tf32(checking)
+    job = jobs.Job(folding=folding, inputs=inputs, checking=checking if verify else None)
+    with Output(printing, [source], inputs, output or _default_output(source, ".onnx")) as out:
+        out.deliver(jobs.export(source.open(), None, job, exporting))
 
 
 @main.command()
 @click.argument("reference")
 @click.argument("candidate")
 @click.option("--by-position", is_flag=True, help="Match inputs and outputs in order, not by name.")
-@options.loading
-@options.feeding
-@options.checking
-@options.reporting
-def verify(reference: str, candidate: str, **given: Any) -> None:
+@flags.loading
+@flags.inputs
+@flags.checking
+@flags.reporting
+def verify(
+    reference: str,
+    candidate: str,
+    by_position: bool,
+    loading: LoadOptions,
+    inputs: InputOptions,
+    checking: CheckOptions,
+    printing: Printing,
+) -> None:
     """Check that two models, from any tool, compute the same."""
-    from bnfold.api.comparing import verify_models
-    from bnfold.api.pipeline import idle_option_warnings
-    from bnfold.report.records import Report
+    from bnfold.api import jobs
+    from bnfold.api.reporting import idle_option_warnings
 
-    sources = _sources([reference, candidate], given)
-    _turn_off_tensorrts_tf32(given)
-    with Output.of(given, sources) as out:
-        check = verify_models(*sources, **given)
-        out.show(Report(check=check, warnings=tuple(idle_option_warnings(given))))
+    first, second = _named_models([reference, candidate], loading)
+    _turn_off_tensorrts_tf32(checking)
+    with Output(printing, [first, second], inputs) as out:
+        check = jobs.verify(first.open(), second.open(), inputs, checking, by_position=by_position)
+        out.show(Report(check=check, warnings=tuple(map(str, idle_option_warnings(inputs)))))
     if not check:
         status = DIFFERENT if check.verdict == "different" else UNDECIDED
-        if given["quiet"]:
+        if printing.quiet:
             fail(f"{check.verdict}: {check.reason}", status)
         raise SystemExit(status)
 
 
 @main.command()
 @click.argument("model")
-@options.planning
-@options.converting
-@options.loading
-@options.feeding
-@options.reporting
-def inspect(model: str, **given: Any) -> None:
+@flags.folding
+@flags.converting
+@flags.loading
+@flags.inputs
+@flags.reporting
+def inspect(
+    model: str,
+    folding: FoldOptions,
+    converting: OnnxOptions,
+    loading: LoadOptions,
+    inputs: InputOptions,
+    printing: Printing,
+) -> None:
     """Say what would fold, what would stay and why. No model is written."""
-    from bnfold.api.pipeline import run
+    from bnfold.api import jobs
 
-    (source,) = _sources([model], given)
-    with Output.of(given, [source]) as out:
-        out.deliver(run(source, verify=False, **given), every_layer=True)
+    (source,) = _named_models([model], loading)
+    job = jobs.Job(folding=folding, inputs=inputs, checking=None)
+    with Output(printing, [source], inputs) as out:
+        out.deliver(jobs.fold(source.open(), None, job, converting), every_layer=True)
 
 
 @main.command()
 @click.argument("models", nargs=-1, required=True)
-@options.timing
-@options.loading
-@options.feeding
-@options.printing
-def bench(models: tuple[str, ...], threads: int, runs: int, **given: Any) -> None:
-    """Time models in turns, as they would be deployed."""
-    from bnfold.api.comparing import bench_models
-    from bnfold.report.records import FORMAT
+@flags.threads
+@flags.runs
+@flags.provider
+@flags.loading
+@flags.inputs
+@flags.printing
+def bench(
+    models: tuple[str, ...],
+    threads: int,
+    runs: int,
+    provider: str,
+    loading: LoadOptions,
+    inputs: InputOptions,
+    printing: Printing,
+) -> None:
+    """Time models as they would be deployed, with their runs interleaved."""
+    from bnfold.api import jobs
 
-    sources = _sources(list(models), given)
-    with Output.of(given, sources):
-        timings = bench_models(sources, threads, runs, **given)
+    sources = _named_models(models, loading)
+    with Output(printing, sources, inputs):
+        timings = jobs.bench([s.open() for s in sources], models, inputs, provider, threads, runs)
+    shape = timings[0].shape
     rows = [
-        {"name": name, "provider": timing.provider, **dataclasses.asdict(timing.latency)}
-        | {"notes": timing.notes}
-        for name, timing in zip(models, timings, strict=True)
+        {"name": name, "provider": t.provider, **dataclasses.asdict(t.latency), "notes": t.notes}
+        for name, t in zip(models, timings, strict=True)
     ]
-    if given["as_json"]:
-        method = {"format": FORMAT, "shape": timings[0].shape, "threads": threads, "runs": runs}
+    if printing.as_json:
+        method = {"format": FORMAT, "shape": shape, "threads": threads, "runs": runs}
         click.echo(json.dumps(method | {"models": rows}, indent=2))
-    elif not given["quiet"]:
-        click.echo(f"input {timings[0].shape}, threads {threads or 'all'}, {runs} runs in turns")
+    elif not printing.quiet:
+        click.echo(f"input {shape}, threads {threads or 'all'}, {runs} interleaved runs")
         click.echo("median ms  spread ms  speedup  model")
         line = "{median_ms:9.3f}  {spread_ms:9.3f}  {speedup:6.2f}x  {name}  ({provider})"
         lines = [line.format(**row) for row in rows]
@@ -189,27 +254,25 @@ def bench(models: tuple[str, ...], threads: int, runs: int, **given: Any) -> Non
         click.echo(printable("\n".join(lines)))
 
 
-def _turn_off_tensorrts_tf32(given: dict[str, Any]) -> None:
+def _turn_off_tensorrts_tf32(checking: CheckOptions) -> None:
     """It has no option for that, and keeps the value that its first session saw."""
-    if "tensorrt" in f"{given['provider']} {given['reference_provider']}".lower():
+    if "tensorrt" in f"{checking.provider} {checking.reference_provider}".lower():
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 
-def _sources(names: list[str], given: dict[str, Any]) -> list[Named]:
-    from bnfold.api.sources import Named
+def _named_models(names: Sequence[str], loading: LoadOptions) -> list[NamedModel]:
+    from bnfold.api.sources import NamedModel
 
-    sources = [Named(name, trust=given["trust"]) for name in names]
+    models = [NamedModel(name, LoadOptions(trust=loading.trust)) for name in names]
     # A file brings its own weights, unless it is the only PyTorch model.
-    takers = [source for source in sources if source.is_pytorch]
-    takers = [source for source in takers if not Path(source.text).is_file()] or takers
-    flags = {"--weights": "weights", "--weights-key": "weights_key", "--model-arg": "model_args"}
-    if not takers and (used := [flag for flag, name in flags.items() if given[name]]):
-        raise InputError(f"{used[0]} is for PyTorch models: an ONNX file holds its own weights")
-    chosen = given["weights"], given["trust"], given["weights_key"], given["model_args"]
-    return [Named(source.text, *chosen) if source in takers else source for source in sources]
+    modules = [model for model in models if model.is_pytorch]
+    takers = [model for model in modules if not Path(model.text).is_file()] or modules
+    if not takers and (loading.weights or loading.weights_key or loading.model_args):
+        raise InputError(Refuse.WEIGHTS_OF_ONNX())
+    return [NamedModel(model.text, loading) if model in takers else model for model in models]
 
 
-def _default_output(source: Named, suffix: str) -> Path:
+def _default_output(source: NamedModel, suffix: str) -> Path:
     path = Path(source.text)
     if source.is_pytorch and not path.is_file():
         return Path(f"{re.split(r'[:/]', source.text.rstrip('/'))[-1]}.folded{suffix}")

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from bnfold.engine.ir.change import Array, Component, per_channel
 from bnfold.engine.ir.graph import Graph, Node, Value
+from bnfold.engine.ops.activations import HardActivation
 from bnfold.engine.ops.affine import Affine
 from bnfold.engine.ops.linear import Geometry, Linear
 from bnfold.engine.ops.pass_through import Sum
 from bnfold.engine.ops.quantization import Quantization
-from bnfold.engine.passes.hard_swish import HardActivation
 
 
 class TensorName(NamedTuple):
@@ -31,7 +31,7 @@ class Parameter(NamedTuple):
 
 
 class NewNode(NamedTuple):
-    """A new node. Its first operand is the result of the step before."""
+    """A new node. Its first operand is the result of the one before."""
 
     op: Literal[
         "BatchNorm", "Conv", "Dense", "Mul", "Add", "Sub", "HardSigmoid", "HardSwish", "Identity"
@@ -73,14 +73,14 @@ class Reweigh(NamedTuple):
 
 
 class Replace(NamedTuple):
-    """Steps from `x` to `y` replace the sources, if there are any, and go where `place` stood."""
+    """New nodes from `x` to `y` replace any sources, and go where `place` stood."""
 
     name: str
     sources: list[Any]
     place: Any
     x: TensorName
     y: TensorName
-    steps: list[NewNode]
+    nodes: list[NewNode]
 
 
 Edit = Rename | Remove | Reweigh | Replace
@@ -102,20 +102,16 @@ def list_edits(graph: Graph) -> list[Edit]:
     ]
     for index, node in enumerate(graph.nodes):
         if node.removed:
-            edits += [Remove(node.sources)] if node.sources else []
+            if node.sources:
+                edits.append(Remove(node.sources))
         elif node.rewritten and isinstance(node, Linear) and not node.is_rebuilt:
-            facts = node.has_new_weight, bool(node.bias.any()), bool(node.added_nodes)
-            quantization = node.folded_quantization() if node.weight.quantization else None
-            weight, bias = _weight_and_bias(node)
-            edits.append(
-                Reweigh(node.name, node.sources, weight, bias, node.axis, *facts, quantization)
-            )
+            edits.append(_reweighed(node))
         elif node.rewritten:
             # A new node has no place of its own, and goes before the one that it replaces.
             later = (graph.nodes[at] for at in range(index, len(graph.nodes)))
             place = next(other.sources[-1] for other in later if other.sources)
             x, y = name_of(node.inputs[0]), name_of(node.outputs[0])
-            edits.append(Replace(node.name, node.sources, place, x, y, _steps(node, name_of)))
+            edits.append(Replace(node.name, node.sources, place, x, y, _new_nodes(node, name_of)))
     return edits
 
 
@@ -127,16 +123,39 @@ def _weight_and_bias(layer: Linear) -> tuple[Parameter, Parameter]:
     )
 
 
+def _reweighed(layer: Linear) -> Reweigh:
+    weight, bias = _weight_and_bias(layer)
+    return Reweigh(
+        name=layer.name,
+        sources=layer.sources,
+        weight=weight,
+        bias=bias,
+        axis=layer.axis,
+        has_new_weight=layer.has_new_weight,
+        has_bias=bool(layer.bias.any()),
+        bias_needs_a_node=bool(layer.added_nodes),
+        quantization=layer.folded_quantization() if layer.weight.quantization else None,
+    )
+
+
 def _plain_layer(layer: Linear) -> NewNode:
     """Its weight is `(out, in / groups, *kernel)`."""
-    (weight, bias), template = _weight_and_bias(layer), (layer.before_merging or layer).sources[0]
+    weight, bias = _weight_and_bias(layer)
+    template = (layer.before_merging or layer).sources[0]
     if layer.axis < -1:
-        return NewNode("Conv", (weight, bias), 0.0, layer.geometry, layer.weight.groups, template)
-    operands, shape = (weight, bias) if layer.bias.any() else (weight,), layer.inputs[0].shape
+        return NewNode(
+            "Conv",
+            (weight, bias),
+            geometry=layer.geometry,
+            groups=layer.weight.groups,
+            template=template,
+        )
+    operands = (weight, bias) if layer.bias.any() else (weight,)
+    shape = layer.inputs[0].shape
     return NewNode("Dense", operands, template=template, rank=None if shape is None else len(shape))
 
 
-def _steps(node: Node, name_of: Callable[[Value], TensorName]) -> list[NewNode]:
+def _new_nodes(node: Node, name_of: Callable[[Value], TensorName]) -> list[NewNode]:
     if isinstance(node, Sum):
         operands = zip(node.inputs[1:], node.signs[1:], strict=True)
         return [NewNode("Add" if sign > 0 else "Sub", (name_of(x),)) for x, sign in operands]
@@ -154,12 +173,15 @@ def _steps(node: Node, name_of: Callable[[Value], TensorName]) -> list[NewNode]:
         scale, shift = (per_channel(x, known.channels) for x in (state.scale, state.shift))
         geometry = Geometry.plain(-known.axis - 1)
         kernel = stored("weight", scale.reshape(-1, 1, *geometry.strides)), stored("bias", shift)
-        return [NewNode("Conv", kernel, 0.0, geometry, known.channels)]
+        return [NewNode("Conv", kernel, geometry=geometry, groups=known.channels)]
     if state.statistics and not node.form:
         parameters = map(
             stored, ("gamma", "beta", "mean", "variance"), state.batch_norm_parameters()
         )
         return [NewNode("BatchNorm", tuple(parameters), state.statistics.epsilon)]
-    steps = [NewNode("Mul", (stored("scale", state.scale),))] * state.has(Component.SCALE)
-    steps += [NewNode("Add", (stored("shift", state.shift),))] * state.has(Component.SHIFT)
-    return steps or [NewNode("Identity")]
+    nodes = []
+    if state.has(Component.SCALE):
+        nodes.append(NewNode("Mul", (stored("scale", state.scale),)))
+    if state.has(Component.SHIFT):
+        nodes.append(NewNode("Add", (stored("shift", state.shift),)))
+    return nodes or [NewNode("Identity")]

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from bnfold.engine.ir.graph import Graph, Node
 from bnfold.engine.ir.reasons import Reason
+from bnfold.engine.ops.activations import Clamp
 from bnfold.engine.ops.affine import Affine
 from bnfold.engine.ops.linear import Absorbed, Linear
 from bnfold.engine.ops.operators import Unfoldable
-from bnfold.engine.passes.hard_swish import Clamp
 from bnfold.engine.passes.schedule import matches
-from bnfold.report.records import Kind, WeightRange
+from bnfold.report.messages import Message
+from bnfold.report.records import Kind, Size, WeightRange
+
+Stage = Literal["fold", "merge", "equalize"]
 
 
 @dataclass(frozen=True)
@@ -45,29 +48,47 @@ class Outcome:
 
     @property
     def hard_swishes_left(self) -> list[str]:
-        """Those that stay written out only because the writer lacks the operator."""
+        """Those that stay decomposed only because the writer lacks the operator."""
         return [n.name for n in self.nodes if isinstance(n, Clamp) and n.awaits_hard_swish]
 
     def unmatched(self, patterns: Iterable[str]) -> list[str]:
         names = [node.name for node in self.nodes] + [status.name for status in self.statuses]
         return [p for p in patterns if not any(matches(name, p) for name in names)]
 
-    def weight_ranges(
-        self, step: Literal["fold", "merge", "equalize"] = "fold"
-    ) -> list[WeightRange]:
-        """Of each layer that this step changed, without the step and in the end."""
+    def weight_ranges(self, stage: Stage = "fold") -> list[WeightRange]:
+        """Of each layer that this stage changed, without the stage and in the end."""
         ranges = []
         for node in self.nodes:
-            if isinstance(node, Linear) and node.rewritten and not node.removed:
-                first = node.before_merging
-                starts: dict[str, Any] = {
-                    "fold": (first or node, Absorbed()),
-                    "merge": first and (first, first.state),
-                    "equalize": node.before_equalizing and (node, node.before_equalizing),
-                }
-                if start := starts[step]:
-                    ranges.append(WeightRange(node.name, _span(*start), _span(node, node.state)))
+            is_changed = node.rewritten and not node.removed
+            if isinstance(node, Linear) and is_changed and (start := _start_of(stage, node)):
+                ranges.append(WeightRange(node.name, _span(*start), _span(node, node.state)))
         return ranges
+
+
+@dataclass(kw_only=True)
+class Summary:
+    """What a fold of either format hands on for the report."""
+
+    outcome: Outcome
+    statuses: list[LayerStatus]
+    before: Size
+    after: Size
+    warnings: list[Message]
+    # For a module that could not be traced whole, the submodules that were folded.
+    parts: tuple[str, ...] | None = None
+    # For an export, which of torch's exporters ran.
+    exporter: str | None = None
+
+
+def _start_of(stage: Stage, node: Linear) -> tuple[Linear, Absorbed] | None:
+    """The layer as it was without this stage, if the stage has changed it."""
+    if stage == "fold":
+        return node.before_merging or node, Absorbed()
+    if stage == "merge" and node.before_merging:
+        return node.before_merging, node.before_merging.state
+    if stage == "equalize" and node.before_equalizing:
+        return node, node.before_equalizing
+    return None
 
 
 def _span(node: Linear, state: Absorbed) -> tuple[float, float]:
@@ -87,6 +108,8 @@ def _affine_statuses(node: Affine) -> list[LayerStatus]:
         wanted = "batch_norm" if node.state.statistics else "arithmetic"
         kept = sorted(order, key=lambda i: node.origins[i].kind != wanted)[: node.node_count]
     return [
-        LayerStatus(origin.name, origin.kind, *((node.reason, node.form) if index in kept else ()))
+        LayerStatus(origin.name, origin.kind, node.reason, node.form)
+        if index in kept
+        else LayerStatus(origin.name, origin.kind)
         for index, origin in enumerate(node.origins)
     ]

@@ -1,9 +1,15 @@
-"""Fix the grids of a model that was prepared for quantization-aware training."""
+"""Freeze the fake quantizers of a model that was prepared for quantization-aware training."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from bnfold.report.messages import Message, Warn, some
+from bnfold.torch_model.calling import Flat
+from bnfold.torch_model.model import TorchModel
+from bnfold.torch_model.trace.copies import eval_copy
 
 
 class FrozenQuantizer(nn.Module):
@@ -12,9 +18,13 @@ class FrozenQuantizer(nn.Module):
     def __init__(self, quantizer: Any) -> None:
         super().__init__()
         observer = quantizer.activation_post_process
-        self.limits, self.axis = (observer.quant_min, observer.quant_max), quantizer.ch_axis
-        self.steps, self.zero_points = quantizer.scale.detach().clone(), quantizer.zero_point.int()
-        self.grid = () if quantizer.is_per_channel else (float(self.steps), int(self.zero_points))
+        self.limits = observer.quant_min, observer.quant_max
+        self.axis = quantizer.ch_axis
+        self.scales = quantizer.scale.detach().clone()
+        self.zero_points = quantizer.zero_point.int()
+        self.per_tensor: tuple[float, int] | None = None
+        if not quantizer.is_per_channel:
+            self.per_tensor = float(self.scales), int(self.zero_points)
 
     def forward(self, x: Tensor) -> Tensor:
         low, high = self.limits
@@ -23,28 +33,35 @@ class FrozenQuantizer(nn.Module):
         limits = whole if whole[0] <= low and high <= whole[1] else self.limits
         if limits != self.limits:
             shape = [-1 if axis == self.axis % x.dim() else 1 for axis in range(x.dim())]
-            ends = (((end - self.zero_points) * self.steps).view(shape) for end in self.limits)
-            x = x.maximum(next(ends)).minimum(next(ends))
-        if self.grid:
-            return torch.fake_quantize_per_tensor_affine(x, *self.grid, *limits)
+            floor, ceiling = (
+                ((n - self.zero_points) * self.scales).view(shape) for n in self.limits
+            )
+            x = x.maximum(floor).minimum(ceiling)
+        if self.per_tensor:
+            return torch.fake_quantize_per_tensor_affine(x, *self.per_tensor, *limits)
         return torch.fake_quantize_per_channel_affine(
-            x, self.steps, self.zero_points, self.axis, *limits
+            x, self.scales, self.zero_points, self.axis, *limits
         )
 
 
-def freeze_quantizers(model: nn.Module) -> list[str]:
-    """In place. Returns a warning if any quantizer was still observing."""
+def with_frozen_quantizers(model: TorchModel) -> tuple[TorchModel, list[Message]]:
+    """Also returns a warning if any quantizer was still observing."""
+    if not any(map(_is_fake_quantizer, model.flat.modules())):
+        return model, []
+    module = eval_copy(model.flat.model)
     observing = []
-    for path, module in list(model.named_modules(remove_duplicate=False)):
-        quantizer: Any = module
-        if path and all(hasattr(module, name) for name in ("fake_quant_enabled", "is_per_channel")):
-            observing += [path] * bool(quantizer.observer_enabled[0])
-            is_on = bool(quantizer.fake_quant_enabled[0])
-            model.set_submodule(
-                path, (FrozenQuantizer(quantizer) if is_on else nn.Identity()).eval()
+    for path, inner in list(module.named_modules(remove_duplicate=False)):
+        quantizer: Any = inner
+        if path and _is_fake_quantizer(inner):
+            if quantizer.observer_enabled[0]:
+                observing.append(path)
+            frozen = (
+                FrozenQuantizer(quantizer) if quantizer.fake_quant_enabled[0] else nn.Identity()
             )
-    others = f" and {len(observing) - 1} more" if observing[1:] else ""
-    return [
-        f"{path}{others} still observed; the export keeps the steps that they have now"
-        for path in observing[:1]
-    ]
+            module.set_submodule(path, frozen.eval())
+    warnings = [Warn.STILL_OBSERVING(quantizers=some(observing, most=1))] if observing else []
+    return replace(model, flat=Flat(module, model.flat.calling)), warnings
+
+
+def _is_fake_quantizer(module: nn.Module) -> bool:
+    return hasattr(module, "fake_quant_enabled") and hasattr(module, "is_per_channel")

@@ -1,132 +1,85 @@
-"""Put the preparation of a picture into the model, so that a camera's frame goes straight in."""
+"""Put the preparation of an image into the model, so that a camera's frame goes straight in."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from bnfold.errors import InputError
+from bnfold.arrays import Array
+from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
 
-_FLAGS = ("uint8", "float32", "nhwc", "bgr")
 # These treat every channel alike, unless one of their constants does not.
 _CHANNELWISE = ("Add", "Sub", "Mul", "Div", "Identity", "Cast")
 
 
-@dataclass(frozen=True)
-class RawInput:
-    """The model's own input is `(pixels - mean) / std`, with RGB pixels from 0 to 1, as NCHW."""
+class _Operation(NamedTuple):
+    op: str
+    constant: Array | None
+    attributes: dict[str, Any]
 
-    flags: frozenset[str]
-    mean: NDArray[np.float64]
-    std: NDArray[np.float64]
-    # That of the model's own input.
-    dtype: np.dtype[Any]
 
-    @staticmethod
-    def of(flags: str | Sequence[str], mean: Any, std: Any, example: NDArray[Any]) -> RawInput:
-        words = flags.replace(",", " ").split() if isinstance(flags, str) else flags
-        chosen = frozenset(word.lower() for word in words)
-        if not chosen or not chosen <= set(_FLAGS) or chosen >= {"uint8", "float32"}:
-            raise InputError(f"--raw-input takes uint8 or float32, nhwc and bgr, not {flags!r}")
-        if (
-            example.ndim != 4
-            or example.dtype.kind in "iub"
-            or ("bgr" in chosen and example.shape[1] != 3)
-        ):
-            wanted = "Nx3xHxW" if "bgr" in chosen else "NxCxHxW"
-            found = "x".join(map(str, example.shape))
-            raise InputError(f"--raw-input needs a first input of floats, {wanted}, not {found}")
-        channels, numbers = (
-            example.shape[1],
-            [np.array(x, np.float64).reshape(-1) for x in (mean, std)],
-        )
-        is_sound = all(x.size in (1, channels) and np.isfinite(x).all() for x in numbers)
-        if not (is_sound and numbers[1].all()):
-            raise InputError(f"--mean and --std take one number or {channels}, and --std no zero")
-        mean, std = (np.broadcast_to(x, channels).reshape(-1, 1, 1) for x in numbers)
-        return RawInput(chosen, mean, std, example.dtype)
+def prepend_preprocessing(model: ModelProto, raw: RawInput) -> None:
+    """As nodes, in place. A fold then takes from them what it can."""
+    graph, value = model.graph, model.graph.input[0]
+    operations = _normalization(raw)
+    if raw.is_bgr and not _reverse_channels(graph, value.name):
+        operations.append(_Operation("Gather", np.array([2, 1, 0]), {"axis": 1}))
+    if operations:
+        _insert_after_input(graph, value.name, operations)
+    tensor = value.type.tensor_type
+    tensor.elem_type = helper.np_dtype_to_tensor_dtype(raw.frame_dtype)
+    if raw.is_channels_last:
+        tensor.shape.dim.append(tensor.shape.dim.pop(1))
 
-    def frame_of(self, x: NDArray[Any]) -> NDArray[Any]:
-        """The raw input for one of the model's own. The check holds the nodes against this."""
-        pixels = self._pixels(x)[:, ::-1] if "bgr" in self.flags else self._pixels(x)
-        pixels = pixels.transpose(0, 2, 3, 1) if "nhwc" in self.flags else pixels
-        dtype = next((name for name in _FLAGS[:2] if name in self.flags), x.dtype)
-        return np.ascontiguousarray(pixels, dtype)
 
-    def nearest(self, x: NDArray[Any]) -> NDArray[Any]:
-        """The nearest input of the model's own that a frame can stand for."""
-        return ((self._pixels(x) / self._white - self.mean) / self.std).astype(x.dtype)
+def _normalization(raw: RawInput) -> list[_Operation]:
+    mean, std = (raw.mean[::-1], raw.std[::-1]) if raw.is_bgr else (raw.mean, raw.std)
+    scale, shift = 1 / (raw.white * std), -mean / std
+    operations = []
+    if raw.is_channels_last:
+        operations.append(_Operation("Transpose", None, {"perm": [0, 3, 1, 2]}))
+    if raw.frame_dtype != raw.model_dtype:
+        elem_type = helper.np_dtype_to_tensor_dtype(raw.model_dtype)
+        operations.append(_Operation("Cast", None, {"to": elem_type}))
+    if (scale != 1).any():
+        operations.append(_Operation("Mul", scale.astype(raw.model_dtype), {}))
+    if shift.any():
+        operations.append(_Operation("Add", shift.astype(raw.model_dtype), {}))
+    return operations
 
-    def add_to(self, model: ModelProto) -> None:
-        """As nodes, in place. A fold then takes from them what it can."""
-        graph, value = model.graph, model.graph.input[0]
-        tensor, own = value.type.tensor_type, f"{value.name}_prepared"
-        dtype, is_bgr = helper.tensor_dtype_to_np_dtype(tensor.elem_type), "bgr" in self.flags
-        raw_types = {"uint8": TensorProto.UINT8, "float32": TensorProto.FLOAT}
-        raw_type = next(
-            (t for flag, t in raw_types.items() if flag in self.flags), tensor.elem_type
-        )
-        order = slice(None, None, -1 if is_bgr else 1)
-        scale, shift = 1 / (self._white * self.std[order]), -self.mean[order] / self.std[order]
-        steps: list[tuple[str, list[NDArray[Any]], dict[str, Any]]] = [
-            *[("Transpose", [], {"perm": [0, 3, 1, 2]})] * ("nhwc" in self.flags),
-            *[("Cast", [], {"to": tensor.elem_type})] * (raw_type != tensor.elem_type),
-            *[("Mul", [scale.astype(dtype)], {})] * bool((scale != 1).any()),
-            *[("Add", [shift.astype(dtype)], {})] * bool(shift.any()),
-        ]
-        if is_bgr and not _reverse_channels(graph, value.name):
-            steps.append(("Gather", [np.array([2, 1, 0])], {"axis": 1}))
-        for names in (n.input for g in protos.graphs(graph) for n in g.node) if steps else ():
-            names[:] = [own if name == value.name else name for name in names]
-        x = value.name
-        for index, (op, constants, settings) in enumerate(steps):
-            name = f"raw_input.{op.lower()}"
-            operands = [f"{name}.constant"] * len(constants)
-            graph.initializer.extend(map(numpy_helper.from_array, constants, operands))
-            y = own if index == len(steps) - 1 else f"{name}.output"
-            graph.node.insert(index, helper.make_node(op, [x, *operands], [y], name, **settings))
-            x = y
-        tensor.elem_type = raw_type
-        if "nhwc" in self.flags:
-            tensor.shape.dim.append(tensor.shape.dim.pop(1))
 
-    @property
-    def _white(self) -> float:
-        return 255.0 if "uint8" in self.flags else 1.0
-
-    def _pixels(self, x: NDArray[Any]) -> NDArray[np.float64]:
-        pixels = (x.astype(np.float64) * self.std + self.mean) * self._white
-        return np.clip(np.round(np.nan_to_num(pixels)), 0, 255) if "uint8" in self.flags else pixels
+def _insert_after_input(graph: GraphProto, x: str, operations: list[_Operation]) -> None:
+    prepared = f"{x}_prepared"
+    for inner in protos.graphs(graph):
+        for node in inner.node:
+            node.input[:] = [prepared if name == x else name for name in node.input]
+    for index, (op, constant, attributes) in enumerate(operations):
+        name, operands = f"raw_input.{op.lower()}", [x]
+        if constant is not None:
+            operands.append(f"{name}.constant")
+            graph.initializer.append(numpy_helper.from_array(constant, operands[-1]))
+        x = prepared if index == len(operations) - 1 else f"{name}.output"
+        graph.node.insert(index, helper.make_node(op, operands, [x], name, **attributes))
 
 
 def _reverse_channels(graph: GraphProto, name: str) -> bool:
     """Have the readers of a tensor take its channels in reverse, if their constants allow that."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    reversed_tensors, flips = {name}, list[tuple[NodeProto, int]]()
+    reversed_tensors = {name}
+    flips: list[tuple[NodeProto, int]] = []
     for node in graph.node:
         if reversed_tensors.isdisjoint(protos.reads(node)) or node.op_type in ("Shape", "Size"):
             continue
-        op, rest = (
-            protos.op_of(node),
-            [i for i, n in enumerate(node.input) if n not in reversed_tensors],
-        )
-        constants = [i for i in rest if node.input[i] in stored]
-        if op == "Conv" and 1 in constants and protos.attributes(node).get("group", 1) == 1:
+        others = [i for i, operand in enumerate(node.input) if operand not in reversed_tensors]
+        if _is_ungrouped_convolution(node, stored) and 1 in others:
             flips.append((node, 1))
-            continue
-        if op == "Pad" and constants[:1] == [1] and len(node.input) < 4:
-            if numpy_helper.to_array(stored[node.input[1]])[1::4].any():
-                return False
-        elif op not in _CHANNELWISE or constants != rest:
+        elif _is_channelwise(node, others, stored):
+            constants = (i for i in others if node.input[i] in stored)
+            flips += [(node, i) for i in constants if stored[node.input[i]].dims[-3:-2] == [3]]
+            reversed_tensors.update(node.output)
+        else:
             return False
-        flips += [(node, i) for i in constants if stored[node.input[i]].dims[-3:-2] == [3]]
-        reversed_tensors.update(node.output)
     if any(value.name in reversed_tensors for value in graph.output):
         return False
     for node, index in flips:
@@ -134,3 +87,15 @@ def _reverse_channels(graph: GraphProto, name: str) -> bool:
         node.input[index] += f"_bgr{len(graph.initializer)}"
         graph.initializer.append(numpy_helper.from_array(values, node.input[index]))
     return True
+
+
+def _is_ungrouped_convolution(node: NodeProto, stored: dict[str, TensorProto]) -> bool:
+    is_ungrouped = protos.attributes(node).get("group", 1) == 1
+    return protos.op_of(node) == "Conv" and is_ungrouped and node.input[1] in stored
+
+
+def _is_channelwise(node: NodeProto, others: list[int], stored: dict[str, TensorProto]) -> bool:
+    """`others` are the positions of the operands that are not reversed."""
+    if protos.op_of(node) == "Pad" and 1 < len(node.input) < 4 and node.input[1] in stored:
+        return not numpy_helper.to_array(stored[node.input[1]])[1::4].any()
+    return protos.op_of(node) in _CHANNELWISE and all(node.input[i] in stored for i in others)

@@ -1,4 +1,4 @@
-"""Export through TorchScript's tracer. It is deprecated, but takes what the newer one refuses.
+"""Export through TorchScript's tracer. It is deprecated, but takes what dynamo refuses.
 
 It follows one path through any branch, and says so only in a warning.
 """
@@ -8,7 +8,6 @@ import logging
 import re
 import tempfile
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,26 +16,55 @@ import onnx
 import torch
 from onnx import ModelProto, NodeProto
 
-from bnfold.errors import InputError
+from bnfold.errors import InputError, reraise_own_bug
+from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes
 from bnfold.onnx_model import protos
+from bnfold.options import ExportOptions
+from bnfold.report.messages import Message, Warn
 from bnfold.torch_model.compat.internals import torchscript_log_on_stderr
 from bnfold.torch_model.compat.process import quietly
+from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names, user_path
-from bnfold.torch_model.trace.capture import Axes, explain, run_example
+from bnfold.torch_model.trace.capture import Axes, NotTraceable, explain, run_example
 from bnfold.torch_model.trace.recording import record
-from bnfold.torch_model.trace.state import repeatable
+from bnfold.torch_model.trace.state import carried_state, repeatable
 
 log = logging.getLogger(__name__)
 
 _OPSET = 17
 
 
-def export_traced(
-    model: TorchModel, axes: Axes, opset: int | None, inputs: Sequence[str], outputs: Sequence[str]
-) -> tuple[ModelProto, list[str]]:
-    """The model, with nodes named after their modules, and warnings of what the trace dropped."""
-    log.info("Exporting to ONNX with the older exporter")
+def export_with_torchscript(
+    model: TorchModel, interface: Interface, options: ExportOptions
+) -> Unfolded:
+    log.info("Exporting to ONNX with the TorchScript exporter")
+    axes = dynamic_axes(model, options.dynamic, interface.inputs)[0]
+    if options.dynamic == "all":
+        axes = [free_axes(model, index) for index in range(len(axes))]
+    with quietly(), repeatable(model.flat.model), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", torch.jit.TracerWarning)
+        proto = _trace(model, interface, axes, options.opset or _OPSET)
+    if unused := set(interface.inputs) - {value.name for value in proto.graph.input}:
+        raise NotTraceable(
+            f"it drops the input {min(unused)}, which the traced branch does not use"
+        )
+    _name_nodes(proto, Names(model.flat.model))
+    shapes = [
+        tuple(dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim)
+        for value in proto.graph.input
+    ]
+    return Unfolded(
+        proto=proto,
+        conditions=Conditions.of(shapes, ()),
+        traced_shapes=[tuple(x.shape) for x in model.example],
+        state=carried_state(model.flat, model.example),
+        decomposed_norms=[],
+        dropped=_dropped_branches(model, caught, has_free_axes=any(axes)),
+    )
+
+
+def _trace(model: TorchModel, interface: Interface, axes: Axes, opset: int) -> ModelProto:
     flat, example = model.flat, [tensor.clone() for tensor in model.example]
     root: Any = flat
     arguments = tuple(example)
@@ -45,56 +73,55 @@ def export_traced(
         root, arguments = flat.model, (*args, *kwargs.values())
     dynamic = {
         name: {axis: f"{name}_dim{axis}" if axis else "batch" for axis in chosen}
-        for name, chosen in zip(inputs, axes, strict=True)
+        for name, chosen in zip(interface.inputs, axes, strict=True)
     }
-    with quietly(), repeatable(flat.model), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", torch.jit.TracerWarning)
+    with tempfile.TemporaryDirectory(prefix="bnfold-") as folder, torchscript_log_on_stderr():
+        path = Path(folder) / "model.onnx"
         try:
-            with (
-                tempfile.TemporaryDirectory(prefix="bnfold-") as folder,
-                torchscript_log_on_stderr(),
-            ):
-                torch.onnx.export(
-                    root,
-                    arguments,
-                    path := Path(folder) / "model.onnx",
-                    dynamo=False,
-                    # That would fold BNs too, without the guards.
-                    do_constant_folding=False,
-                    opset_version=opset or _OPSET,
-                    input_names=inputs,
-                    output_names=outputs,
-                    dynamic_axes=dynamic,
-                )
-                proto = onnx.load(path)
+            torch.onnx.export(
+                root,
+                arguments,
+                path,
+                dynamo=False,
+                # That would fold BNs too, without the guards.
+                do_constant_folding=False,
+                opset_version=opset,
+                input_names=interface.inputs,
+                output_names=interface.returned,
+                dynamic_axes=dynamic,
+            )
         except Exception as error:
-            raise InputError(explain(error)) from error
-    _name_nodes(proto, Names(flat.model))
-    recording = record(flat, model.example)
-    dropped = [
-        w
-        for w in caught
-        if issubclass(w.category, torch.jit.TracerWarning) and "Converting" in str(w.message)
-    ]
-    lines = {(w.filename, w.lineno): "boolean" in str(w.message) for w in dropped}
+            reraise_own_bug(error)
+            raise NotTraceable(explain(error)) from error
+        return onnx.load(path)
+
+
+def _dropped_branches(
+    model: TorchModel, caught: list[warnings.WarningMessage], *, has_free_axes: bool
+) -> list[Message]:
+    recording = record(model.flat, model.example)
+    # Each line that turned a traced value into Python's, and whether it was to take a branch.
+    lines = {
+        (warning.filename, warning.lineno): "boolean" in str(warning.message)
+        for warning in caught
+        if warning.category is torch.jit.TracerWarning and "Converting" in str(warning.message)
+    }
     on_values = [line for line in lines if line in recording.value_lines]
-    found = [
-        f"the export keeps only the example's way through {_quote(line)}" for line in on_values
-    ]
+    found = [Warn.BRANCH_ON_VALUES(line=_quote(line)) for line in on_values]
     on_sizes = [
-        line
-        for line, is_branch in lines.items()
-        if is_branch and line not in on_values and _is_decision(line)
+        line for line in lines if lines[line] and line not in on_values and _is_decision(line)
     ]
-    if on_sizes and (any(axes) or recording.chooses):
-        places = "".join(f"\n  {_quote(line)}" for line in on_sizes)
-        found.append(f"the export holds for sizes that go the example's way through{places}")
-    return proto, found
+    if on_sizes and (has_free_axes or recording.chooses):
+        found.append(
+            Warn.BRANCH_ON_SIZES(lines="".join(f"\n  {_quote(line)}" for line in on_sizes))
+        )
+    return found
 
 
 def free_axes(model: TorchModel, index: int) -> list[int]:
     """The axes of an input along which the model takes twice the example."""
-    x, free = model.example[index], []
+    x = model.example[index]
+    free = []
     for axis in range(x.dim()):
         # The inputs share their batch.
         others = [

@@ -1,11 +1,12 @@
 """Sizes to try for dynamic dimensions."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 
-from bnfold.errors import InputError
-from bnfold.runtime.runner import CannotRun, InputSpec, Shapes, format_shape
+from bnfold.arrays import InputSpec, Shapes, format_shape
+from bnfold.errors import CannotRun, InputError
+from bnfold.options import NamedShape
+from bnfold.report.messages import Undecided
 
 # The last dynamic axis takes the second number, and the others the first.
 _USUAL = (
@@ -14,24 +15,12 @@ _USUAL = (
     (80, 16000), (1, 1),
 )  # fmt: skip
 _MAX_USUAL_VALUES = 2**21
-_NUMBERS = r"\s*\d+(\s*[x\N{MULTIPLICATION SIGN}, ]\s*\d+)*\s*,?\s*"
 
 
-def parse_shape(text: str) -> tuple[str | None, tuple[int, ...]]:
-    """Read `[NAME=]1x3x224x224`, `1,3,224,224` or `[1, 3, 224, 224]`."""
-    name, _, dims = text.rpartition("=")
-    dims = dims.strip().strip("[]()").lower()
-    shape = tuple(map(int, re.findall(r"\d+", dims))) if re.fullmatch(_NUMBERS, dims) else (0,)
-    if 0 in shape:
-        raise InputError(f"{text!r} is no shape: write positive sizes, as in 1x3x224x224")
-    return name.strip() or None, shape
-
-
-def assign_shapes(
-    specs: list[InputSpec], given: Sequence[tuple[str | None, tuple[int, ...]]]
-) -> list[Shapes]:
+def assign_shapes(specs: list[InputSpec], given: Sequence[NamedShape]) -> list[Shapes]:
     """Group shapes into sets. Unnamed ones go to the inputs in order; a repeat starts a new set."""
-    by_name, sets = {spec.name: spec for spec in specs}, [Shapes()]
+    by_name = {spec.name: spec for spec in specs}
+    sets = [Shapes()]
     for name, shape in given:
         name = name or next((n for n in by_name if n not in sets[-1]), next(iter(by_name), ""))
         if name not in by_name:
@@ -94,12 +83,18 @@ def _fill(
         if spec.name in given:
             continue
         if spec.shape is None:
-            raise CannotRun(f"input {spec.name} has no declared shape; pass --shape or --inputs")
+            raise CannotRun(Undecided.NO_DECLARED_SHAPE(name=spec.name))
         rank = len(spec.shape)
         for axis, dim in enumerate(spec.shape):
-            usual = channels if axis == 1 and rank > 3 and channels else size[axis == rank - 1]
-            is_batch = axis == 0 and (rank > 1 or len(specs) > 1)
-            sizes.setdefault(dim, dim if isinstance(dim, int) else batch if is_batch else usual)
+            if isinstance(dim, int):
+                usual = dim
+            elif axis == 0 and (rank > 1 or len(specs) > 1):
+                usual = batch
+            elif axis == 1 and rank > 3 and channels:
+                usual = channels
+            else:
+                usual = size[1] if axis == rank - 1 else size[0]
+            sizes.setdefault(dim, usual)
         shapes[spec.name] = tuple(sizes[dim] for dim in spec.shape)
     return shapes
 

@@ -1,6 +1,6 @@
 """A BatchNorm layer to train with, and tools that prepare a model's BatchNorms for folding.
 
-It imports `errors`, and torch's private names from `torch_model.internals`.
+It imports `errors`, and torch's private names from `torch_model.compat`.
 """
 
 from bnfold.errors import require_extra

@@ -38,6 +38,13 @@ def convert(
     `sync=True` makes all our layers in the model share statistics over `process_group`; a
     SyncBatchNorm keeps doing so either way. Layers with behaviour of their own, or with
     `track_running_stats=False`, are left alone.
+
+    Example:
+        >>> import bnfold
+        >>> from torch import nn
+        >>> model = bnfold.nn.convert(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)))
+        >>> isinstance(model[1], bnfold.nn.BatchNorm2d), model[1].decay
+        (True, 0.9)
     """
     for layer in _modules_of(model):
         base = _plain_base(layer, _CLASSES_FROM_TORCH, NAMES_FROM_TORCH)
@@ -61,6 +68,13 @@ def revert(model: Model) -> Model:
     """Turn our BatchNorms into torch's, in place: a SyncBatchNorm for one with `sync=True`.
 
     Outputs and gradients stay the same. From here on the variance is tracked unbiased.
+
+    Example:
+        >>> import bnfold
+        >>> from torch import nn
+        >>> layer = bnfold.nn.revert(bnfold.nn.BatchNorm2d(8, decay=0.99))
+        >>> type(layer) is nn.BatchNorm2d, layer.momentum
+        (True, 0.01)
     """
     for layer in _modules_of(model):
         base = _plain_base(layer, _CLASSES_TO_TORCH, _NAMES_TO_TORCH)

@@ -31,6 +31,13 @@ def batch_norm(
     In training, `mean` and the biased `var` are those of the batch, and the moving statistics
     are updated in place: `moving = decay * moving + (1 - decay) * batch`. Otherwise the moving
     statistics are used. The options are those of the layers.
+
+    Example:
+        >>> import bnfold, torch
+        >>> x, mean, var = torch.tensor([[1.0], [3.0]]), torch.zeros(1), torch.ones(1)
+        >>> y = bnfold.nn.batch_norm(x, None, None, mean, var, training=True)
+        >>> y.flatten().round(), mean
+        (tensor([-1.,  1.]), tensor([0.2000]))
     """
     _check_shapes(x, gamma, beta, moving_mean, moving_var)
     if not training:

@@ -51,6 +51,13 @@ def recalibrate(
         exact: Take one pass for each layer. `False` takes one in all, which gives an estimate.
         sync: Pool the batches of all ranks, each of which must make this call.
         process_group: The ranks that `sync` spans; all by default.
+
+    Example:
+        >>> import bnfold, torch
+        >>> from torch import nn
+        >>> batches = torch.tensor([[1.0], [3.0], [5.0], [7.0]]).split(2)
+        >>> bnfold.nn.recalibrate(nn.BatchNorm1d(1), batches).running_mean
+        tensor([4.])
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a torch.nn.Module, but got {type(model).__name__}")

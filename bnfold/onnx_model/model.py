@@ -6,7 +6,7 @@ import io
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from bnfold.errors import InputError, first_line, naming
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.io.streaming import spliced
+from bnfold.report.messages import Message
 from bnfold.report.records import Size
 
 # Protobuf cannot hold 2 GiB. The margin is for the graph itself.
@@ -38,11 +39,11 @@ class OnnxModel:
     # The serialized model, where it is at hand anyway.
     content: bytes | None = None
     # What had to be read otherwise than it was written.
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Message] = field(default_factory=list)
 
     @property
     def needs_data_file(self) -> bool:
-        return bool(self.folder) or self._tensor_bytes() > MAX_INLINE_BYTES
+        return bool(self.folder) or self.tensor_bytes() > MAX_INLINE_BYTES
 
     def named(self) -> AbstractContextManager[None]:
         """Put the name of its file, if it has one, in front of any error."""
@@ -63,6 +64,10 @@ class OnnxModel:
         proto = ModelProto()
         proto.CopyFrom(self.proto)
         return OnnxModel(proto, self.folder, self.source_files, self.pending.copy())
+
+    def snapshot(self) -> OnnxModel:
+        """A copy that will not be changed, and so can go on using the bytes that were read."""
+        return replace(self.copy(), content=self.content)
 
     def array(self, tensor: TensorProto) -> NDArray[Any]:
         try:
@@ -119,14 +124,14 @@ class OnnxModel:
         if as_read and self.source_files:
             total = sum(path.stat().st_size for path in self.source_files)
         elif self.needs_data_file:
-            total = self._tensor_bytes()
+            total = self.tensor_bytes()
         else:
             unwritten = (t for t in self.proto.graph.initializer if t.name in self.pending)
             total = sum(map(protos.byte_count, unwritten))
             total += sum(map(len, spliced(self.proto, self.pending, lambda tensor: ())))
         return Size(len(ops), ops.count("Conv") + ops.count("ConvTranspose"), total)
 
-    def _tensor_bytes(self) -> int:
+    def tensor_bytes(self) -> int:
         return sum(map(protos.byte_count, protos.tensors(self.proto)))
 
     def _place(self, tensor: TensorProto) -> tuple[Path, int]:

@@ -120,6 +120,15 @@ def _tensors_of_attributes(items: Iterable[AttributeProto]) -> Iterator[TensorPr
                     yield from _tensors_of_graph(value)
 
 
+def stored_tensors(graph: GraphProto) -> dict[str, TensorProto]:
+    """The dense tensors in a graph's own initializers and Constant nodes, by name."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if op_of(node) == "Constant" and node.attribute and node.attribute[0].name == "value":
+            stored[node.output[0]] = node.attribute[0].t
+    return stored
+
+
 def reads(node: NodeProto) -> list[str]:
     """The names that a node or its bodies read."""
     return [*filter(None, node.input), *captured(node)]
@@ -151,3 +160,12 @@ def byte_count(tensor: TensorProto) -> int:
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     bits = int(packed[1]) if packed else 8 * dtype.itemsize
     return -(-math.prod(tensor.dims) * bits // 8)
+
+
+def remove_named(items: Any, names: set[str]) -> None:
+    """From a repeated field, in place."""
+    if not names:
+        return
+    for index in reversed(range(len(items))):
+        if items[index].name in names:
+            del items[index]

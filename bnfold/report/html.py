@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from bnfold.cli.text import printable
 from bnfold.report.plots import Mark, log_plot
 from bnfold.report.records import Check, Layer, Report, WeightRange
+from bnfold.report.text import describe_regions, describe_runs, printable
 
 _STYLE = """
 :root { color-scheme: light dark; --first: #1f6fd0; --second: #8a8f98; --line: #8884 }
@@ -67,9 +67,12 @@ def _count_kept(layers: Iterable[Layer]) -> int:
 def _verdict(check: Check | None) -> str:
     if check is None:
         return '<p class="verdict"><b>Not checked</b></p>'
-    ran = check.inputs and f"Ran on {check.providers}: {'; '.join(check.inputs)}."
-    lines = [check.reason, *str(check.regions or "").splitlines(), ran]
-    details = "".join(f"<br>{_text(line)}" for line in (*lines, *check.notes) if line)
+    lines = [check.reason] if check.reason else []
+    if check.regions:
+        lines += describe_regions(check.regions)
+    if check.inputs:
+        lines.append(f"Ran on {describe_runs(check)}.")
+    details = "".join(f"<br>{_text(line)}" for line in (*lines, *check.notes))
     return f'<p class="verdict {check.verdict}"><b>{check.verdict.capitalize()}</b>{details}</p>'
 
 

@@ -1,13 +1,12 @@
-"""The words for why a layer stays. Flags are named here, and nowhere in the engine."""
-
-from collections.abc import Sequence
+"""The words for why a layer stays."""
 
 from bnfold.engine.ir.change import Component
 from bnfold.engine.ir.reasons import Cause, CauseKind, Direction, Obstacle, Reason
 from bnfold.engine.outcome import LayerStatus
-from bnfold.report.records import Layer, WeightRange
+from bnfold.report.records import Layer
+from bnfold.report.spelling import spell_options
 
-_STAYS = ", and must stay with keep_class"
+_STAYS = ", and must stay in a kept class"
 # A clause that starts with "which" or "whose" follows the name of a node, and can be turned into
 # a sentence about the layer itself. Anything else stands alone.
 WORDS: dict[CauseKind, str] = {
@@ -31,7 +30,7 @@ WORDS: dict[CauseKind, str] = {
     "unknown": "whose {} is not known",
     "missing": "whose {} is missing",
     "run_time": "whose {} is computed at run time",
-    "overridable": "whose {} can be overridden by an input; pass --freeze-initializers",
+    "overridable": "whose {} can be overridden by an input; pass <freeze_initializers=True>",
     "quantized": "whose {} is quantized",
     "not_evaluated": "whose {} comes from {}, which bnfold does not evaluate",
     "unsupported": "whose {} is of a form that no fold can use",
@@ -39,7 +38,7 @@ WORDS: dict[CauseKind, str] = {
     "second_output": "which has a second output",
     "training": "which is in training mode, and so uses {} at run time",
     "run_time_norm": "{}: it normalizes with statistics of its input at run time",
-    "fused": "which is component of a written-out {} that runtimes fuse",
+    "fused": "which is part of a decomposed {} that runtimes fuse",
     "in_place": "whose tensor is also changed in place, through a view or another name",
     "in_body": "it is inside torch.cond, autocast or enable_grad, whose bodies are not folded",
     "not_reached": "the example never reached it",
@@ -52,28 +51,28 @@ WORDS: dict[CauseKind, str] = {
     "far_scale": "the accuracy of {}: a scale too far from one for other layers to undo",
     "swamps": "the accuracy of {}: a shift that would swamp a tensor that other layers read",
     "cancels": "the accuracy of {}: a shift so large that the next layer would lose its digits",
-    "hurts_quantization": "its uneven {} would spoil a later quantization; --fold-all folds it",
-    "fixed_scales": "whose weight is quantized with steps that cannot take this scale",
-    "no_opposite": "whose weight is quantized, with a code that a negative scale cannot flip",
+    "hurts_quantization": "its uneven {} would spoil a later quantization; "
+    "<fold_all=True> folds it",
+    "fixed_scales": "whose weight is quantized with scales that cannot take this one",
+    "no_opposite": "whose weight is quantized, with an integer that a negative scale cannot flip",
     "adds_nodes": "the nodes that it would add elsewhere",
     "graph_end": "the graph {} {}",
     "model_end": "the model's {}",
     "captured": "whose body reads {}",
     "joins": "it joins {} to {}",
-    "kept": "which --keep names",
-    "not_adjacent": "it is not the only reader of a layer's output, and --adjacent-only is set",
+    "kept": "which <keep> names",
+    "not_adjacent": "it is not the only reader of a layer's output, and "
+    "<adjacent_only=True> is set",
     "folding_off": "folding is off",
     "in_code": "which is written out in a forward method" + _STAYS,
     "called_again": "which is called more than once" + _STAYS,
     "hooked": "which has hooks" + _STAYS,
     "recurrent": "which is recurrent" + _STAYS,
     "shared": "whose {} is shared or computed" + _STAYS,
-    "as_a_whole": "which can only be removed as a whole with keep_class",
-    "read_only": "whose numbers cannot be rewritten with keep_class",
-    "takes_no_bias": "which cannot be given a bias with keep_class",
+    "as_a_whole": "which can only be removed as a whole in a kept class",
+    "read_only": "whose numbers cannot be rewritten in a kept class",
+    "takes_no_bias": "which cannot be given a bias in a kept class",
 }  # fmt: skip
-# Three more bits of the eight.
-_WIDENED = 8
 _FORMS = {"conv": "a depthwise convolution", "arithmetic": "a Mul and an Add"}
 
 
@@ -81,24 +80,39 @@ def as_layer(status: LayerStatus) -> Layer:
     if status.reason is None:
         return Layer(status.name, status.kind, "folded")
     form = f"; it stays as {_FORMS[status.form]}" if status.form else ""
-    reason, cause = (_say(status.reason, with_names) + form for with_names in (True, False))
-    return Layer(status.name, status.kind, "kept", reason, cause, status.form)
+    return Layer(
+        status.name,
+        status.kind,
+        "kept",
+        reason=_sentence(status.reason, with_names=True) + form,
+        cause=_sentence(status.reason, with_names=False) + form,
+        form=status.form,
+    )
 
 
-def _say(reason: Reason, with_names: bool) -> str:
+def _sentence(reason: Reason, with_names: bool) -> str:
     if isinstance(reason, Cause):
-        first, _, rest = (clause := _clause(reason)).partition(" ")
-        own = {"which": f"it {rest}", "whose": f"its {rest}"}.get(first, clause)
-        return "--keep names it" if reason.kind == "kept" else own
-    said = {move: _obstacle(obstacle, with_names) for move, obstacle in reason.items()}
+        return _about_itself(reason)
+    blockers = {move: _obstacle(obstacle, with_names) for move, obstacle in reason.items()}
     for component in (Component.SHIFT, Component.SCALE):
-        ahead, behind = (
-            said.get((component, direction)) for direction in (Direction.FORWARD, Direction.BACK)
-        )
+        ahead = blockers.get((component, Direction.FORWARD))
+        behind = blockers.get((component, Direction.BACK))
+        if ahead and ahead == behind:
+            return f"the {component.value} is blocked ahead and behind by {behind}"
         if ahead and behind:
-            both = "and behind" if ahead == behind else f"by {ahead}, and behind"
-            return f"the {component.value} is blocked ahead {both} by {behind}"
-    return "; ".join(f"the {p.value} is blocked {w.value} by {by}" for (p, w), by in said.items())
+            return f"the {component.value} is blocked ahead by {ahead}, and behind by {behind}"
+    return "; ".join(
+        f"the {component.value} is blocked {direction.value} by {blocker}"
+        for (component, direction), blocker in blockers.items()
+    )
+
+
+def _about_itself(cause: Cause) -> str:
+    if cause.kind == "kept":
+        return spell_options("<keep> names it")
+    clause = _clause(cause)
+    first, _, rest = clause.partition(" ")
+    return {"which": f"it {rest}", "whose": f"its {rest}"}.get(first, clause)
 
 
 def _obstacle(obstacle: Obstacle, with_names: bool) -> str:
@@ -113,14 +127,4 @@ def _obstacle(obstacle: Obstacle, with_names: bool) -> str:
 
 def _clause(cause: Cause) -> str:
     details = (_obstacle(d, True) if isinstance(d, Obstacle) else d for d in cause.details)
-    return WORDS[cause.kind].format(*details)
-
-
-def merge_hints(ranges: Sequence[WeightRange]) -> list[str]:
-    widened = [r for r in ranges if r.widths[1] > _WIDENED * r.widths[0]]
-    if not (worst := max(widened, key=lambda r: r.widths[1], default=None)):
-        return []
-    return [
-        f"merging widened the weights' range of {len(widened)} layers, in {worst.name} "
-        f"to {worst.widths[1]:,.0f} to 1; before you quantize per tensor, pass --equalize"
-    ]
+    return spell_options(WORDS[cause.kind]).format(*details)

@@ -1,16 +1,19 @@
-"""Plain records of what a fold and a check found."""
+"""Plain records of what a fold and a check found. Their fields are the keys of the JSON report."""
 
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from bnfold.report.text import describe_check, describe_report
 
 FORMAT = 1
 
 Kind = Literal["batch_norm", "run_time_norm", "arithmetic"]
 Verdict = Literal["equivalent", "different", "undecided"]
+# "logits" is the tensor ahead of an output's Sigmoid, Tanh or Softmax.
+Role = Literal["output", "logits", "inner"]
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,12 @@ class WeightRange:
     after: tuple[float, float]
 
     @property
-    def widths(self) -> tuple[float, float]:
-        """The largest peak over the smallest, before and after."""
-        before, after = (high / low if low else 1.0 for low, high in (self.before, self.after))
-        return before, after
+    def ratio_before(self) -> float:
+        return _ratio(*self.before)
+
+    @property
+    def ratio_after(self) -> float:
+        return _ratio(*self.after)
 
 
 @dataclass(frozen=True)
@@ -47,13 +52,12 @@ class Size:
     bytes: int
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, kw_only=True)
+class TensorError:
     """One tensor of the two models, on the input where it came closest to its limit."""
 
     name: str
-    # "logits" is the tensor ahead of an output's Sigmoid, Tanh or Softmax.
-    role: Literal["output", "logits", "inner"]
+    role: Role
     input: str
     # Some input exercised it.
     live: bool
@@ -61,7 +65,7 @@ class Comparison:
     # Relative to the reference's largest value.
     max_rel_error: float
     # The channel that came closest to its limit, with its own error and limit.
-    channel: int | None
+    channel: int | None = None
     error: float
     limit: float
     cosine: float | None = None
@@ -69,7 +73,9 @@ class Comparison:
 
     @property
     def share_of_limit(self) -> float:
-        return self.error / self.limit if self.limit else math.inf if self.error else 0.0
+        if self.limit:
+            return self.error / self.limit
+        return math.inf if self.error else 0.0
 
 
 @dataclass(frozen=True)
@@ -89,13 +95,8 @@ class Regions:
     run: int
     not_run: tuple[Skipped, ...] = ()
 
-    def __str__(self) -> str:
-        run = "run on both providers" if self.run > self.changed else "of them run"
-        lines = [f"regions: {self.changed} of {self.total} differ, {self.run} {run}"]
-        return "\n    ".join(lines + [f"not run: {s.name}: {s.reason}" for s in self.not_run[:5]])
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Check:
     """The result of comparing two models. It is true only if they are equivalent."""
 
@@ -104,33 +105,21 @@ class Check:
     reason: str | None = None
     first_divergence: str | None = None
     inputs: tuple[str, ...] = ()
-    tensors: tuple[Comparison, ...] = field(default=(), repr=False)
+    tensors: tuple[TensorError, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
     regions: Regions | None = None
     # The sizes outside which the candidate is, or may be, wrong.
     holds_for: tuple[str, ...] = ()
     reference_provider: str | None = None
 
-    @property
-    def providers(self) -> str:
-        if self.reference_provider in (None, self.provider):
-            return self.provider
-        return f"{self.provider}, against {self.reference_provider}"
-
     def __bool__(self) -> bool:
         return self.verdict == "equivalent"
 
     def __str__(self) -> str:
-        lines = [f"{self.verdict}: {self.reason}" if self.reason else self.verdict]
-        for tensor in self.tensors:
-            if tensor.role == "output":
-                lines.append(_describe_output(tensor))
-        lines += [str(self.regions)] if self.regions else []
-        lines += [f"ran on {self.providers}: {'; '.join(self.inputs)}"] if self.inputs else []
-        return "\n  ".join(lines + [f"note: {note}" for note in self.notes])
+        return describe_check(self)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """`layers` lists the normalization layers, and `arithmetic` the other constant arithmetic."""
 
@@ -147,41 +136,17 @@ class Report:
     equalized: tuple[WeightRange, ...] = ()
 
     def __str__(self) -> str:
-        return self.summary()
-
-    def summary(self, *, with_layers: bool = True) -> str:
-        groups = [
-            ("BatchNorm", [layer for layer in self.layers if layer.kind == "batch_norm"]),
-            ("arithmetic", list(self.arithmetic)),
-        ]
-        lines = [
-            f"{title:<11}{_tally(layers)}"
-            for title, layers in groups
-            if self.before and (layers or title == "BatchNorm")
-        ]
-        if self.before and self.after:
-            for title, key in ("nodes", "nodes"), ("convs", "convolutions"), ("bytes", "bytes"):
-                old, new = getattr(self.before, key), getattr(self.after, key)
-                if old != new or key != "convolutions":
-                    lines.append(f"{title:<11}{old:,} -> {new:,}")
-        if self.parts is not None:
-            lines.append(f"in parts   {some(self.parts) or 'none'}")
-        if self.equalized:
-            before, after = map(max, zip(*(layer.widths for layer in self.equalized), strict=True))
-            widest = f"largest over smallest channel {before:,.1f} -> {after:,.1f} at most"
-            lines.append(f"equalized  {len(self.equalized)} layers, {widest}")
-        lines += [f"exporter   {self.exporter}"] if self.exporter else []
-        lines += _describe_kept(self.layers) if with_layers else []
-        lines += [f"warning: {warning}" for warning in self.warnings]
-        if self.check is not None:
-            lines.append(str(self.check))
-        return "\n".join(lines)
+        return describe_report(self)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **_jsonable(dataclasses.asdict(self))}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2) + "\n"
+
+
+def _ratio(low: float, high: float) -> float:
+    return high / low if low else 1.0
 
 
 def _jsonable(value: Any) -> Any:
@@ -191,38 +156,3 @@ def _jsonable(value: Any) -> Any:
         return [_jsonable(item) for item in value]
     # JSON has no infinity.
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _tally(layers: list[Layer]) -> str:
-    kept = sum(layer.status == "kept" for layer in layers)
-    return f"{len(layers)} found, {len(layers) - kept} folded, {kept} kept"
-
-
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:2]) + (f", and {len(names) - 2} more" if names[2:] else "")
-
-
-def _describe_kept(layers: tuple[Layer, ...]) -> Iterator[str]:
-    by_cause: dict[str | None, list[Layer]] = {}
-    for layer in layers:
-        if layer.status == "kept":
-            by_cause.setdefault(layer.cause or layer.reason, []).append(layer)
-    for cause, (first, *others) in by_cause.items():
-        if not others:
-            yield f"kept  {first.name}  {first.reason}"
-            continue
-        start, names = f"kept  {len(others) + 1}  ", some([x.name for x in (first, *others)])
-        yield f"{start}{cause}\n{' ' * len(start)}{names}"
-
-
-def _describe_output(tensor: Comparison) -> str:
-    facts = [f"largest error {tensor.max_abs_error:.1e} ({tensor.max_rel_error:.1e} relative)"]
-    if tensor.cosine is not None:
-        facts.append(f"cosine {tensor.cosine:.6f}")
-    if tensor.top1_agreement is not None:
-        facts.append(f"top-1 {tensor.top1_agreement:.0%}")
-    worst = "worst" if tensor.channel is None else f"worst channel ({tensor.channel})"
-    return (
-        f"{tensor.name}: {', '.join(facts)}\n"
-        f"    {worst}: error {tensor.error:.1e}, limit {tensor.limit:.1e}"
-    )

@@ -22,7 +22,7 @@ def load_libraries(onnxruntime: Any) -> None:
 
 def how_to_install() -> str:
     if _has_gpu_wheel():
-        return f"Installing onnxruntime has overwritten onnxruntime-gpu. To mend that: {_SWAP}"
+        return f"Installing onnxruntime has overwritten onnxruntime-gpu. To repair that: {_SWAP}"
     return f"It comes with onnxruntime-gpu. The two wheels overwrite each other, so swap: {_SWAP}"
 
 
@@ -30,7 +30,7 @@ def import_failure(error: ImportError) -> MissingExtraError:
     advice = "Run pip install onnxruntime"
     if _has_gpu_wheel():
         advice = (
-            f"Removing onnxruntime also removes files of onnxruntime-gpu. To mend that: {_SWAP}"
+            f"Removing onnxruntime also removes files of onnxruntime-gpu. To repair that: {_SWAP}"
         )
     return MissingExtraError(f"onnxruntime cannot be imported: {first_line(error)}. {advice}")
 
@@ -54,7 +54,7 @@ def how_to_start(built_for: str, *, tensorrt: bool) -> str:
             "look at nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
     libraries = f"It needs the libraries of {f'CUDA {needed}'.strip()} and cuDNN: {_INSTALL}"
-    return libraries + "; and TensorRT's, on the library path" * tensorrt
+    return f"{libraries}; and TensorRT's, on the library path" if tensorrt else libraries
 
 
 def _driver() -> ctypes.CDLL | None:

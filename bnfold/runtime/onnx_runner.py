@@ -5,97 +5,121 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
+from numpy.random import Generator
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from bnfold.errors import first_line
+from bnfold.arrays import Array, Arrays, InputSpec, coarsest
+from bnfold.errors import CannotRun, first_line
+from bnfold.inputs.perturbations import jittered
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.model import OnnxModel
-from bnfold.report.records import some
-from bnfold.runtime.float32 import float32_copy, float_types
+from bnfold.report.messages import Message, Note, some
+from bnfold.runtime.float32 import FLOAT_NAMES, float32_copy, float_types, has_sound_types
+from bnfold.runtime.onnx_lineage import output_lineages, output_logits
 from bnfold.runtime.providers import CPU, Tuning, caveats, open_session
-from bnfold.runtime.runner import (
-    CannotRun,
-    InputSpec,
-    Logits,
-    Run,
-    Runner,
-    Tensor,
-    Tensors,
-    coarsest,
-    failure,
-)
+from bnfold.runtime.runner import Lineage, Run, Runner, failure
 
 # A model with more bytes than this is opened for each run, so that two are never in memory at once.
 _LARGE_BYTES = 2**29
-_SATURATING = ("Sigmoid", "Tanh", "Softmax")
-_KEEP_ORDER = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast")
+# Their float operands are no terms: they set a size, or must stay whole.
+_READ_EXACTLY = ("Pow", "Range", "Resize", "Upsample")
+
+
+@dataclass
+class _Opened:
+    # The inner tensors that it returns besides the outputs.
+    exposed: list[str]
+    # None for a large model.
+    session: Any
 
 
 class OnnxRunner(Runner):
     def __init__(self, model: OnnxModel, provider: str, whole: OnnxRunner | None = None) -> None:
-        """`whole` runs the model that this one is a part of, and reports for both."""
-        proto, graph = model.proto, model.proto.graph
+        """`whole` runs the model that this one is a subgraph of, and reports for both."""
+        graph = model.proto.graph
         stored = {tensor.name for tensor in graph.initializer}
-        self.model, self._is_part = model, whole is not None
-        self._on_cpu: Counter[str] = whole._on_cpu if whole else Counter()
-        self._content, self._folder = model.serialized(), model.folder
-        self._is_large = sum(map(protos.byte_count, protos.tensors(proto))) > _LARGE_BYTES
-        self._output_types = {
-            v.name: _dtype(v) for v in graph.output if v.type.tensor_type.elem_type
-        }
-        self._float_types = float_types(proto)
-        self._is_copy = False
-        self._sessions: dict[Tuning, Any] = {}
-        self._exposed: dict[Tuning, dict[str, None]] = {}
-        super().__init__(
-            [_spec(value) for value in graph.input if value.name not in stored],
-            coarsest(self._float_types),
-            provider,
-            outputs=[value.name for value in graph.output],
-            logits=dict(_logits(proto)),
-            notes=model.warnings.copy(),
-        )
-        variables = {spec.name for spec in self.inputs}
-        for node in graph.node:
-            if node.op_type not in ("Shape", "Size") and variables.intersection(protos.reads(node)):
-                variables.update(node.output)
-        self.constant_outputs = {value.name for value in graph.output} - variables
-
-    def all_notes(self) -> list[str]:
-        notes = [*self.notes, *(x for one in self._exposed for x in caveats(self.provider, one))]
-        if count := self._on_cpu.total():
-            ops = some([op for op, _ in self._on_cpu.most_common()])
-            notes.append(f"{self.provider} left {count} of the nodes to the CPU: {ops}")
-        return list(dict.fromkeys(notes))
+        specs = [_spec(value) for value in graph.input if value.name not in stored]
+        super().__init__(specs, [value.name for value in graph.output], provider)
+        self.model = model
+        self.logits = dict(output_logits(model.proto))
+        self._is_subgraph = whole is not None
+        self._left_to_cpu: Counter[str] = whole._left_to_cpu if whole else Counter()
+        self._is_large = model.tensor_bytes() > _LARGE_BYTES
+        self._float_types = float_types(model.proto)
+        # What runs in its place, if onnxruntime cannot run its types.
+        self._float32_copy: bytes | None = None
+        self._opened: dict[Tuning, _Opened] = {}
 
     def open(self, inner: Sequence[str] = ()) -> Run:
-        return self._open(inner, Tuning(is_part=self._is_part))
+        return self._open(inner, Tuning(is_subgraph=self._is_subgraph))
 
-    def open_deployed(self) -> Run:
-        return self._open((), Tuning(optimized=True))
+    def open_optimized(self) -> Run:
+        return self._open((), Tuning(optimized=True, reorders_weights=not self._is_large))
 
     def open_for_timing(self, threads: int) -> Run:
-        return self._open((), Tuning(optimized=True, tf32=True, threads=threads, frugal=False))
+        return self._open((), Tuning(optimized=True, is_timed=True, threads=threads))
+
+    def on_cpu(self) -> OnnxRunner:
+        return OnnxRunner(self.model, CPU)
+
+    def lineage(self, output: str) -> Lineage:
+        # A sequence is run as the tensors in it, such as `y[0]`.
+        lineage = self._lineages.get(output) or self._lineages.get(
+            output.partition("[")[0], Lineage()
+        )
+        if self._float32_copy:
+            return replace(lineage, precision=coarsest([lineage.precision, "float32"]))
+        return lineage
+
+    def jittered(self, step: float, rng: Generator) -> OnnxRunner | None:
+        if self._is_large:
+            return None
+        proto = self.model.copy().native()
+        nodes = list(protos.nodes(proto))
+        exact = {name for node in nodes if node.op_type in _READ_EXACTLY for name in node.input}
+        for name, tensor in protos.stored_tensors(proto.graph).items():
+            if tensor.data_type in FLOAT_NAMES and name not in exact:
+                values = jittered(numpy_helper.to_array(tensor), step, rng)
+                tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+        return OnnxRunner(OnnxModel(proto), self.provider, self)
+
+    def notes(self) -> list[Message]:
+        notes = self.model.warnings.copy()
+        if self._float32_copy:
+            notes.append(Note.FLOAT32_COPY(precision=min(self._float_types - {"float32"})))
+        for tuning in self._opened:
+            notes += caveats(self.provider, tuning)
+        if count := self._left_to_cpu.total():
+            ops = some([op for op, _ in self._left_to_cpu.most_common()])
+            notes.append(Note.LEFT_TO_CPU(provider=self.provider, count=count, ops=ops))
+        return notes
+
+    @cached_property
+    def _lineages(self) -> dict[str, Lineage]:
+        return output_lineages(self.model.proto)
 
     def _open(self, inner: Sequence[str], tuning: Tuning) -> Run:
         """One session serves all who ask for inner tensors, and is replaced by a wider one."""
-        exposed = self._exposed.setdefault(tuning, {})
-        if tuning not in self._sessions or not exposed.keys() >= set(inner):
-            exposed |= dict.fromkeys(inner)
-            self._sessions.pop(tuning, None)
-            self._sessions[tuning] = self._session(list(exposed), tuning)
-            if self._is_large and tuning.frugal:
-                self._sessions[tuning] = None
+        exposed = self._opened[tuning].exposed if tuning in self._opened else []
+        if tuning not in self._opened or not set(inner) <= set(exposed):
+            # The old one goes first, so that the two are not in memory together.
+            self._opened.pop(tuning, None)
+            exposed = list(dict.fromkeys([*exposed, *inner]))
+            session = self._session(exposed, tuning)
+            is_kept = tuning.is_timed or not self._is_large
+            self._opened[tuning] = _Opened(exposed, session if is_kept else None)
         names = list(dict.fromkeys([*(self.outputs or ()), *inner]))
 
-        def run(feed: Tensors) -> Tensors:
-            session = self._sessions.get(tuning) or self._session(inner, tuning)
+        def run(feed: Arrays) -> Arrays:
+            opened = self._opened.get(tuning)
+            session = (opened and opened.session) or self._session(inner, tuning)
             has_indices = any(x.dtype.kind in "iu" for x in feed.values())
-            if tuning.frugal and has_indices and self._run_on_cpu:
+            if not tuning.is_timed and has_indices and self._run_on_cpu:
                 # A GPU reads something for an index that is out of range, and the CPU refuses it.
                 self._run_on_cpu(feed)
             return self._run(session, feed, names)
@@ -109,37 +133,32 @@ class OnnxRunner(Runner):
         return None
 
     def _session(self, inner: Sequence[str], tuning: Tuning) -> Any:
-        extra = [ValueInfoProto(name=n) for n in inner if n not in (self.outputs or ())]
-        # Protobuf merges messages that are laid end to end, which spares a copy of the model.
-        more = ModelProto(graph=GraphProto(output=extra)).SerializeToString() if extra else b""
-        while True:
-            # onnxruntime takes no array of bfloat16, so such a model is only loaded for its faults.
-            is_trial = "bfloat16" in self._float_types and not self._is_copy
+        if not self._float32_copy:
             try:
-                session, on_cpu = open_session(
-                    self._content + more, self._folder, CPU if is_trial else self.provider, tuning
-                )
-                if not (is_trial and self._use_float32_copy()):
-                    self._on_cpu |= on_cpu
+                session = self._load(self.model.serialized(), inner, tuning)
+                # onnxruntime takes no array of bfloat16, even for a model that it can load.
+                if "bfloat16" not in self._float_types:
                     return session
-            except CannotRun as error:
+            except CannotRun:
                 # A copy would hide that the model's own types do not fit together.
-                is_broken = "bound to different types" in str(error) and not self._is_part
-                if is_broken or not self._use_float32_copy():
+                is_sound = self._is_subgraph or has_sound_types(self.model)
+                if self._float_types <= {"float32"} or not is_sound:
                     raise
+            self._float32_copy = float32_copy(self.model)
+        return self._load(self._float32_copy, inner, tuning)
 
-    def _use_float32_copy(self) -> bool:
-        others = sorted(self._float_types - {"float32"})
-        if self._is_copy or not others:
-            return False
-        self._content = float32_copy(self._content, self._folder)
-        self._folder, self._is_copy = None, True
-        self.precision = coarsest({self.precision, "float32"})
-        self.notes.append(f"onnxruntime cannot run this {others[0]} model, so float32 copies ran")
-        return True
+    def _load(self, content: bytes, inner: Sequence[str], tuning: Tuning) -> Any:
+        if extra := [ValueInfoProto(name=n) for n in inner if n not in (self.outputs or ())]:
+            # Protobuf merges messages that are laid end to end, which spares parsing the model.
+            content += ModelProto(graph=GraphProto(output=extra)).SerializeToString()
+        is_trial = "bfloat16" in self._float_types and not self._float32_copy
+        provider = CPU if is_trial else self.provider
+        session, left_to_cpu = open_session(content, self.model.folder, provider, tuning)
+        self._left_to_cpu |= left_to_cpu
+        return session
 
-    def _run(self, session: Any, feed: Tensors, names: list[str]) -> Tensors:
-        if self._is_copy:
+    def _run(self, session: Any, feed: Arrays, names: list[str]) -> Arrays:
+        if self._float32_copy:
             feed = {
                 name: x.astype(np.float32) if x.dtype.name in self._float_types else x
                 for name, x in feed.items()
@@ -148,15 +167,17 @@ class OnnxRunner(Runner):
             values = session.run(names, feed)
         except Exception as error:
             raise failure(error, first_line(error)) from error
-        results: Tensors = {}
+        results: Arrays = {}
         for name, value in zip(names, values, strict=True):
             results |= _flattened(name, value)
-        if self._is_copy:
-            results |= {name: results[name].astype(t) for name, t in self._output_types.items()}
+        if self._float32_copy:
+            for output in self.model.proto.graph.output:
+                if output.type.tensor_type.elem_type:
+                    results[output.name] = results[output.name].astype(_dtype(output))
         return results
 
 
-def _flattened(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Array]]:
     """Sequences and maps, as the tensors in them."""
     if isinstance(value, list):
         for index, item in enumerate(value):
@@ -180,14 +201,3 @@ def _spec(value: ValueInfoProto) -> InputSpec:
         for axis, dim in enumerate(tensor.shape.dim)
     )
     return InputSpec(value.name, _dtype(value), tuple(dims) if tensor.HasField("shape") else None)
-
-
-def _logits(model: ModelProto) -> Iterator[tuple[str, Logits]]:
-    producers = {name: node for node in model.graph.node for name in node.output}
-    for output in model.graph.output:
-        node = producers.get(output.name)
-        while node and protos.op_of(node) in _KEEP_ORDER:
-            node = producers.get(node.input[0])
-        if node and protos.op_of(node) in _SATURATING and node.input[0] in producers:
-            axis = protos.attributes(node).get("axis", 1 if protos.opset_of(model) < 13 else -1)
-            yield output.name, Logits(node.input[0], node.op_type, axis)

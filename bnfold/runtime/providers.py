@@ -12,9 +12,10 @@ from typing import Any
 
 from onnx import parser
 
-from bnfold.errors import InputError, first_line, require_extra
+from bnfold.errors import CannotRun, InputError, first_line, require_extra, reraise_own_bug
+from bnfold.report.messages import Message, Note
 from bnfold.runtime import nvidia
-from bnfold.runtime.runner import CannotRun, failure
+from bnfold.runtime.runner import failure
 
 try:
     import onnxruntime as ort
@@ -38,13 +39,14 @@ _NEEDS_A_DRIVER = "It needs a GPU with a driver for Vulkan (libvulkan.so.1), Met
 @dataclass(frozen=True)
 class Tuning:
     optimized: bool = False
-    # It keeps ten bits of a float32, which would drown any comparison.
-    tf32: bool = False
+    # As in a deployment, it holds on to memory, and has the shortcuts that would drown any
+    # comparison: TF32, which keeps ten bits of a float32, and INT8 sums that may saturate.
+    is_timed: bool = False
     threads: int = 0
-    # Memory is given back after each run, which costs a deployment time.
-    frugal: bool = True
     # Of a whole model, the provider must take some nodes.
-    is_part: bool = False
+    is_subgraph: bool = False
+    # The optimizer may copy the weights into a layout that suits the CPU.
+    reorders_weights: bool = True
 
 
 def resolve_provider(name: str) -> str:
@@ -99,7 +101,7 @@ def _require_start(provider: str) -> None:
         nvidia.load_libraries(ort)
     trial = parser.parse_model(_TRIAL_MODEL).SerializeToString()
     try:
-        open_session(trial, None, provider, Tuning(is_part=True))
+        open_session(trial, None, provider, Tuning(is_subgraph=True))
     except CannotRun as error:
         message = f"onnxruntime could not start {provider}: {_cause(error.__cause__ or error)}"
         raise InputError(_with_advice(message, provider)) from error
@@ -118,18 +120,22 @@ def _cause(error: BaseException) -> str:
     return words.rstrip(". ") or first_line(error)
 
 
-def caveats(provider: str, tuning: Tuning) -> list[str]:
+def caveats(provider: str, tuning: Tuning) -> list[Message]:
     """What a report has to say of any run on this provider."""
-    notes, device = [], provider != CPU and _plugin_device(provider)
-    if device and provider == WEBGPU and device.device.type == ort.OrtHardwareDeviceType.CPU:
-        notes.append(f"{provider} found no GPU, and ran on a software driver")
-    if provider == TENSORRT and not tuning.tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
-        notes.append("TensorRT's TF32 was not off; set NVIDIA_TF32_OVERRIDE=0 before it starts")
+    notes = []
+    device = _plugin_device(provider) if provider == WEBGPU else None
+    if device and device.device.type == ort.OrtHardwareDeviceType.CPU:
+        notes.append(Note.SOFTWARE_DRIVER(provider=provider))
+    if (
+        provider == TENSORRT
+        and not tuning.is_timed
+        and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    ):
+        notes.append(Note.TENSORRT_TF32())
     if provider != CPU and not _CAN_COUNT_NODES:
-        notes.append(
-            f"onnxruntime {ort.__version__} does not say which nodes {provider} left to the CPU; "
-            "that needs 1.24"
-        )
+        notes.append(Note.UNCOUNTED_NODES(version=ort.__version__, provider=provider))
+    if not tuning.reorders_weights:
+        notes.append(Note.NO_LAYOUT_OPTIMIZER())
     return notes
 
 
@@ -138,16 +144,16 @@ def open_session(
 ) -> tuple[Any, Counter[str]]:
     """A session, and the operators of the nodes that the provider left to the CPU."""
     options = ort.SessionOptions()
-    levels = ort.GraphOptimizationLevel
-    options.graph_optimization_level = (
-        levels.ORT_ENABLE_ALL if tuning.optimized else levels.ORT_DISABLE_ALL
-    )
+    options.graph_optimization_level = _optimization_level(tuning)
     options.log_severity_level = 4
-    if tuning.frugal and provider == CPU:
+    if provider == CPU and not tuning.is_timed:
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.disable_prepacking", "1")
+    if not tuning.is_timed:
+        # Without VNNI, the fast INT8 kernels of x86 saturate, as no model means them to.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     options.intra_op_num_threads = tuning.threads
-    # Sessions run in turns: an idle one must not spin on the cores that the next one needs.
+    # Sessions take turns: an idle one must not spin on the cores that the next one needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if folder:
         key = "session.model_external_initializers_file_folder_path"
@@ -158,26 +164,36 @@ def open_session(
         providers = _choose(provider, options, tuning)
         session = InferenceSession(model, options, providers, enable_fallback=0)
     except Exception as error:
+        reraise_own_bug(error)
         raise failure(error, first_line(error)) from error
     if session.get_providers()[0] != provider:
         raise CannotRun("it would run on the CPU instead")
     if provider == CPU or not _CAN_COUNT_NODES:
         return session, Counter()
     parts = session.get_provider_graph_assignment_info()
-    if not tuning.is_part and all(part.ep_name != provider for part in parts):
+    if not tuning.is_subgraph and all(part.ep_name != provider for part in parts):
         raise InputError(f"{provider} takes none of the model's nodes: all would run on the CPU")
     return session, Counter(n.op_type for p in parts if p.ep_name == CPU for n in p.get_nodes())
 
 
+def _optimization_level(tuning: Tuning) -> Any:
+    levels = ort.GraphOptimizationLevel
+    if not tuning.optimized:
+        return levels.ORT_DISABLE_ALL
+    return levels.ORT_ENABLE_ALL if tuning.reorders_weights else levels.ORT_ENABLE_EXTENDED
+
+
 def _choose(provider: str, options: Any, tuning: Tuning) -> list[Any] | None:
     """A built-in provider is listed for the session, and a plugin goes into its options."""
-    cuda = {"use_tf32": str(int(tuning.tf32))}
+    cuda = {"use_tf32": str(int(tuning.is_timed))}
     settings = cuda if provider == CUDA else {}
     if device := provider != CPU and _plugin_device(provider):
         options.add_provider_for_devices([device], settings)
         return None
     # As in a deployment, CUDA takes the nodes that TensorRT does not.
-    return [(provider, settings), *[(CUDA, cuda)] * (provider == TENSORRT)]
+    if provider == TENSORRT:
+        return [(provider, settings), (CUDA, cuda)]
+    return [(provider, settings)]
 
 
 def _short(provider: str) -> str:

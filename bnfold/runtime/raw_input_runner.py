@@ -1,38 +1,58 @@
 """A model that takes raw frames, run on the inputs of the one that it was exported from."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bnfold.exporter.preprocessing import RawInput
-from bnfold.runtime.runner import Run, Runner, Tensors
+from numpy.random import Generator
+
+from bnfold.arrays import Arrays
+from bnfold.inputs.raw import RawInput
+from bnfold.report.messages import Message
+from bnfold.runtime.onnx_runner import OnnxRunner
+from bnfold.runtime.runner import Lineage, Run, Runner
 
 
-class FromFrames(Runner):
+class RawInputRunner(Runner):
     """The reference keeps its float input, which can be nudged where a byte cannot."""
 
-    def __init__(self, inner: Runner, raw: RawInput) -> None:
-        vars(self).update(vars(inner))
-        self.inner, self._raw = inner, raw
-        first, shape = inner.inputs[0], inner.inputs[0].shape
-        if shape and "nhwc" in raw.flags:
+    def __init__(self, inner: OnnxRunner, raw: RawInput) -> None:
+        frames, *others = inner.inputs
+        shape = frames.shape
+        if shape and raw.is_channels_last:
             shape = shape[0], shape[3], shape[1], shape[2]
-        self.inputs = [replace(first, shape=shape, dtype=raw.dtype), *inner.inputs[1:]]
+        first = replace(frames, shape=shape, dtype=raw.model_dtype)
+        super().__init__([first, *others], inner.outputs, inner.provider)
+        self.inner, self._raw = inner, raw
+        self.logits = inner.logits
 
-    def all_notes(self) -> list[str]:
-        return self.inner.all_notes()
+    def open(self, inner: Sequence[str] = ()) -> Run:
+        return self._on_frames(self.inner.open(inner))
 
-    def nearest(self, feed: Tensors) -> Tensors:
+    def open_optimized(self) -> Run:
+        return self._on_frames(self.inner.open_optimized())
+
+    def on_cpu(self) -> RawInputRunner:
+        return RawInputRunner(self.inner.on_cpu(), self._raw)
+
+    def lineage(self, output: str) -> Lineage:
+        return self.inner.lineage(output)
+
+    def jittered(self, step: float, rng: Generator) -> Runner | None:
+        inner = self.inner.jittered(step, rng)
+        return RawInputRunner(inner, self._raw) if inner else None
+
+    def notes(self) -> list[Message]:
+        return self.inner.notes()
+
+    def nearest(self, feed: Arrays) -> Arrays:
         name = self.inputs[0].name
         return feed | {name: self._raw.nearest(feed[name])}
 
-    def as_given(self, feed: Tensors) -> Tensors:
+    def graph_feed(self, feed: Arrays) -> Arrays:
         name = self.inputs[0].name
         return feed | {name: self._raw.frame_of(feed[name])}
 
-    def open(self, inner: Sequence[str] = ()) -> Run:
-        run = self.inner.open(inner)
-        return lambda feed: run(self.as_given(feed))
-
-    def open_deployed(self) -> Run | None:
-        run = self.inner.open_deployed()
-        return (lambda feed: run(self.as_given(feed))) if run else None
+    def _on_frames(self, run: Run) -> Run:
+        return lambda feed: run(self.graph_feed(feed))

@@ -3,43 +3,49 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-import ml_dtypes
-import numpy as np
-from numpy.typing import NDArray
+from numpy.random import Generator
 
-Tensor = NDArray[Any]
-Tensors = dict[str, Tensor]
-Shapes = dict[str, tuple[int, ...]]
-Run = Callable[[Tensors], Tensors]
+from bnfold.arrays import Arrays, InputSpec, coarsest
+from bnfold.errors import CannotRun
+from bnfold.report.messages import Message
 
-# From the coarsest to the finest.
-FLOAT_TYPES = ("bfloat16", "float16", "float32", "float64")
+Run = Callable[[Arrays], Arrays]
 
-
-class CannotRun(Exception):
-    """The runtime refused a model, or one input to it."""
+# What an operator can do to an error. "jump" and "quantize" can turn a rounding error into a whole
+# step, and "choose" into another order. "clip" can hide a difference in its input, and "normalize"
+# can rightly cancel one. "size" reads nothing but a shape.
+Effect = Literal["size", "jump", "choose", "quantize", "clip", "normalize"]
+TIE_EFFECTS: frozenset[Effect] = frozenset(["jump", "choose", "quantize"])
 
 
 @dataclass(frozen=True)
-class InputSpec:
-    name: str
-    dtype: np.dtype[Any]
-    # A string names a dynamic size, and inputs that share the name share the size.
-    shape: tuple[int | str, ...] | None
+class Lineage:
+    """What a tensor has been through, on its way from the inputs."""
 
-    def admits(self, shape: Sequence[int]) -> bool:
-        return self.shape is None or (
-            len(shape) == len(self.shape)
-            and all(isinstance(d, str) or d == n for d, n in zip(self.shape, shape, strict=True))
+    # The coarsest float type, if there was one.
+    precision: str | None = None
+    effects: frozenset[Effect] = frozenset()
+    # It is known not to depend on the values of the inputs.
+    is_constant: bool = False
+    # Some of the way could not be seen.
+    is_partial: bool = False
+
+    @staticmethod
+    def merged(lineages: Iterable[Lineage]) -> Lineage:
+        lineages = list(lineages)
+        return Lineage(
+            coarsest(lineage.precision for lineage in lineages),
+            frozenset(effect for lineage in lineages for effect in lineage.effects),
+            all(lineage.is_constant for lineage in lineages),
         )
 
-    def describe(self) -> str:
-        dims = (d if isinstance(d, int) else "?" for d in self.shape or ())
-        return "any shape" if self.shape is None else format_shape(list(dims))
+    @property
+    def can_tie(self) -> bool:
+        return not self.effects.isdisjoint(TIE_EFFECTS)
 
 
 @dataclass(frozen=True)
@@ -51,82 +57,67 @@ class Logits:
     axis: int
 
 
-@dataclass
 class Runner:
-    inputs: list[InputSpec]
-    # The coarsest float type that it computes in.
-    precision: str
-    provider: str
-    # None where only a run can tell.
-    outputs: list[str] | None = None
-    logits: dict[str, Logits] = field(default_factory=dict)
-    constant_outputs: set[str] = field(default_factory=set)
-    example: Tensors | None = None
-    notes: list[str] = field(default_factory=list)
+    def __init__(self, inputs: list[InputSpec], outputs: list[str] | None, provider: str) -> None:
+        """`outputs` is None where only a run can tell."""
+        self.inputs, self.outputs, self.provider = inputs, outputs, provider
+        self.logits: dict[str, Logits] = {}
+        self.example: Arrays | None = None
 
     def open(self, inner: Sequence[str] = ()) -> Run:
         """Run it as written, and return these inner tensors beside its outputs."""
         raise NotImplementedError
 
-    def all_notes(self) -> list[str]:
-        """What a report has to say of the runs so far."""
-        return self.notes
+    def lineage(self, output: str) -> Lineage:
+        raise NotImplementedError
 
-    def state(self) -> list[str]:
-        """The attributes and buffers through which one call changes the next."""
-        return []
+    def jittered(self, step: float, rng: Generator) -> Runner | None:
+        """A copy with each float constant moved by about `step` of itself, if one is affordable."""
+        raise NotImplementedError
+
+    def open_optimized(self) -> Run | None:
+        """Run it with the runtime's optimizer, if there is one."""
+        return None
 
     def open_later(self) -> Run:
         """Run it as on a call that follows others."""
         return self.open()
 
-    def open_deployed(self) -> Run | None:
-        """Run it with the runtime's optimizer, if there is one."""
-        return None
-
     def open_for_timing(self, threads: int) -> Run:
         """Run it as it would be deployed, with as little around it as possible."""
         raise NotImplementedError
 
-    def nearest(self, feed: Tensors) -> Tensors:
-        """The nearest input that it can be given."""
-        return feed
+    def on_cpu(self) -> Runner:
+        """The same model on onnxruntime's CPU provider, if onnxruntime runs it."""
+        return self
 
-    def as_given(self, feed: Tensors) -> Tensors:
-        """The input as its graph takes it."""
-        return feed
+    def notes(self) -> list[Message]:
+        """What a report has to say of the runs so far."""
+        return []
 
-    def accepts(self, feed: Tensors) -> bool:
+    def state(self) -> list[str]:
+        """The attributes and buffers through which one call changes the next."""
+        return []
+
+    def accepts(self, feed: Arrays) -> bool:
         """False for a shape that it is known and allowed to refuse."""
         return True
 
+    def nearest(self, feed: Arrays) -> Arrays:
+        """The nearest input that it can be given."""
+        return feed
 
-def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.name in FLOAT_TYPES
-
-
-def epsilon(precision: str) -> float:
-    return float(ml_dtypes.finfo(np.dtype(precision)).eps)
-
-
-def coarsest(names: set[str]) -> str:
-    return next((name for name in FLOAT_TYPES if name in names), "float32")
-
-
-def common_precision(reference: Runner, candidate: Runner) -> str:
-    """The reference's type decides, unless a float32 copy stands in for a finer candidate."""
-    return coarsest({reference.precision} | ({candidate.precision} & {"float32"}))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """That says nothing about a model, so it must not count as a difference."""
-    signs = "bad_alloc|failed to allocate|can't allocate|out ?of ?memory|alloc_failed|memoryalloc"
-    return isinstance(error, MemoryError) or bool(re.search(signs, repr(error), re.IGNORECASE))
+    def graph_feed(self, feed: Arrays) -> Arrays:
+        """The input as its graph takes it."""
+        return feed
 
 
 def failure(error: Exception, cause: str) -> Exception:
-    return MemoryError() if is_out_of_memory(error) else CannotRun(cause)
+    """Running out of memory says nothing about a model, so it must not count as a difference.
 
-
-def format_shape(shape: Sequence[int | str]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
+    onnxruntime, and torch on the CPU, say so in words alone.
+    """
+    signs = "bad_alloc|failed to allocate|can't allocate|out ?of ?memory|alloc_failed|memoryalloc"
+    if isinstance(error, MemoryError) or re.search(signs, repr(error), re.IGNORECASE):
+        return MemoryError()
+    return CannotRun(cause)

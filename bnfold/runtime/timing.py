@@ -1,18 +1,17 @@
-"""Latency of several models, measured in turns so that a busy moment hits all of them alike."""
+"""Latency of several models, interleaved so that a busy moment hits all of them alike."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from bnfold.errors import UndecidedError
-from bnfold.runtime.pairing import runners_for, running_feed
-from bnfold.runtime.runner import CannotRun, format_shape
-from bnfold.verification.settings import Settings
+from bnfold.arrays import format_shape
+from bnfold.errors import CannotRun, UndecidedError
+from bnfold.options import CheckOptions, InputOptions
+from bnfold.runtime.pairing import Model, paired_runners, running_feed
 
 _WARM_UP_RUNS = 3
 
@@ -22,7 +21,7 @@ class Latency:
     median_ms: float
     # The distance between the quartiles.
     spread_ms: float
-    # How many times as fast as the first model: the median of the ratios within each turn.
+    # How many times as fast as the first model: the median of the ratios within each round.
     speedup: float
 
 
@@ -35,15 +34,20 @@ class Timing:
 
 
 def time_models(
-    models: Sequence[Any], titles: Sequence[str], settings: Settings, threads: int, runs: int
+    models: Sequence[Model],
+    titles: Sequence[str],
+    inputs: InputOptions,
+    provider: str,
+    threads: int,
+    runs: int,
 ) -> list[Timing]:
     calls: list[Callable[[], object]] = []
-    with runners_for(models, settings) as (runners, settings):
+    with paired_runners(models, inputs, CheckOptions(provider=provider)) as (runners, plan):
         for title, runner in zip(titles, runners, strict=True):
             with _running(title):
                 run = runner.open_for_timing(threads)
                 if not calls:
-                    feed = running_feed(runner, run, settings)
+                    feed = running_feed(run, plan)
                 # Models from different tools may name the same inputs differently.
                 names = [spec.name for spec in runner.inputs]
                 by_position = dict(zip(names, feed.values(), strict=False))
@@ -52,8 +56,10 @@ def time_models(
         with _running("a model"):
             latencies = time_interleaved(calls, runs)
     shape = " and ".join(format_shape(x.shape) for x in feed.values())
-    pairs = zip(runners, latencies, strict=True)
-    return [Timing(runner.provider, shape, found, runner.all_notes()) for runner, found in pairs]
+    return [
+        Timing(runner.provider, shape, latency, list(dict.fromkeys(map(str, runner.notes()))))
+        for runner, latency in zip(runners, latencies, strict=True)
+    ]
 
 
 @contextmanager

@@ -1,54 +1,38 @@
 """A PyTorch module, run by PyTorch. Imported only when there is one."""
 
+from __future__ import annotations
+
+import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor
 
-from bnfold.errors import InputError
-from bnfold.inputs.samples import as_arrays, first_arrays, pictures_for
-from bnfold.runtime.runner import CannotRun, InputSpec, Run, Runner, Tensors, coarsest, failure
-from bnfold.torch_model.arrays import like, to_numpy
-from bnfold.torch_model.calling import Calling, Flat, output_names
+from bnfold.arrays import Array, Arrays, InputSpec, coarsest
+from bnfold.errors import CannotRun, InputError, reraise_own_bug
+from bnfold.inputs.perturbations import jittered
+from bnfold.inputs.samples import as_arrays
+from bnfold.options import InputOptions
+from bnfold.runtime.runner import Lineage, Run, Runner, failure
+from bnfold.runtime.torch_lineage import LineageRecorder
+from bnfold.torch_model.arrays import like, to_numpy, type_name
+from bnfold.torch_model.calling import Flat, Nest, output_names
 from bnfold.torch_model.compat.internals import guards_of, pytree
 from bnfold.torch_model.compat.tf32 import full_precision
 from bnfold.torch_model.folded_module import FoldedModule
-from bnfold.torch_model.model import SourceModule, TorchModel
+from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.trace.capture import explain
 from bnfold.torch_model.trace.copies import eval_copy, typical_tensor
 from bnfold.torch_model.trace.state import carried_state, repeatable, warm_up
-from bnfold.verification.regions.graph import Outline
-from bnfold.verification.regions.torch_graph import TorchOutline, real_copy
-from bnfold.verification.settings import Settings
 
-
-def has_example(found: SourceModule, settings: Settings) -> bool:
-    return bool(found.shape or settings.shapes) or not (found.example is settings.inputs is None)
-
-
-def implied_example(found: SourceModule, settings: Settings) -> Any:
-    if not has_example(found, settings):
-        raise InputError(
-            "a PyTorch model needs an example: pass example_inputs, or --shape or --inputs"
-        )
-    if (given := settings.inputs) is not None:
-        given = given[0] if isinstance(given, list) and given else given
-        is_file = isinstance(given, str | os.PathLike)
-        return first_arrays(given, pictures_for(settings, found.shape)) if is_file else given
-    if found.example is not None and not settings.shapes:
-        return found.example
-    rng = np.random.default_rng(0)
-    shapes = settings.shapes or [(None, found.shape or ())]
-    if all(name for name, _ in shapes):
-        return {name: rng.standard_normal(shape) for name, shape in reversed(shapes)}
-    # More shapes than the model has inputs are further sizes to check.
-    count = Calling.required_count(found.module) or len(shapes)
-    return tuple(rng.standard_normal(shape) for _, shape in shapes[:count])
+_PLAIN_VALUE = "plain value"
 
 
 def device_for(provider: str) -> torch.device:
@@ -64,68 +48,85 @@ def device_for(provider: str) -> torch.device:
 class TorchRunner(Runner):
     def __init__(self, model: TorchModel, device: torch.device | None = None) -> None:
         """It runs where it is, or as a copy on `device`."""
-        flat, example, shapes = model.flat, model.example, model.shapes
+        self.trace, self.device = model.trace, device
+        self._flat, self._tensors = model.flat, model.example
         if device:
-            flat = Flat(eval_copy(flat.model, device), flat.calling)
-            example = [tensor.to(device) for tensor in example]
-        self._flat, self._tensors, self._trace, self._device = flat, example, model.trace, device
-        self._output_names: list[str] | None = None
-        self._by_position, self._exported = False, model.output_names
-        arrays = [to_numpy(tensor) for tensor in example]
-        batch = arrays[0].shape[:1]
-        shapes = shapes or [
-            tuple(
-                "batch" if (axis, n) == (0, *batch) else f"{i}[{axis}]"
-                for axis, n in enumerate(x.shape)
-            )
-            for i, x in enumerate(arrays)
+            self._flat = Flat(eval_copy(model.flat.model, device), model.flat.calling)
+            self._tensors = [tensor.to(device) for tensor in model.example]
+        names = model.flat.calling.nest.names
+        arrays = [to_numpy(tensor) for tensor in self._tensors]
+        shapes = model.shapes or _free_shapes(arrays)
+        specs = [
+            InputSpec(name, x.dtype, shape)
+            for name, x, shape in zip(names, arrays, shapes, strict=True)
         ]
-        names, typical = flat.calling.nest.names, typical_tensor(flat.model)
-        super().__init__(
-            [
-                InputSpec(*spec)
-                for spec in zip(names, (x.dtype for x in arrays), shapes, strict=True)
-            ],
-            coarsest({str(t.dtype).removeprefix("torch.") for t in (typical, *example)}),
-            f"PyTorch ({typical.device})",
-            example=dict(zip(names, arrays, strict=True)),
-        )
+        super().__init__(specs, None, f"PyTorch ({typical_tensor(self._flat.model).device})")
+        self.example = dict(zip(names, arrays, strict=True))
+        self._exported_names = model.output_names
+        # The outputs of the ONNX model that it is compared with.
+        self._partner_outputs: list[str] = []
+        self._is_by_position = False
 
-    def take_names_from(self, other: Runner, *, by_position: bool = False) -> None:
+    def take_names_from(self, other: Runner, *, by_position: bool) -> None:
         """Tensors are paired by name where both sides have the same ones, and else by position."""
         assert self.example is not None
-        if len(other.inputs) == len(self.inputs):
-            theirs, by_name = other.inputs, {spec.name: spec for spec in other.inputs}
-            if not by_position and by_name.keys() == self.example.keys():
-                theirs = [by_name[name] for name in self.example]
-            self.inputs = [
-                replace(own, name=spec.name, shape=spec.shape)
-                for own, spec in zip(self.inputs, theirs, strict=True)
-            ]
-            self.example = {s.name: x for s, x in zip(theirs, self.example.values(), strict=True)}
-        self._output_names, self._by_position = other.outputs, by_position
+        self._partner_outputs, self._is_by_position = other.outputs or [], by_position
+        if len(other.inputs) != len(self.inputs):
+            return
+        theirs = other.inputs
+        by_name = {spec.name: spec for spec in theirs}
+        if not by_position and by_name.keys() == self.example.keys():
+            theirs = [by_name[name] for name in self.example]
+        self.inputs = [
+            replace(own, name=spec.name, shape=spec.shape)
+            for own, spec in zip(self.inputs, theirs, strict=True)
+        ]
+        self.example = {s.name: x for s, x in zip(theirs, self.example.values(), strict=True)}
 
-    def renamed(self, shapes: Sequence[tuple[str | None, tuple[int, ...]]]) -> list[str]:
-        """Shapes that were given by `forward`'s names, under the names that the inputs have now."""
-        names = dict(zip(self._flat.calling.nest.names, (s.name for s in self.inputs), strict=True))
-        return [f"{names.get(name or '', name or '')}={list(shape)}" for name, shape in shapes]
+    def in_own_terms(self, options: InputOptions) -> InputOptions:
+        """Samples as flat tuples, and shapes under the names that the inputs have now."""
+        current = [spec.name for spec in self.inputs]
+        renamed = dict(zip(self._flat.calling.nest.names, current, strict=True))
+        shapes = tuple(
+            (name if name is None or name in current else renamed.get(name, name), shape)
+            for name, shape in options.shapes
+        )
+        return replace(options, samples=self._flattened(options.samples), shapes=shapes)
 
-    def feed_from(self, inputs: Any) -> Any:
-        """Samples with nested or plain arguments, as flat tuples."""
-        if isinstance(inputs, list):
-            return [self.feed_from(item) for item in inputs]
-        if isinstance(inputs, str | os.PathLike | None):
-            return inputs
-        arrays = [x for x in pytree.tree_leaves(as_arrays(inputs)) if isinstance(x, np.ndarray)]
-        is_flat = isinstance(inputs, Mapping) and inputs.keys() == {s.name for s in self.inputs}
-        return inputs if is_flat else tuple(arrays)
+    def open(self, inner: Sequence[str] = ()) -> Run:
+        return partial(self._run, is_later=False)
 
-    def outline(self) -> Outline | None:
-        if not (trace := self._trace and self._trace()):
-            return None
-        return TorchOutline(trace, [spec.name for spec in self.inputs], trace.outputs, self._device)
+    def open_later(self) -> Run:
+        return partial(self._run, is_later=True)
 
-    def accepts(self, feed: Tensors) -> bool:
+    def open_for_timing(self, threads: int) -> Run:
+        torch.set_num_threads(threads or torch.get_num_threads())
+
+        def run(feed: Arrays) -> Arrays:
+            tensors = self._as_tensors(feed)
+            with running_a_model(), torch.no_grad():
+                # Fetching the results waits for a GPU to finish.
+                return {str(index): to_numpy(y) for index, y in enumerate(self._flat(*tensors))}
+
+        return run
+
+    def lineage(self, output: str) -> Lineage:
+        if output.startswith(_PLAIN_VALUE):
+            return Lineage(is_constant=True)
+        seen = self._lineages.get(output, Lineage())
+        types = [type_name(x.dtype) for x in (typical_tensor(self._flat.model), *self._tensors)]
+        is_partial = any(isinstance(m, torch.jit.ScriptModule) for m in self._flat.modules())
+        return replace(seen, precision=coarsest([seen.precision, *types]), is_partial=is_partial)
+
+    def jittered(self, step: float, rng: Generator) -> TorchRunner:
+        other = copy.copy(self)
+        other._flat = Flat(eval_copy(self._flat.model), self._flat.calling)
+        for tensor in (*other._flat.parameters(), *other._flat.buffers()):
+            if tensor.is_floating_point() and tensor.layout == torch.strided:
+                tensor.data = like(jittered(to_numpy(tensor), step, rng), tensor)
+        return other
+
+    def accepts(self, feed: Arrays) -> bool:
         model, tensors = self._flat.model, self._as_tensors(feed)
         if isinstance(model, FoldedModule):
             return model.takes(tensors)
@@ -140,53 +141,87 @@ class TorchRunner(Runner):
         with full_precision():
             return carried_state(self._flat, self._tensors)
 
-    def open(self, inner: Sequence[str] = ()) -> Run:
-        return partial(self._run, is_later=False)
+    @cached_property
+    def _lineages(self) -> dict[str, Lineage]:
+        tensors = [tensor.clone() for tensor in self._tensors]
+        with suppress(CannotRun):
+            with (
+                running_a_model(),
+                full_precision(),
+                repeatable(self._flat.model),
+                LineageRecorder() as seen,
+            ):
+                nest, results = self._flat.run(tensors)
+            pairs = zip(self._names_of(nest), results, strict=True)
+            return {name: seen.lineage(y) for name, y in pairs if name and isinstance(y, Tensor)}
+        return {}
 
-    def open_later(self) -> Run:
-        return partial(self._run, is_later=True)
-
-    def _run(self, feed: Tensors, is_later: bool) -> Tensors:
-        try:
-            with full_precision(), repeatable(self._flat.model):
+    def _run(self, feed: Arrays, is_later: bool) -> Arrays:
+        tensors = self._as_tensors(feed)
+        with full_precision(), repeatable(self._flat.model):
+            with running_a_model():
                 if is_later:
-                    warm_up(self._flat, self._as_tensors(feed))
-                nest, results = self._flat.run(self._as_tensors(feed))
-                outputs = [to_numpy(real_copy(y)) for y in results]
-        except Exception as error:
-            raise failure(error, explain(error)) from error
-        names, wanted = output_names(nest), self._output_names or []
-        if self._exported and len(self._exported) == len(names):
-            return {name: y for name, y in zip(self._exported, outputs, strict=True) if name}
-        if len(wanted) == len(names) and (self._by_position or set(wanted) != set(names)):
-            names = wanted
-        arrays = dict(zip(names, outputs, strict=True))
+                    warm_up(self._flat, tensors)
+                nest, results = self._flat.run(tensors)
+            pairs = zip(self._names_of(nest), results, strict=True)
+            arrays = {name: real_array(y) for name, y in pairs if name}
         # ONNX has no place for plain values, so only two modules are compared on them.
-        for position, value in () if wanted else nest.plain.items():
-            self.constant_outputs.add(name := f"plain value {position}")
-            arrays[name] = _plain_array(value)
+        if not self._partner_outputs:
+            for position, value in nest.plain.items():
+                arrays[f"{_PLAIN_VALUE} {position}"] = _plain_array(value)
         return arrays
 
-    def open_for_timing(self, threads: int) -> Run:
-        torch.set_num_threads(threads or torch.get_num_threads())
+    def _names_of(self, returned: Nest) -> Sequence[str | None]:
+        own, theirs = output_names(returned), self._partner_outputs
+        if self._exported_names and len(self._exported_names) == len(own):
+            return self._exported_names
+        if len(theirs) == len(own) and (self._is_by_position or set(theirs) != set(own)):
+            return theirs
+        return own
 
-        def run(feed: Tensors) -> Tensors:
-            try:
-                with torch.no_grad():
-                    # Fetching the results waits for a GPU to finish.
-                    results = self._flat(*self._as_tensors(feed))
-                    return {str(index): to_numpy(y) for index, y in enumerate(results)}
-            except Exception as error:
-                raise CannotRun(explain(error)) from error
+    def _flattened(self, samples: Any) -> Any:
+        if isinstance(samples, list):
+            return [self._flattened(item) for item in samples]
+        if isinstance(samples, str | os.PathLike | None):
+            return samples
+        if isinstance(samples, Mapping) and samples.keys() == {s.name for s in self.inputs}:
+            return samples
+        return tuple(x for x in pytree.tree_leaves(as_arrays(samples)) if isinstance(x, np.ndarray))
 
-        return run
-
-    def _as_tensors(self, feed: Tensors) -> list[Tensor]:
+    def _as_tensors(self, feed: Arrays) -> list[Tensor]:
         pairs = zip(self.inputs, self._tensors, strict=True)
         return [like(feed[spec.name], example) for spec, example in pairs]
 
 
-def _plain_array(value: Any) -> Any:
-    return (
-        np.array(value, np.float32) if isinstance(value, float) else np.array(repr(value), object)
-    )
+@contextmanager
+def running_a_model() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reraise_own_bug(error)
+        raise failure(error, explain(error)) from error
+
+
+def real_array(value: Any) -> Array:
+    """A copy: a result may be a buffer that is about to be restored, or be changed in place."""
+    tensor = torch.as_tensor(value)
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return to_numpy(tensor.clone())
+
+
+def _free_shapes(arrays: list[Array]) -> list[tuple[int | str, ...]]:
+    """Any size may be tried. Inputs that are as long as the first share its batch."""
+    shapes: list[tuple[int | str, ...]] = []
+    for index, x in enumerate(arrays):
+        names = [f"{index}[{axis}]" for axis in range(x.ndim)]
+        if x.ndim and x.shape[:1] == arrays[0].shape[:1]:
+            names[0] = "batch"
+        shapes.append(tuple(names))
+    return shapes
+
+
+def _plain_array(value: Any) -> Array:
+    if isinstance(value, float):
+        return np.array(value, np.float32)
+    return np.array(repr(value), object)

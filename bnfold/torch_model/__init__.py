@@ -1,7 +1,7 @@
-"""PyTorch modules: find one, read it into the engine's view, apply the edits, save or export it.
+"""PyTorch modules: load one, trace it, fold it, save it.
 
-It imports `engine`, `onnx_model` for an export, and the plain modules beside this package.
-torch's private names are in `internals`.
+It imports `engine`, `inputs`, `report` and the plain modules beside this package. Stored pickles
+name `folded_module`, `calling`, `conditions` and `write_back`, so those stay where they are.
 """
 
 from bnfold.errors import require_extra

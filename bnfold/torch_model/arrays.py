@@ -31,3 +31,8 @@ def like(array: NDArray[Any], original: Tensor) -> Tensor:
     if tensor.dim() == original.dim() in formats and original.stride(1) == 1 < original.stride(-1):
         return tensor.to(memory_format=formats[tensor.dim()])
     return tensor
+
+
+def type_name(dtype: object) -> str:
+    """`float32` for `torch.float32`, as NumPy has it."""
+    return str(dtype).removeprefix("torch.")

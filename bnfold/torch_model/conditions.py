@@ -1,4 +1,4 @@
-"""The conditions on input sizes under which a trace holds."""
+"""Shape guards: the conditions on input sizes under which a trace holds."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-Shapes = Sequence[Sequence[Any]]
+Sizes = Sequence[Sequence[Any]]
 
 
 @cache
-def compiled(source: str) -> Callable[[Shapes], Any]:
+def compiled(source: str) -> Callable[[Sizes], Any]:
     """The source is torch's, or was pickled with a model and is trusted as that is."""
     return eval(f"lambda shapes: {source}", {"torch": torch, "math": math})
 
@@ -34,20 +34,23 @@ class Conditions:
         for index, shape in enumerate(shapes):
             for axis, size in enumerate(shape):
                 here = f"shapes[{index}][{axis}]"
-                if (
-                    same := size if isinstance(size, int) else first.setdefault(size, here)
-                ) != here:
+                same = size if isinstance(size, int) else first.setdefault(size, here)
+                if same != here:
                     sources.append(f"{here} == {same}")
         return Conditions(tuple(shapes), tuple(dict.fromkeys([*sources, *recorded])))
 
-    def broken_by(self, shapes: Shapes) -> list[str]:
+    @property
+    def has_fixed_batch(self) -> bool:
+        return bool(self.shapes[0]) and isinstance(self.shapes[0][0], int)
+
+    def broken_by(self, shapes: Sizes) -> list[str]:
         return [source for source in self.sources if not holds(source, shapes)]
 
-    def all_at_once(self) -> Callable[[Shapes], Any]:
+    def all_at_once(self) -> Callable[[Sizes], Any]:
         return compiled(" and ".join(f"({source})" for source in self.sources))
 
 
-def holds(source: str, shapes: Shapes) -> bool:
+def holds(source: str, shapes: Sizes) -> bool:
     try:
         return bool(compiled(source)(shapes))
     except (ArithmeticError, IndexError):

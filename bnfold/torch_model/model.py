@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from bnfold.errors import InputError
-from bnfold.torch_model.arrays import from_numpy
+from bnfold.report.messages import Message, Refuse
+from bnfold.torch_model.arrays import from_numpy, type_name
 from bnfold.torch_model.calling import Calling, Flat
 from bnfold.torch_model.compat.internals import pytree
 from bnfold.torch_model.trace.copies import eval_copy, typical_tensor
@@ -25,7 +26,7 @@ class SourceModule:
     # What the model itself says about its input, if anything.
     shape: tuple[int, ...] | None = None
     example: Any = None
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Message, ...] = ()
     # It came from a file or a hub, so its user may not know its type.
     is_loaded: bool = False
     # Its library has put the checkpoint into it already.
@@ -39,10 +40,11 @@ class SourceModule:
             module, size and (1, *size), getattr(module, "example_input_array", None)
         )
 
-    def warnings_for(self, *, to_onnx: bool) -> list[str]:
-        name = str(typical_tensor(self.module).dtype).removeprefix("torch.")
-        half = f"the weights are {name}, and so is the graph; export's --dtype float32 converts it"
-        return [*self.warnings, *[half] * (to_onnx and self.is_loaded and name.endswith("16"))]
+    @property
+    def unexpected_precision(self) -> str | None:
+        """A 16-bit type that its user may not know of."""
+        name = type_name(typical_tensor(self.module).dtype)
+        return name if self.is_loaded and name.endswith("16") else None
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,8 @@ class TorchModel:
     example: list[Tensor]
     # Names mark the dynamic sizes. Without shapes, any size may be tried.
     shapes: Sequence[tuple[int | str, ...]] | None = None
-    # Made on demand, for the check.
-    trace: Callable[[], Trace | None] | None = None
+    # For the check by regions.
+    trace: Trace | None = None
     # A name for each tensor that it returns, or None for one that an export leaves out.
     output_names: Sequence[str | None] | None = None
 
@@ -70,9 +72,9 @@ class TorchModel:
         """A private copy in eval mode. Arrays in the example become tensors that suit it."""
         module = eval_copy(module)
         if dtype is not None:
-            wanted = getattr(torch, str(dtype).removeprefix("torch."), None)
+            wanted = getattr(torch, type_name(dtype), None)
             if wanted not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-                raise InputError(f"dtype is float32, float16, bfloat16 or float64, not {dtype}")
+                raise InputError(Refuse.BAD_DTYPE(given=dtype))
             module = module.to(wanted)
         typical = typical_tensor(module)
 
@@ -85,6 +87,3 @@ class TorchModel:
         if dtype is not None:
             tensors = [x.to(wanted) if x.is_floating_point() else x for x in tensors]
         return TorchModel(Flat(module, calling), tensors)
-
-    def native(self) -> nn.Module:
-        return self.flat.model

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import fx, nn
 
 from bnfold.engine.outcome import LayerStatus
+from bnfold.report.messages import Message, Warn, some
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.compat.internals import hooks_of, slots
 
@@ -66,29 +67,22 @@ class Names:
                 merged[status.name] = replace(status, kind="batch_norm")
         return list(merged.values())
 
-    def lost_hook_warnings(self) -> list[str]:
-        """torch's own hooks compute a weight, which the trace has done for good."""
+    def lost_hook_warnings(self) -> list[Message]:
         paths = [
-            path or "the model"
-            for path, module in self.modules.items()
-            if any(
-                not type(hook).__module__.startswith("torch.nn.utils") for hook in hooks_of(module)
-            )
+            path or "the model" for path, module in self.modules.items() if _has_own_hooks(module)
         ]
-        lost = f"the hooks of {', '.join(paths)} no longer run, though what they returned is kept"
-        return [f"{lost}; keep_class=True keeps them"] if paths else []
+        return [Warn.LOST_HOOKS(modules=", ".join(paths))] if paths else []
 
-    def untrained_warnings(self) -> list[str]:
+    def untrained_warnings(self) -> list[Message]:
         paths = [
             p for p in self.modules if p in self.batch_norms and _is_untrained(self.modules[p])
         ]
-        if not paths:
-            return []
-        others = f" and {len(paths) - 1} more" if paths[1:] else ""
-        return [
-            f"the statistics of {paths[0]}{others} were never trained (mean 0, variance 1); "
-            "load the trained weights first"
-        ]
+        return [Warn.UNTRAINED(layers=some(paths, most=1))] if paths else []
+
+
+def _has_own_hooks(module: nn.Module) -> bool:
+    """torch's own hooks compute a weight, which the trace has done for good."""
+    return any(not type(hook).__module__.startswith("torch.nn.utils") for hook in hooks_of(module))
 
 
 def _is_untrained(module: nn.Module) -> bool:

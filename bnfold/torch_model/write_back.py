@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 
 class Copy(nn.Identity):
-    """Stands in for a BN whose result is changed in place while its input is still needed."""
+    """Replaces a BN whose result is changed in place while its input is still needed."""
 
     def forward(self, input: Tensor) -> Tensor:
         return input.clone()

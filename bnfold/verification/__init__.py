@@ -1,5 +1,5 @@
-"""Decide whether two models compute the same: runners for both formats, inputs, limits, verdict.
+"""Decide whether two models compute the same: a list of comparisons goes in, and a verdict out.
 
-It imports the parts of `onnx_model` and `torch_model` that hold and call a model, and never
-`engine`: nothing here knows how a fold is made.
+It imports `runtime`, `inputs`, and the parts of `onnx_model` and `torch_model` that hold a model.
+It never imports `engine`: nothing here knows who made a model, or how.
 """

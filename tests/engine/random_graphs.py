@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tests.engine.foldable import batch_to_space, space_to_batch
-from tests.engine.test_activations import GATES, SWISHES
+from tests.engine.passes.test_hard_swish import GATES, SWISHES
 from tests.features import INFERS_GROUP_NORM, RUNS_DEFORM_CONV
 from tests.nets import Net
 

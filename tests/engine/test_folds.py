@@ -188,10 +188,12 @@ def test_keep_and_adjacent_only():
         return {x.name: x.reason for x in fold(build(make), **options).report.layers if x.reason}
 
     assert left() == {}
-    assert left(keep="*/bn") == {"stem/bn": "--keep names it", "head/bn": "--keep names it"}
-    assert "behind by stem/conv, which --keep names" in left(keep=["stem/conv"])["stem/bn"]
-    assert ["--adjacent-only" in reason for reason in left(adjacent_only=True).values()] == [True]
-    assert fold(build(make), keep="typo").report.warnings == ("--keep typo matches no layer",)
+    assert left(keep="*/bn") == {"stem/bn": "keep= names it", "head/bn": "keep= names it"}
+    assert "behind by stem/conv, which keep= names" in left(keep=["stem/conv"])["stem/bn"]
+    assert ["adjacent_only=True" in reason for reason in left(adjacent_only=True).values()] == [
+        True
+    ]
+    assert fold(build(make), keep="typo").report.warnings == ("typo in keep= matches no layer",)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def large_mean(n):
 )
 def test_a_fold_that_would_spoil_int8_needs_the_flag(make, part):
     (reason,) = reasons(fold(build(make)))
-    assert f"uneven {part} would spoil a later quantization; --fold-all" in reason
+    assert f"uneven {part} would spoil a later quantization; fold_all=True" in reason
     assert not reasons(fold(build(make), fold_all=True))
 
 
@@ -42,28 +42,28 @@ def quantized(n, shape, axis, *, as_floats=False, dtype=np.int8, zeros=0, lowest
     steps, zeros = n.rng.uniform(0.002, 0.004, count), np.resize(zeros, count).astype(dtype)
     codes = n.rng.integers(limits.min + 1, limits.max + 1, shape)
     codes[..., 0] = limits.min + 1 if lowest is None else lowest
-    grid = n.constant(steps), n.constant(zeros)
+    parameters = n.constant(steps), n.constant(zeros)
     weight = codes.astype(dtype)
     if as_floats:
         along = [-1 if at == axis else 1 for at in range(len(shape))]
         near = codes - zeros.astype(int).reshape(along) + n.rng.uniform(-0.5, 0.5, shape)
-        weight = n.QuantizeLinear(near * steps.reshape(along), *grid, axis=axis)
-    return n.DequantizeLinear(weight, *grid, axis=axis)
+        weight = n.QuantizeLinear(near * steps.reshape(along), *parameters, axis=axis)
+    return n.DequantizeLinear(weight, *parameters, axis=axis)
 
 
-def conv(n, axis=0, **grid):
-    return n.Conv(n.image(), quantized(n, (4, 4, 3, 3), axis, **grid))
+def conv(n, axis=0, **parameters):
+    return n.Conv(n.image(), quantized(n, (4, 4, 3, 3), axis, **parameters))
 
 
-def with_integer_bias(n, **grid):
+def with_integer_bias(n, **parameters):
     bias = n.DequantizeLinear(np.int32([900, -70, 5, 0]), np.full(4, 1e-3), axis=0)
-    return n.bn(n.Conv(n.image(), quantized(n, (4, 4, 1, 1), 0, **grid), bias))
+    return n.bn(n.Conv(n.image(), quantized(n, (4, 4, 1, 1), 0, **parameters), bias))
 
 
-def scale_and_inverse(n, **grid):
+def scale_and_inverse(n, **parameters):
     gamma, beta, mean, var = (x.astype(np.float32) for x in n.statistics(4))
     scale = gamma / np.sqrt(var + np.float32(1e-5))
-    y = n.Div(conv(n, each=False, lowest=-128, **grid), scale.reshape(4, 1, 1))
+    y = n.Div(conv(n, each=False, lowest=-128, **parameters), scale.reshape(4, 1, 1))
     return n.BatchNormalization(y, gamma, beta, mean, var)
 
 
@@ -110,28 +110,28 @@ def test_a_scale_goes_into_the_steps(make, as_floats):
 
 
 def requantized(n, x):
-    grid = np.array(0.03), np.int8(0)
-    return n.DequantizeLinear(n.QuantizeLinear(x, *grid), *grid)
+    parameters = np.array(0.03), np.int8(0)
+    return n.DequantizeLinear(n.QuantizeLinear(x, *parameters), *parameters)
 
 
 KEPT = {
     "-128": (lambda n: n.bn(conv(n, lowest=-128)), "cannot flip"),
-    "one step": (lambda n: n.bn(conv(n, each=False)), "steps that cannot take"),
-    "another axis": (lambda n: n.bn(conv(n, axis=1)), "steps that cannot take"),
+    "one step": (lambda n: n.bn(conv(n, each=False)), "scales that cannot take"),
+    "another axis": (lambda n: n.bn(conv(n, axis=1)), "scales that cannot take"),
     "groups share steps": (
         lambda n: n.bn(n.ConvTranspose(n.image(), quantized(n, (4, 2, 2, 2), 1), group=2)),
-        "steps that cannot take",
+        "scales that cannot take",
     ),
     "ahead": (
         lambda n: n.Conv(n.bn(n.image()), quantized(n, (4, 4, 1, 1), 0)),
-        "steps that cannot take",
+        "scales that cannot take",
     ),
     "quantized output": (lambda n: n.bn(requantized(n, conv(n))), "tensor is quantized"),
 }
 
 
 @pytest.mark.parametrize(("make", "reason"), KEPT.values(), ids=KEPT)
-def test_what_a_grid_cannot_take_stays(make, reason):
+def test_what_quantization_parameters_cannot_take_stays(make, reason):
     result = fold(model := build(make))
     assert (reason in reasons(result)[0], result.model) == (True, model)
 
@@ -184,8 +184,8 @@ def lopsided(n):
 
 def test_equalizing_evens_out_ranges_and_says_so():
     result = fold(build(lopsided), equalize=True)
-    assert max(layer.widths[0] for layer in result.report.equalized) > 50
-    assert max(layer.widths[1] for layer in result.report.equalized) < 3
+    assert max(layer.ratio_before for layer in result.report.equalized) > 50
+    assert max(layer.ratio_after for layer in result.report.equalized) < 3
     assert "equalized  3 layers" in str(result.report)
     assert not fold(
         build(lambda n: n.conv(n.Tanh(n.conv(n.image())))), equalize=True
@@ -197,14 +197,14 @@ def test_a_module_is_equalized(keep_class):
     model = nn.Sequential(modules.conv(), nn.ReLU(), modules.conv())
     model[0].weight.data[0] *= 30
     first, _ = modules.fold(model, equalize=True, keep_class=keep_class).report.equalized
-    assert first.widths[1] < first.widths[0] / 3
+    assert first.ratio_after < first.ratio_before / 3
 
 
 def test_a_merge_that_widens_a_range_hints_at_equalizing():
     def make(n):
         return n.conv(n.Relu(n.Add(n.conv(x := n.image()), n.bn(x, gamma=[90, 1, -1, 1]))))
 
-    assert "--equalize" in fold(build(make)).report.warnings[0]
+    assert "equalize=True" in fold(build(make)).report.warnings[0]
     assert not bnfold.fold(build(make), equalize=True).report.warnings
 
 
@@ -229,7 +229,7 @@ def test_a_bn_that_stays_takes_another_form(shape, form, left):
 def test_a_module_takes_another_form_unless_it_keeps_its_class():
     model = modules.trained(nn.Sequential(modules.bn(), nn.Tanh()))
     assert "conv2d" in modules.fold(model, kept_as="conv").model.folded.code
-    with pytest.raises(bnfold.BnfoldError, match="kept_as needs a graph"):
+    with pytest.raises(bnfold.BnfoldError, match="kept_as= needs a graph"):
         bnfold.fold(model, modules.image(), kept_as="conv", keep_class=True)
 
 

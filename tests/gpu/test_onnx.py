@@ -16,10 +16,10 @@ from bnfold.onnx_model.model import OnnxModel
 from bnfold.runtime.onnx_runner import OnnxRunner
 from bnfold.runtime.providers import CPU, CUDA, WEBGPU
 from tests import modules
-from tests.engine import test_branches, test_sequences
 from tests.engine.foldable import FOLDS, einsum_with_an_ellipsis
-from tests.engine.test_activations import GATES, SWISHES
-from tests.engine.test_casts import narrowed, widened
+from tests.engine.ops.test_casts import narrowed, widened
+from tests.engine.passes import test_branches, test_sequences
+from tests.engine.passes.test_hard_swish import GATES, SWISHES
 from tests.gpu import PROVIDER, needs_cuda_provider, on_a_provider
 from tests.nets import block, build, noise, run
 
@@ -108,7 +108,7 @@ def test_tf32_is_off_for_the_check_and_on_for_timing():
     (want,) = run(model, feed)
     plain, deployed, timed = (
         np.abs(opened(feed)[model.graph.output[0].name] - want).max()
-        for opened in (runner.open(), runner.open_deployed(), runner.open_for_timing(1))
+        for opened in (runner.open(), runner.open_optimized(), runner.open_for_timing(1))
     )
     assert max(plain, deployed) < 2e-5
     assert timed > 1e-4

@@ -1,0 +1,1 @@
+"""The graph view: tensors, nodes, changes to them, and why one is blocked."""

@@ -141,7 +141,7 @@ NodeType = TypeVar("NodeType", bound=Node)
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What the writer of a graph can write."""
+    """What the target of a fold can hold."""
 
     # False if it can only give layers other numbers, and remove affine nodes.
     can_rewire: bool = True
@@ -171,8 +171,9 @@ class Graph:
         """Add the new nodes that the rule gives for each old one, just ahead of that."""
         before, self.nodes = self.nodes, []
         for node in before:
-            for new in () if node.removed or node.locked else rule(node):
-                self.add(new)
+            if not (node.removed or node.locked):
+                for new in rule(node):
+                    self.add(new)
             self.nodes.append(node)
         return len(self.nodes) > len(before)
 

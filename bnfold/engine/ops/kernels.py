@@ -1,8 +1,8 @@
 """Add and compose linear layers that differ in size, dilation and groups.
 
 Along each axis, tap `j` of output `i` reads input `i * stride + j * dilation - pad_before`. Kernels
-with one stride therefore add up on the grid of their offsets, `j * dilation - pad_before`. In a
-row, each tap of the second holds a copy of the first. A dense layer is a kernel without axes.
+with one stride therefore add up on the grid of their offsets, `j * dilation - pad_before`. In
+sequence, each tap of the second holds a copy of the first. A dense layer is a kernel without axes.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from bnfold.engine.ops.linear import Absorbed, Geometry, Layout, Linear, Weight
 from bnfold.engine.ops.pass_through import Filter
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Kernel:
     """What some nodes compute, as one convolution. Its numbers are only worked out on demand."""
 
@@ -85,16 +85,37 @@ def kernel_of(node: Node | None) -> Kernel | None:
             folded = layer.folded_weight(PRECISIONS["float64"])
             return folded if stored.layout is Layout.OUT_IN else folded.T
 
-        sizes = stored.out_channels, stored.in_channels, stored.shape[2:], stored.groups
-        bias = (lambda: layer.bias) if layer.bias.any() else None
-        return Kernel(*sizes, node.geometry, weight, bias, math.prod(stored.shape), (layer,))
+        return Kernel(
+            outs=stored.out_channels,
+            ins=stored.in_channels,
+            taps=stored.shape[2:],
+            groups=stored.groups,
+            geometry=node.geometry,
+            weight=weight,
+            bias=(lambda: layer.bias) if layer.bias.any() else None,
+            work=math.prod(stored.shape),
+            layers=(layer,),
+        )
     if isinstance(node, Filter) and node.window:
         taps, geometry = node.window
-        area, ends = math.prod(taps), (value.dim(-1 - len(taps)) for value in node.ports)
+        ends = (value.dim(-1 - len(taps)) for value in node.ports)
         if count := next((size for size in ends if isinstance(size, int)), 0):
-            mean = lambda: np.full((count, 1, *taps), 1 / area)  # noqa: E731
-            return Kernel(count, count, taps, count, geometry, mean, None, count * area, ())
+            return _averaging(count, taps, geometry, work=count * math.prod(taps))
     return None
+
+
+def _averaging(channels: int, taps: tuple[int, ...], geometry: Geometry, work: int) -> Kernel:
+    return Kernel(
+        outs=channels,
+        ins=channels,
+        taps=taps,
+        groups=channels,
+        geometry=geometry,
+        weight=lambda: np.full((channels, 1, *taps), 1 / math.prod(taps)),
+        bias=None,
+        work=work,
+        layers=(),
+    )
 
 
 def composed(first: Kernel, second: Kernel) -> Kernel | None:
@@ -107,8 +128,8 @@ def composed(first: Kernel, second: Kernel) -> Kernel | None:
     padded = [i for i in axes if b.pads_before[i] or b.pads_after[i]]
     if padded and (first.bias or any(first.taps[i] > 1 for i in padded)):
         return None
-    inner = [a.dilations[i] * (first.taps[i] > 1) for i in axes]
-    outer = [b.dilations[i] * a.strides[i] * (second.taps[i] > 1) for i in axes]
+    inner = [a.dilations[i] if first.taps[i] > 1 else 0 for i in axes]
+    outer = [b.dilations[i] * a.strides[i] if second.taps[i] > 1 else 0 for i in axes]
     steps = tuple(math.gcd(inner[i], outer[i]) or 1 for i in axes)
     # Runtimes are slow at dilations, and many cannot combine them with strides.
     if any(steps[i] > max(a.dilations[i], b.dilations[i]) for i in axes):
@@ -140,18 +161,22 @@ def composed(first: Kernel, second: Kernel) -> Kernel | None:
         sums = second._blocks(second.groups).sum(tuple(3 + i for i in axes))
         return (sums @ first._bias().reshape(second.groups, -1, 1)).reshape(-1) + second._bias()
 
-    work = second.work + first.work * math.prod(b.strides)
-    numbers = weight, bias if first.bias else second.bias
-    layers = first.layers + second.layers
-    return Kernel(second.outs, first.ins, taps, groups, geometry, *numbers, work, layers)
+    return Kernel(
+        outs=second.outs,
+        ins=first.ins,
+        taps=taps,
+        groups=groups,
+        geometry=geometry,
+        weight=weight,
+        bias=bias if first.bias else second.bias,
+        work=second.work + first.work * math.prod(b.strides),
+        layers=first.layers + second.layers,
+    )
 
 
 def identity_like(other: Kernel) -> Kernel:
-    count, geometry = other.ins, Geometry.plain(len(other.taps))
-    taps = geometry.strides
-    return Kernel(
-        count, count, taps, count, geometry, lambda: np.ones((count, 1, *taps)), None, 0, ()
-    )
+    axis_count = len(other.taps)
+    return _averaging(other.ins, (1,) * axis_count, Geometry.plain(axis_count), work=0)
 
 
 def summed(kernels: list[Kernel], x: Value) -> Kernel | None:
@@ -187,29 +212,35 @@ def summed(kernels: list[Kernel], x: Value) -> Kernel | None:
     def bias() -> Array:
         return np.sum([kernel._bias() for kernel in kernels], axis=0)
 
-    work = sum(kernel.work for kernel in kernels) + (len(kernels) - 1) * first.outs
-    numbers = weight, bias if any(kernel.bias for kernel in kernels) else None
-    layers = tuple(layer for kernel in kernels for layer in kernel.layers)
-    geometry = Geometry(strides, steps, before, after)
-    return Kernel(first.outs, first.ins, taps, groups, geometry, *numbers, work, layers)
+    return Kernel(
+        outs=first.outs,
+        ins=first.ins,
+        taps=taps,
+        groups=groups,
+        geometry=Geometry(strides, steps, before, after),
+        weight=weight,
+        bias=bias if any(kernel.bias for kernel in kernels) else None,
+        work=sum(kernel.work for kernel in kernels) + (len(kernels) - 1) * first.outs,
+        layers=tuple(layer for kernel in kernels for layer in kernel.layers),
+    )
 
 
 def as_layer(kernel: Kernel, x: Value, y: Value, *, keeps_weight: bool = False) -> Linear | None:
     """None if its numbers do not fit the type of the layers in it."""
     first = kernel.layers[0]
     layer = Linear(
-        first.name,
-        first.op,
-        [x],
-        [y],
-        Weight(
+        name=first.name,
+        op=first.op,
+        inputs=[x],
+        outputs=[y],
+        weight=Weight(
             cache(kernel.weight) if keeps_weight else kernel.weight,
             kernel.shape,
             groups=kernel.groups,
         ),
-        first.precision,
-        kernel.axis,
-        Absorbed(kernel._bias()),
+        precision=first.precision,
+        axis=kernel.axis,
+        state=Absorbed(kernel._bias()),
         no_input_shift=padding_of(kernel.geometry),
         bias_costs_a_node=first.bias_costs_a_node and not kernel.bias,
         geometry=kernel.geometry,

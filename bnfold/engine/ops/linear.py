@@ -204,7 +204,7 @@ class Linear(Node):
         return peaks.reshape(-1)
 
     def folded_quantization(self) -> Quantization:
-        """For a quantized weight. Raises Blocked if its scales and integers cannot take the scale."""
+        """For a quantized weight. Raises Blocked if it cannot take the output's scale."""
         weight, quantization = self.weight, self.weight.quantization
         assert quantization
         scale = np.empty(weight.shape[:2] + (1,) * (len(weight.shape) - 2))

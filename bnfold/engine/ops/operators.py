@@ -13,12 +13,12 @@ from bnfold.engine.ir.graph import Node, NoRule, Observer, Value
 from bnfold.engine.ir.precision import Precision
 from bnfold.engine.ir.reasons import Cause
 from bnfold.engine.ops import pass_through
+from bnfold.engine.ops.activations import Clamp, Relu
 from bnfold.engine.ops.affine import Affine, Map, Origin, Statistics
 from bnfold.engine.ops.casts import Cast
 from bnfold.engine.ops.kernels import padding_of
 from bnfold.engine.ops.linear import Absorbed, Geometry, Layout, Linear, Table, Weight, Window
 from bnfold.engine.ops.pass_through import Filter
-from bnfold.engine.passes.hard_swish import Clamp, Relu
 from bnfold.errors import InputError
 from bnfold.report.records import Kind
 
@@ -33,6 +33,11 @@ class Site(Protocol):
 
     @property
     def head(self) -> Head: ...
+
+
+def _input(head: Head) -> Value:
+    _, _, inputs, _ = head
+    return inputs[0]
 
 
 def _quantizer(op: Site) -> Node:
@@ -123,7 +128,8 @@ def batch_norm(head: Head, parameters: list[Array], epsilon: float, precision: P
     if not (variance + epsilon > 0).all():
         raise InputError(f"BN {name}: its variance plus epsilon is not positive")
     deviation = np.sqrt(variance + epsilon)
-    scale, statistics = gamma / deviation, Statistics(mean, deviation, epsilon, channels, axis)
+    scale = gamma / deviation
+    statistics = Statistics(mean, deviation, epsilon, channels, axis)
     state = Map(compact(scale), compact(beta - scale * mean), statistics)
     return Affine(*head, state, precision, [Origin(name, "batch_norm")])
 
@@ -138,7 +144,8 @@ def with_constant(
     is_usable = np.isfinite(constant).all() and (kind != "Div" or (constant.all() and not first))
     if len(axes) > 1 or not (fits and constant.size and is_usable):
         raise NoRule("not_per_channel")
-    constant, y.shape = compact(constant), x.shape
+    constant = compact(constant)
+    y.shape = x.shape
     if kind in ("Mul", "Div"):
         state = Map(scale=constant if kind == "Mul" else compact(1 / constant))
     elif kind == "Sub" and first:
@@ -190,7 +197,7 @@ def dense(
 
 
 def product_from_the_left(head: Head, weight: Weight, precision: Precision) -> Linear:
-    if len(head[2][0].shape or ()) < 2:
+    if len(_input(head).shape or ()) < 2:
         raise NoRule("unknown", "input's rank")
     return Linear(*head, weight, precision, -2, Absorbed(), bias_costs_a_node=True)
 
@@ -199,7 +206,7 @@ def contraction(
     head: Head, equation: str, weight_at: int, matrix: Weight, precision: Precision
 ) -> Linear:
     """An einsum in which a matrix turns one axis into another, and all other axes only move."""
-    x, labels, y = _spelled_out(equation, weight_at, head[2][0].shape)
+    x, labels, y = _spelled_out(equation, weight_at, _input(head).shape)
     old, new = set(x) - set(y), set(y) - set(x)
     is_unique = len(set(x)) == len(x) == len(y) == len(set(y))
     if not (is_unique and len(old) == 1 and set(labels) == old | new and len(matrix.shape) == 2):
@@ -207,7 +214,7 @@ def contraction(
     weight = replace(matrix, layout=Layout.IN_OUT if labels[0] in old else Layout.OUT_IN)
     (ins,), (outs,) = old, new
     input_axis, axis = x.index(ins) - len(x), y.index(outs) - len(y)
-    size = head[2][0].dim(input_axis)
+    size = _input(head).dim(input_axis)
     if size != weight.in_channels and 1 in (size, weight.in_channels):
         raise NoRule("broadcasts")
     is_pointwise = x.index(ins) == 1 and len(x) <= 5 and precision.dtype != np.float64
@@ -227,11 +234,12 @@ def contraction(
 def _spelled_out(equation: str, weight_at: int, shape: Shape | None) -> tuple[str, str, str]:
     """The labels of the input, the weight and the output, with digits for an ellipsis."""
     left, arrow, y = equation.replace(" ", "").partition("->")
-    labels, x = left.split(",")[:: -1 if weight_at else 1]
+    operands = left.split(",")
+    labels, x = operands[weight_at], operands[1 - weight_at]
     if not arrow:
-        y = "..." * ("..." in x) + "".join(
-            sorted(c for c in left if left.count(c) == 1 and c != ",")
-        )
+        y = "".join(sorted(c for c in left if left.count(c) == 1 and c != ","))
+        if "..." in x:
+            y = f"...{y}"
     if "..." in x and shape is None:
         raise NoRule("unknown", "input's rank")
     digits = string.digits[: len(shape or ()) - len(x) + 3]
@@ -257,10 +265,13 @@ def reduction(
     head: Head, axes: Iterable[int], kind: Literal["mean", "sum", "extreme"], *, keeps_axes: bool
 ) -> Node:
     """Picking one position is a mean of one value."""
-    rule = frozenset(axes), kind == "extreme", Cause("adds_up") if kind == "sum" else None
+    reduced, compares = frozenset(axes), kind == "extreme"
+    no_shift = Cause("adds_up") if kind == "sum" else None
     if keeps_axes:
-        return Filter(*head, *rule)
-    return pass_through.Reduction(*head, *rule, rank=len(head[2][0].shape or ()))
+        return Filter(*head, reduced, compares, no_shift)
+    return pass_through.Reduction(
+        *head, reduced, compares, no_shift, rank=len(_input(head).shape or ())
+    )
 
 
 def padding(head: Head, amounts: Mapping[int, tuple[Any, Any]], fill: float | None) -> Node:
@@ -268,7 +279,7 @@ def padding(head: Head, amounts: Mapping[int, tuple[Any, Any]], fill: float | No
     cause = None if fill is None else Cause("pads", f"{fill:g}" if fill else "zeros")
     axes = frozenset(axis for axis, sides in amounts.items() if sides != (0, 0))
     node = Filter(*head, axes, no_shift=cause, no_scale=cause if fill else None)
-    spatial = range(2 - len(head[2][0].shape or ()), 0)
+    spatial = range(2 - len(_input(head).shape or ()), 0)
     before, after = (tuple(amounts.get(a, (0, 0))[side] for a in spatial) for side in (0, 1))
     is_known = all(isinstance(n, int) and n >= 0 for n in before + after)
     if fill == 0 and spatial and axes <= set(spatial) and is_known:
@@ -279,6 +290,6 @@ def padding(head: Head, amounts: Mapping[int, tuple[Any, Any]], fill: float | No
 
 def slicing(head: Head, cuts: Sequence[tuple[int, slice | None]]) -> Node:
     """For each axis, what is taken of it, or None if that is only known at run time."""
-    sized = ((axis, cut, head[2][0].dim(axis)) for axis, cut in cuts)
+    sized = ((axis, cut, _input(head).dim(axis)) for axis, cut in cuts)
     taken = {a: range(n)[cut] if cut and isinstance(n, int) else None for a, cut, n in sized}
     return pass_through.Slice(*head, taken)

@@ -27,7 +27,7 @@ from bnfold.engine.ops.linear import Linear, Window
 
 
 class PassThrough(Node):
-    """A carrier with one input and one output."""
+    """A pass-through op with one input and one output."""
 
     def forward(self, change: Array, component: Component) -> Array:
         raise NotImplementedError
@@ -287,7 +287,7 @@ class Sum(Node):
         excess = np.where(np.abs(excess) > ROUNDING * np.abs(terms).sum(axis=0), excess, 0.0)
         if not excess.any():
             return []
-        # The nearest layer should take a shift out again, before it travels down a whole stream.
+        # The nearest layer should take a shift out again, before it travels down a residual path.
         takers = sorted(self.inputs, key=_distance_to_a_bias)
         return [
             [(v, compact(-excess / factors[v]))] for v in dict.fromkeys([*takers, y]) if factors[v]

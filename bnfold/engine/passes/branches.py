@@ -14,6 +14,7 @@ from bnfold.engine.ops.affine import Affine, Map
 from bnfold.engine.ops.kernels import Kernel, as_layer, composed, identity_like, kernel_of, summed
 from bnfold.engine.ops.linear import Linear
 from bnfold.engine.ops.pass_through import Sum
+from bnfold.options import FoldOptions
 
 # Real blocks nest two or three deep. The bound keeps long chains from costing quadratic time.
 MAX_NESTING = 16
@@ -73,7 +74,7 @@ class Term:
     form: Form
 
 
-def merge_branches(graph: Graph) -> bool:
+def merge_branches(graph: Graph, options: FoldOptions) -> bool:
     return graph.rewire(_merge_terms)
 
 
@@ -104,14 +105,15 @@ def _flatten(root: Sum) -> tuple[list[tuple[Value, int]], list[Node]]:
 
 
 def _form(value: Value, depth: int = 0) -> Form:
-    node, itself = value.producer, Form(value, identity=ONE)
+    node = value.producer
+    itself = Form(value, identity=ONE)
     if not node or node.locked or not value.is_private or depth > MAX_NESTING:
         return itself
     if last := kernel_of(node):
         inner = _form(node.inputs[0], depth + 1)
-        is_row = len(inner.branches) == 1 and inner.identity is None
-        if is_row and (first := inner.kernel()) and (row := composed(first, last)):
-            return Form(inner.source, [(row, ONE)], nodes=[*inner.nodes, node])
+        is_sequence = len(inner.branches) == 1 and inner.identity is None
+        if is_sequence and (first := inner.kernel()) and (sequence := composed(first, last)):
+            return Form(inner.source, [(sequence, ONE)], nodes=[*inner.nodes, node])
         return Form(node.inputs[0], [(last, ONE)], nodes=[node])
     if isinstance(node, Affine) and not node.read_only:
         form = _form(node.inputs[0], depth + 1).mapped(node.state)

@@ -1,4 +1,4 @@
-"""Even out the ranges of weights between neighbouring layers, for one INT8 step per tensor.
+"""Even out the ranges of weights between neighbouring layers, for one INT8 scale per tensor.
 
 A positive scale k on a channel multiplies the row that writes it and divides the columns that read
 it. With `k = sqrt(column's peak / row's peak)`, each relative to its layer's, the two become equal.
@@ -14,16 +14,17 @@ from bnfold.engine.ops.linear import Linear
 from bnfold.engine.solver.barriers import Barriers
 from bnfold.engine.solver.propagation import Propagation, TooFar
 from bnfold.engine.solver.transaction import Transaction, absorbers
+from bnfold.options import FoldOptions
 
 _MAX_SWEEPS = 20
 _MAX_VISITS = 32
 # A change of less than this factor in every channel is not worth making.
 _SETTLED = 1.05
-# The tensor between the layers has one step too, so no channel of it may move further than this.
+# The tensor between the layers has one scale too, so no channel may move further than this.
 _MAX_GAIN = 16
 
 
-def equalize(graph: Graph) -> bool:
+def equalize(graph: Graph, options: FoldOptions) -> bool:
     # A table or a normalization's gamma, whose input has no name, is no partner for a layer.
     linear = (n for n in graph.remaining(Linear) if n.inputs[0].name)
     layers = [n for n in linear if not (n.locked or n.is_recurrent or n.weight.quantization)]
@@ -40,7 +41,8 @@ def equalize(graph: Graph) -> bool:
                 changes.update(dict.fromkeys(values, compact(along(layer.axis, gain))))
                 with suppress(Blocked), Transaction() as transaction:
                     transaction.apply(changes)
-                    totals[layer], moved = totals[layer] * gain, True
+                    totals[layer] = totals[layer] * gain
+                    moved = True
         if not moved:
             break
     changed = [layer for layer, state in before.items() if layer.state is not state]

@@ -1,4 +1,4 @@
-"""Turn a written-out hard-swish, or its gate alone, into the operator that runtimes have for it.
+"""Turn a decomposed hard-swish, or its gate alone, into the operator that runtimes have for it.
 
 With scalar arithmetic around it, a clamp is `height * clip(slope * x + middle, 0, 1) + floor`. It
 is a gate if its middle is a half and its floor zero. A hard-swish is x times a gate of slope 1/6.
@@ -15,42 +15,12 @@ import numpy as np
 
 from bnfold.engine.ir.change import ONE
 from bnfold.engine.ir.graph import Capabilities, Graph, Node, Value, remove
-from bnfold.engine.ir.precision import Precision
+from bnfold.engine.ops.activations import ROUNDING, SIXTH, Clamp, HardActivation, Relu
 from bnfold.engine.ops.affine import Affine, Map
-from bnfold.engine.ops.pass_through import Filter, Product
+from bnfold.engine.ops.pass_through import Product
+from bnfold.options import FoldOptions
 
-_SIXTH = 1 / 6
-# How far apart, as a share, two spellings of one constant may be: 0.1666667 is a sixth. Runtimes
-# lack the operators for the other types.
-_ROUNDING = {"float16": 2**-10, "float32": 2**-21}
 _LONGEST_CHAIN = 4
-
-
-class Relu(Filter):
-    """One without a leak."""
-
-
-@dataclass(eq=False)
-class Clamp(Node):
-    """`clip(inner(x), low, high)`. Like any node without a rule, it blocks every change."""
-
-    low: float
-    high: float
-    precision: Precision
-    inner: Map = field(default_factory=Map)
-    # It is part of a hard-swish that the writer has no operator for.
-    awaits_hard_swish: bool = False
-
-    def is_close(self, found: float, wanted: float) -> bool:
-        rounding = _ROUNDING[self.precision.dtype.name]
-        return math.isclose(found, wanted, rel_tol=rounding, abs_tol=0 if wanted else rounding)
-
-
-@dataclass(eq=False)
-class HardActivation(Node):
-    """A new HardSigmoid or HardSwish."""
-
-    slope: float = _SIXTH
 
 
 @dataclass(frozen=True)
@@ -71,24 +41,26 @@ class _Gate:
     nodes: tuple[Node, ...]
 
 
-def rewrite_activations(graph: Graph) -> bool:
+def fuse_hard_swish(graph: Graph, options: FoldOptions) -> bool:
     return graph.rewire(partial(_rewrite, graph.capabilities))
 
 
 def _rewrite(capabilities: Capabilities, node: Node) -> Iterator[Node]:
-    if not isinstance(node, Clamp) or node.precision.dtype.name not in _ROUNDING:
+    if not isinstance(node, Clamp) or node.precision.dtype.name not in ROUNDING:
         return
     gates = list(_gates(node))
     products = [(gate, *found) for gate in gates for found in _products_with_its_input(gate)]
     for gate, product, factor in products:
-        if gate.y.is_private and node.is_close(gate.slope, _SIXTH) and not product.locked:
+        if gate.y.is_private and node.is_close(gate.slope, SIXTH) and not product.locked:
             node.awaits_hard_swish = not capabilities.has_hard_swish
             if capabilities.has_hard_swish:
                 yield from _hard_swish(node, gate, product, factor)
             return
     # OpenVINO runs a hard sigmoid times its own input slower than the arithmetic.
-    for gate in [] if products else gates:
-        is_sixth = node.is_close(gate.slope, _SIXTH)
+    if products:
+        return
+    for gate in gates:
+        is_sixth = node.is_close(gate.slope, SIXTH)
         if (
             len(gate.nodes) > 1
             and node.is_close(gate.height, 1)
@@ -96,7 +68,7 @@ def _rewrite(capabilities: Capabilities, node: Node) -> Iterator[Node]:
         ):
             for old in gate.nodes:
                 remove(old)
-            slope = _SIXTH if is_sixth else gate.slope
+            slope = SIXTH if is_sixth else gate.slope
             yield HardActivation(
                 node.name, "HardSigmoid", [gate.x], [gate.y], slope, rewritten=True
             )
@@ -108,7 +80,9 @@ def _gates(clamp: Clamp) -> list[_Gate]:
     gates = []
     for core, low, high in _cores(clamp):
         width = high - low
-        for before in _chains_to(core[0].inputs[0]) if 0 < width < math.inf else ():
+        if not 0 < width < math.inf:
+            continue
+        for before in _chains_to(core[0].inputs[0]):
             inner = before.state.then(clamp.inner)
             slope, middle = float(inner.scale) / width, (float(inner.shift) - low) / width
             for after in _chains_from(core[-1].outputs[0]):
@@ -117,7 +91,7 @@ def _gates(clamp: Clamp) -> list[_Gate]:
                 if slope > 0 and clamp.is_close(middle, 0.5) and clamp.is_close(floor, 0):
                     nodes = (*before.nodes, *core, *after.nodes)
                     gates.append(_Gate(before.end, after.end, slope, scale * width, nodes))
-    return sorted(gates, key=lambda g: (not clamp.is_close(g.slope, _SIXTH), -len(g.nodes)))
+    return sorted(gates, key=lambda g: (not clamp.is_close(g.slope, SIXTH), -len(g.nodes)))
 
 
 def _cores(clamp: Clamp) -> Iterator[tuple[tuple[Node, ...], float, float]]:
@@ -133,16 +107,18 @@ def _cores(clamp: Clamp) -> Iterator[tuple[tuple[Node, ...], float, float]]:
 
 def _products_with_its_input(gate: _Gate) -> Iterator[tuple[Product, _Chain]]:
     for product in gate.y.users:
-        for other in product.inputs if isinstance(product, Product) else ():
+        if not isinstance(product, Product):
+            continue
+        for other in product.inputs:
             for factor in _chains_to(other):
                 if factor.end is gate.x and not factor.state.shift:
-                    assert isinstance(product, Product)
                     yield product, factor
 
 
 def _hard_swish(clamp: Clamp, gate: _Gate, product: Product, factor: _Chain) -> Iterator[Node]:
     """Whatever factor is left over follows as a Mul, which other passes may fold."""
-    left, tail = gate.height * float(factor.state.scale), _Chain(product.outputs[0])
+    left = gate.height * float(factor.state.scale)
+    tail = _Chain(product.outputs[0])
     undoing = (c for c in _chains_from(tail.end) if clamp.is_close(left * float(c.state.scale), 1))
     if found := next((chain for chain in undoing if not chain.state.shift), None):
         left, tail = 1.0, found
@@ -163,15 +139,19 @@ def _hard_swish(clamp: Clamp, gate: _Gate, product: Product, factor: _Chain) -> 
 
 
 def _chains_to(value: Value) -> Iterator[_Chain]:
-    yield (chain := _Chain(value))
+    chain = _Chain(value)
+    yield chain
     while chain.end.is_private and (node := _scalar_map(chain.end.producer, chain)):
-        yield (chain := _Chain(node.inputs[0], node.state.then(chain.state), (node, *chain.nodes)))
+        chain = _Chain(node.inputs[0], node.state.then(chain.state), (node, *chain.nodes))
+        yield chain
 
 
 def _chains_from(value: Value) -> Iterator[_Chain]:
-    yield (chain := _Chain(value))
+    chain = _Chain(value)
+    yield chain
     while chain.end.is_private and (node := _scalar_map(chain.end.readers[0], chain)):
-        yield (chain := _Chain(node.outputs[0], chain.state.then(node.state), (*chain.nodes, node)))
+        chain = _Chain(node.outputs[0], chain.state.then(node.state), (*chain.nodes, node))
+        yield chain
 
 
 def _scalar_map(node: Node | None, chain: _Chain) -> Affine | None:

@@ -1,6 +1,6 @@
 """Remember which tensors are known not to take a change, to keep the time linear in the depth.
 
-A residual stream takes one scale as a whole, and a concatenated stream holds every earlier tensor.
+A residual path takes one scale as a whole, and a dense block concatenates every earlier tensor.
 Either way, one obstacle stops all later BNs, and only the first need walk there.
 """
 
@@ -31,7 +31,7 @@ class Barriers:
         self._bars: dict[tuple[Component, Value], _Bar] = {}
 
     def learn(self, component: Component, barrier: Barrier) -> None:
-        # It may be known from before a fold joined it to a stream, so look at it afresh.
+        # It may be known from before a fold joined it to a path, so look at it afresh.
         self._bars.pop((component, barrier.value), None)
         pending = [(barrier.value, _Bar(barrier))]
         while pending:
@@ -61,20 +61,19 @@ class Barriers:
         self, node: Node, component: Component, value: Value, bar: _Bar
     ) -> Iterator[tuple[Value, _Bar]]:
         """The other tensors of a node that cannot change unless `value` does."""
-        if isinstance(node, Filter) or (isinstance(node, Sum) and component is Component.SCALE):
-            yield from () if bar.positions else ((other, bar) for other in node.ports)
+        is_uniform = isinstance(node, Filter) or (
+            isinstance(node, Sum) and component is Component.SCALE
+        )
+        if is_uniform and not bar.positions:
+            yield from ((other, bar) for other in node.ports)
         elif isinstance(node, Join) and value is node.whole:
-            yield from () if bar.positions else ((piece, bar) for piece in node.pieces)
-        elif isinstance(node, Join) and not node.splits:
-            whole, piece = node.whole, replace(bar, axis=node.axis, positions=range(0))
-            if (
-                node.borders
-                and bar.axis in (0, node.axis)
-                and self._is_news(component, whole, piece)
-            ):
+            if not bar.positions:
+                yield from ((piece, bar) for piece in node.pieces)
+        elif isinstance(node, Join) and not node.splits and node.borders:
+            piece = replace(bar, axis=node.axis, positions=range(0))
+            if bar.axis in (0, node.axis) and self._is_news(component, node.whole, piece):
                 at = node.inputs.index(value)
-                held, inner = range(*node.borders[at : at + 2]), bar.positions
-                yield (
-                    whole,
-                    replace(piece, positions=held[inner.start : inner.stop] if inner else held),
-                )
+                held = range(node.borders[at], node.borders[at + 1])
+                if bar.positions:
+                    held = held[bar.positions.start : bar.positions.stop]
+                yield node.whole, replace(piece, positions=held)

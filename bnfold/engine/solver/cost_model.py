@@ -19,7 +19,8 @@ def judge_move(node: Affine, whole: Map, move: Move, change: Array, changes: Cha
 
     `whole` is the node's map from before any component of it moved.
     """
-    (component, direction), precision = move, coarsest_met(node, changes)
+    component, direction = move
+    precision = coarsest_met(node, changes)
     ends = [(n.inputs[0] in changes, n.outputs[0] in changes) for n in absorbers(changes, node)]
     if direction is Direction.BACK:
         undone = any(len(value.users) > 1 for value in changes) or (True, False) in ends

@@ -28,7 +28,9 @@ def attempt(
     node: Affine, plan: Plan, barriers: Barriers, max_visits: int | None, *, spares_int8: bool
 ) -> None:
     """Make the moves, or raise MoveFailed or TooFar and leave the view as it was."""
-    whole, searching, harmful = node.state, True, list[str]()
+    whole = node.state
+    searching = True
+    harmful: list[str] = []
     try:
         # No search for the first move is worth making if a later one is known to fail.
         for move in plan[1:]:
@@ -42,12 +44,14 @@ def attempt(
                 change, rest = _split_off(node.state, component, direction)
                 if component is Component.SHIFT and not np.isfinite(change).all():
                     raise Blocked(Obstacle(Cause("zero_scale")))
-                changes, searching = Changes(component), True
+                changes = Changes(component)
+                searching = True
                 if not same(change, component.neutral):
                     search = Propagation(node, component, barriers, max_visits)
                     changes = search.run(_start(node, direction), change)
                 searching = False
-                harmful += [component.value] * judge_move(node, whole, move, change, changes)
+                if judge_move(node, whole, move, change, changes):
+                    harmful.append(component.value)
                 transaction.apply(changes, node)
                 transaction.update(node, rest)
             require_gain(transaction)

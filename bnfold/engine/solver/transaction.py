@@ -29,10 +29,12 @@ class Transaction:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        for node, (state, rewritten) in self._earlier.items() if failure else ():
-            node.state, node.rewritten = state, rewritten
-        for value in () if failure else self._altered:
-            value.altered = True
+        if failure:
+            for node, (state, rewritten) in self._earlier.items():
+                node.state, node.rewritten = state, rewritten
+        else:
+            for value in self._altered:
+                value.altered = True
 
     def apply(self, changes: Changes, origin: Node | None = None) -> None:
         """Have all layers but `origin` absorb the changes, or raise Blocked."""

@@ -1,0 +1,1 @@
+"""Facts about an ONNX graph. Nothing here folds."""

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections import ChainMap
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from bnfold.errors import InputError, first_line
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.evaluation import evaluate
 from bnfold.onnx_model.model import OnnxModel
 
 # All the steps towards one constant may make this many values, and some for each stored one that
@@ -81,7 +79,8 @@ class Constants:
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         known: ChainMap[str, NDArray[Any]] = self._small.new_child()
-        pending, room = [name], MAX_COMPUTED_VALUES
+        pending = [name]
+        room = MAX_COMPUTED_VALUES
         while pending:
             wanted = pending.pop()
             if wanted in known:
@@ -94,14 +93,16 @@ class Constants:
             elif missing := [n for n in source.input if n and n not in known]:
                 pending += [wanted, *missing]
             else:
-                results = self._evaluate(source, {n: known[n] for n in source.input if n}, room)
+                operands = {n: known[n] for n in source.input if n}
+                results = evaluate(source, operands, protos.opset_of(self._model.proto), room)
                 room -= sum(array.size for array in results.values())
                 known.update(results)
         self._small.update({key: a for key, a in known.maps[0].items() if a.size <= _SMALL})
         return known[name]
 
     def _classify(self, node: NodeProto) -> None:
-        op, operands = protos.op_of(node), [name for name in node.input if name]
+        op = protos.op_of(node)
+        operands = [name for name in node.input if name]
         source: TensorProto | NodeProto | None = None
         if op == "Constant" and len(node.attribute) == 1:
             (item,) = node.attribute
@@ -118,55 +119,3 @@ class Constants:
             obstacle = inherited or ("not_evaluated", op)
             self._obstacles.update(dict.fromkeys(node.output, obstacle))
         self._sources.update(dict.fromkeys(node.output, source))
-
-    def _evaluate(
-        self, node: NodeProto, operands: dict[str, NDArray[Any]], room: int
-    ) -> dict[str, NDArray[Any]]:
-        # Slow to import, and most models never need it.
-        from onnx.reference import ReferenceEvaluator
-
-        opset = protos.opset_of(self._model.proto)
-        try:
-            if (size := _result_size(node, operands, opset)) > room:
-                raise InputError(f"{size:,} values are over the limit, which leaves {room:,}")
-            ins, outs = ([ValueInfoProto(name=n) for n in end] for end in (operands, node.output))
-            graph = helper.make_graph([node], "constant", ins, outs)
-            graph.node[0].domain = ""
-            results = _by_own_rule(node, operands, opset)
-            results = results or ReferenceEvaluator(graph, opsets={"": opset}).run(None, operands)
-        except Exception as error:
-            raise InputError(
-                f"the constant {node.output[0]} ({node.op_type}) cannot be computed: "
-                f"{first_line(error)}"
-            ) from error
-        return {name: np.asarray(a) for name, a in zip(node.output, results, strict=True)}
-
-
-def _by_own_rule(node: NodeProto, operands: dict[str, NDArray[Any]], opset: int) -> Any:
-    """onnx's evaluator reads every Softmax by the newest opset, and slices as Python does."""
-    x, *rest = (operands.get(name) for name in node.input or [""])
-    if x is not None and node.op_type == "Softmax" and opset < 13:
-        rows = x.reshape(math.prod(x.shape[: protos.attributes(node).get("axis", 1)]), -1)
-        powers = np.exp(rows - rows.max(1, keepdims=True))
-        return [(powers / powers.sum(1, keepdims=True)).reshape(x.shape)]
-    if x is not None and node.op_type == "Slice" and len(rest) == 4 and rest[3] is not None:
-        starts, ends, axes, steps = (None if a is None else a.tolist() for a in rest)
-        for axis, start, end, step in zip(axes or range(x.ndim), starts, ends, steps, strict=False):  # type: ignore[arg-type]
-            cut = protos.slice_of(start, end, step, x.shape[axis]) or slice(start, None, step)
-            x = x.take(range(x.shape[axis])[cut], axis)
-        return [x]
-    return None
-
-
-def _result_size(node: NodeProto, operands: dict[str, NDArray[Any]], opset: int) -> int:
-    types = {
-        name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-        for name, a in operands.items()
-    }
-    data = {name: numpy_helper.from_array(a, name) for name, a in operands.items() if a.size <= 64}
-    schema, node = onnx.defs.get_schema(node.op_type, opset), copy.deepcopy(node)
-    node.domain = ""
-    results = onnx.shape_inference.infer_node_outputs(
-        schema, node, types, data, opset_imports=[helper.make_opsetid("", opset)]
-    )
-    return sum(math.prod(d.dim_value for d in t.tensor_type.shape.dim) for t in results.values())

@@ -1,11 +1,10 @@
 """Find the constants that runtimes need in place to fuse GELU, LayerNorm or attention."""
 
-from collections import defaultdict
-
 from onnx import NodeProto
 
 from bnfold.onnx_model import protos
-from bnfold.onnx_model.fold.context import Scope
+from bnfold.onnx_model.analysis.constants import Constants
+from bnfold.onnx_model.analysis.use_def import UseDef
 
 _ARITHMETIC = ("Mul", "Add", "Div")
 
@@ -13,18 +12,15 @@ _ARITHMETIC = ("Mul", "Add", "Div")
 class Fusions:
     """`protected` maps the output of each such node to the name of its pattern."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._constants = scope.constants
-        self._producers = {name: node for node in scope.proto.node for name in node.output}
-        self._readers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in scope.proto.node:
-            for name in node.input:
-                self._readers[name].append(node)
+    def __init__(self, use_def: UseDef, constants: Constants) -> None:
+        self._constants = constants
+        self._use_def = use_def
+        self._producers = use_def.producers
         self.protected: dict[str, str] = {}
         self.layer_norms: set[str] = set()
         # The scales of normalizations that stay in place as layers, and so may take other numbers.
         self.gammas: set[str] = set()
-        for node in scope.proto.node:
+        for node in use_def.nodes:
             if (op := protos.op_of(node)) in ("Erf", "Tanh"):
                 self._protect(self._gelu(node), "GELU")
             elif op == "Sqrt" and (norm := self._layer_norm(node)):
@@ -42,7 +38,7 @@ class Fusions:
         self.protected |= {node.output[0]: pattern for node in nodes}
 
     def _next(self, node: NodeProto | None, *ops: str) -> NodeProto | None:
-        readers = self._readers[node.output[0]] if node else []
+        readers = self._use_def.readers(node.output[0]) if node else []
         return readers[0] if len(readers) == 1 and readers[0].op_type in ops else None
 
     def _before(self, node: NodeProto | None, *ops: str) -> NodeProto | None:
@@ -73,7 +69,7 @@ class Fusions:
         while pending:
             for name in pending.pop().input:
                 node = self._producers.get(name)
-                if node and len(self._readers[name]) == 1 and node.op_type in _ARITHMETIC:
+                if node and len(self._use_def.readers(name)) == 1 and node.op_type in _ARITHMETIC:
                     found.append(node)
                     pending.append(node)
         return [plus_one, *found] if found else []

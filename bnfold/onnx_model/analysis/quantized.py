@@ -1,5 +1,6 @@
 """Weights and biases that come out of a DequantizeLinear: read them, and write them back."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -31,50 +32,67 @@ class Quantized:
 def find_quantized(
     name: str, producers: dict[str, NodeProto], constants: Constants
 ) -> Quantized | None:
-    """None unless the tensor is constant, and integers on one quantization with one step for each slice."""
-    if not (last := producers.get(name)) or protos.op_of(last) != "DequantizeLinear":
+    """None unless the tensor is constant, and integers with one scale for all or for each slice."""
+    nodes = _quantizing_nodes(name, producers, constants)
+    if not nodes:
         return None
+    stored = nodes[0].input[0]
+    header = constants.header(stored)
+    scales, zeros = _scales_and_zeros(nodes[-1], constants)
+    axes = {protos.attributes(node).get("axis", 1) % max(len(header.shape), 1) for node in nodes}
+    if len(nodes) == 1:
+        integer_type = header.dtype
+    else:
+        integer_type = np.dtype(np.uint8 if zeros is None else zeros.dtype)
+    are_alike = all(map(np.array_equal, _scales_and_zeros(nodes[0], constants), (scales, zeros)))
+    is_sound = scales.ndim < 2 and (scales > 0).all() and np.isfinite(scales).all()
+    has_one_axis = scales.size == 1 or len(axes) == 1
+    if not (are_alike and is_sound and has_one_axis and "int" in integer_type.name):
+        return None
+    along = [-1 if axis == min(axes) else 1 for axis in range(len(header.shape))]
+    zero_points = (
+        (np.zeros(scales.shape) if zeros is None else zeros).astype(np.int64).reshape(along)
+    )
+    limits = ml_dtypes.iinfo(integer_type)
+
+    def integers() -> NDArray[np.int64]:
+        if len(nodes) == 1:
+            return constants[stored].astype(np.int64)
+        rounded = (
+            np.rint(constants[stored] / scales.reshape(along)).astype(np.float64) + zero_points
+        )
+        return np.clip(np.nan_to_num(rounded), limits.min, limits.max).astype(np.int64)
+
+    quantization = Quantization(
+        integers=integers,
+        scales=scales.astype(np.float64).reshape(along),
+        zero_points=zero_points,
+        lowest=int(limits.min),
+        highest=int(limits.max),
+        rounding=_ROUNDING_UNITS * float(ml_dtypes.finfo(scales.dtype).eps),
+    )
+    return Quantized(
+        quantization=quantization,
+        shape=header.shape,
+        float_type=scales.dtype,
+        integer_type=integer_type,
+        nodes=copy.deepcopy(nodes),
+        scales_shape=scales.shape,
+    )
+
+
+def _quantizing_nodes(
+    name: str, producers: dict[str, NodeProto], constants: Constants
+) -> list[NodeProto]:
+    """The DequantizeLinear that writes a tensor from constants, after its QuantizeLinear if any."""
+    last = producers.get(name)
+    if not last or protos.op_of(last) != "DequantizeLinear":
+        return []
     first = producers.get(last.input[0])
     nodes = [first, last] if first and protos.op_of(first) == "QuantizeLinear" else [last]
     operands = [nodes[0].input[0], *(n for node in nodes for n in node.input[1:] if n)]
-    settings = [protos.attributes(node) for node in nodes]
-    if not all(n in constants for n in operands) or any(map(_is_unusual, settings)):
-        return None
-    source, parameters = (
-        constants.header(operands[0]),
-        [_scales_and_zeros(n, constants) for n in nodes],
-    )
-    (scales, zeros), axes = (
-        parameters[-1],
-        {s.get("axis", 1) % max(len(source.shape), 1) for s in settings},
-    )
-    integer_type = (
-        source.dtype if len(nodes) == 1 else np.dtype(np.uint8 if zeros is None else zeros.dtype)
-    )
-    is_one_quantization = all(map(np.array_equal, parameters[0], parameters[-1])) and (
-        scales.size == 1 or len(axes) == 1
-    )
-    is_sound = scales.ndim < 2 and (scales > 0).all() and np.isfinite(scales).all()
-    if not (is_one_quantization and is_sound and "int" in integer_type.name):
-        return None
-    along = [-1 if axis == min(axes) else 1 for axis in range(len(source.shape))]
-    zero_points = np.zeros(scales.shape) if zeros is None else zeros
-    zero_points, limits = zero_points.astype(np.int64).reshape(along), ml_dtypes.iinfo(integer_type)
-
-    def integers() -> NDArray[np.int64]:
-        stored = constants[operands[0]]
-        if len(nodes) == 1:
-            return stored.astype(np.int64)
-        rounded = np.rint(stored / scales.reshape(along)).astype(np.float64) + zero_points
-        return np.clip(np.nan_to_num(rounded), limits.min, limits.max).astype(np.int64)
-
-    rounding = _ROUNDING_UNITS * float(ml_dtypes.finfo(scales.dtype).eps)
-    wide = scales.astype(np.float64).reshape(along)
-    quantization = Quantization(
-        integers, wide, zero_points, int(limits.min), int(limits.max), rounding
-    )
-    copies = [NodeProto.FromString(node.SerializeToString()) for node in nodes]
-    return Quantized(quantization, source.shape, scales.dtype, integer_type, copies, scales.shape)
+    is_usual = not any(_is_unusual(protos.attributes(node)) for node in nodes)
+    return nodes if is_usual and all(n in constants for n in operands) else []
 
 
 def requantized(
@@ -83,15 +101,17 @@ def requantized(
     fresh: Callable[[str], str],
     store: Callable[[str, NDArray[Any]], str],
 ) -> list[NodeProto]:
-    """Nodes like the old ones, for a new quantization. Floats are put on it, so that no code can flip."""
-    scales, stem = quantization.scales.astype(old.float_type), old.nodes[0].input[0]
+    """Nodes like the old ones. Floats are rounded to its integers, so that none can flip."""
+    scales = quantization.scales.astype(old.float_type)
+    stem = old.nodes[0].input[0]
     if len(old.nodes) == 1:
         values = quantization.integers().astype(old.integer_type)
     else:
         values = (quantization.integers() - quantization.zero_points).astype(
             old.float_type
         ) * scales
-    x, settings = store(stem, values), [store(f"{stem}.steps", scales.reshape(old.scales_shape))]
+    x = store(stem, values)
+    settings = [store(f"{stem}.scales", scales.reshape(old.scales_shape))]
     if any(old.nodes[-1].input[2:]):
         zeros = quantization.zero_points.astype(old.integer_type).reshape(old.scales_shape)
         settings.append(store(f"{stem}.zero_points", zeros))

@@ -17,6 +17,7 @@ from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.model import OnnxModel
 
+_REJECTIONS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 _MAX_KEPT_VALUES = 64
 # Inference needs the values of these operators' later inputs, and cannot compute most of them.
 _SHAPED_BY_OPERANDS = {
@@ -33,18 +34,59 @@ class TensorType:
 
 def infer(model: OnnxModel, constants: Constants, *, trust_declared: bool) -> GraphProto:
     """A graph with the model's structure, and with the inferred types in its value_info."""
+    skeleton = _skeleton(model, constants, trust_declared)
+    try:
+        return onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph
+    except _REJECTIONS as error:
+        raise InputError(f"the graph is malformed: {first_line(error)}") from error
+
+
+def type_conflict(model: OnnxModel) -> str | None:
+    """What onnx has against the types that the model's nodes are given, if anything."""
+    skeleton = _skeleton(model, Constants(model, model.proto.graph), trust_declared=False)
+    try:
+        onnx.shape_inference.infer_shapes(skeleton, check_type=True)
+    except _REJECTIONS as error:
+        return first_line(error)
+    return None
+
+
+def node_flaw(
+    node: NodeProto, opset: int, types: dict[str, TensorType], constants: Constants
+) -> str | None:
+    """What onnx has against one node, with the operands that it is given."""
+    operand_types, values = {}, {}
+    for name in filter(None, node.input):
+        if name in constants:
+            header = constants.header(name)
+            known = TensorType(helper.np_dtype_to_tensor_dtype(header.dtype), header.shape)
+            if math.prod(header.shape) <= _MAX_KEPT_VALUES:
+                values[name] = numpy_helper.from_array(constants[name], name)
+        else:
+            known = types.get(name, TensorType())
+        elem_type = known.elem_type or TensorProto.FLOAT
+        operand_types[name] = helper.make_tensor_type_proto(elem_type, known.shape)
+    try:
+        schema = onnx.defs.get_schema(node.op_type, opset)
+        opsets = [helper.make_opsetid("", opset)]
+        onnx.shape_inference.infer_node_outputs(
+            schema, node, operand_types, values, opset_imports=opsets
+        )
+    except (*_REJECTIONS, onnx.defs.SchemaError) as error:
+        return first_line(error)
+    return None
+
+
+def _skeleton(model: OnnxModel, constants: Constants, trust_declared: bool) -> onnx.ModelProto:
     source = model.proto
-    outline = onnx.ModelProto(
+    skeleton = onnx.ModelProto(
         ir_version=max(source.ir_version, 4),
         opset_import=source.opset_import,
         functions=source.functions,
     )
-    _Outliner(model, trust_declared).fill(outline.graph, source.graph, constants)
-    del outline.graph.output[:]
-    try:
-        return onnx.shape_inference.infer_shapes(outline, data_prop=True).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-        raise InputError(f"the graph is malformed: {first_line(error)}") from error
+    _SkeletonBuilder(model, trust_declared).fill(skeleton.graph, source.graph, constants)
+    del skeleton.graph.output[:]
+    return skeleton
 
 
 def types_in(graph: GraphProto) -> dict[str, TensorType]:
@@ -61,34 +103,34 @@ def types_in(graph: GraphProto) -> dict[str, TensorType]:
     return types
 
 
-class _Outliner:
+class _SkeletonBuilder:
     def __init__(self, model: OnnxModel, trust_declared: bool) -> None:
         self._model = model
         self._trust_declared = trust_declared
         self._symbols = (f"bnfold_{number}" for number in itertools.count())
 
-    def fill(self, outline: GraphProto, graph: GraphProto, constants: Constants) -> None:
-        outline.input.extend(self._declared(v) for v in graph.input if v.name not in constants)
-        outline.initializer.extend(_light(t) for t in graph.initializer if t.name in constants)
-        outline.output.extend(ValueInfoProto(name=value.name) for value in graph.output)
+    def fill(self, skeleton: GraphProto, graph: GraphProto, constants: Constants) -> None:
+        skeleton.input.extend(self._declared(v) for v in graph.input if v.name not in constants)
+        skeleton.initializer.extend(_light(t) for t in graph.initializer if t.name in constants)
+        skeleton.output.extend(ValueInfoProto(name=value.name) for value in graph.output)
         declared = {info.name: info for info in (*graph.value_info, *graph.output)}
         hints: dict[str, ValueInfoProto] = {}
         for node in graph.node:
-            self._copy(node, outline, constants)
+            self._copy(node, skeleton, constants)
             if self._trust_declared or node.domain not in protos.STANDARD_DOMAINS:
                 hints |= {n: self._declared(declared[n]) for n in node.output if n in declared}
             else:
                 hints |= {info.name: info for info in _layer_hints(node, constants)}
         written = {name for node in graph.node for name in node.output}
-        outline.value_info.extend(info for name, info in hints.items() if name in written)
+        skeleton.value_info.extend(info for name, info in hints.items() if name in written)
 
-    def _copy(self, node: NodeProto, outline: GraphProto, constants: Constants) -> None:
+    def _copy(self, node: NodeProto, skeleton: GraphProto, constants: Constants) -> None:
         if protos.op_of(node) == "GroupNormalization":
             # onnx 1.19 infers nothing for it.
-            outline.node.add(op_type="Identity", input=node.input[:1], output=node.output)
+            skeleton.node.add(op_type="Identity", input=node.input[:1], output=node.output)
             return
         domain = "" if node.domain in protos.STANDARD_DOMAINS else node.domain
-        copy = outline.node.add(
+        copy = skeleton.node.add(
             op_type=node.op_type, domain=domain, input=node.input, output=node.output
         )
         if node.overload:
@@ -106,7 +148,7 @@ class _Outliner:
                 if index and name in constants:
                     copy.input[index] = next(self._symbols)
                     tensor = numpy_helper.from_array(constants[name], copy.input[index])
-                    outline.initializer.append(tensor)
+                    skeleton.initializer.append(tensor)
 
     def _declared(self, info: ValueInfoProto) -> ValueInfoProto:
         copy = ValueInfoProto(name=info.name, type=info.type)

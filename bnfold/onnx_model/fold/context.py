@@ -1,6 +1,5 @@
 """One ONNX node with all that is known about its operands, as the reading rules see it."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,8 +15,9 @@ from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.quantized import Quantized, find_quantized
 from bnfold.onnx_model.analysis.shapes import TensorType
+from bnfold.onnx_model.analysis.use_def import UseDef
 
-# Layers whose bias is an Add of its own. The Mul is the gamma of a written-out LayerNorm.
+# Layers whose bias is an Add of its own. The Mul is the gamma of a decomposed LayerNorm.
 WITHOUT_BIAS = ("MatMul", "Einsum", "Mul")
 
 
@@ -34,22 +34,21 @@ class Scope:
     _variables: dict[str, Value | None] = field(default_factory=dict)
 
     @cached_property
-    def _producers(self) -> dict[str, NodeProto]:
-        return {name: node for node in self.proto.node for name in node.output}
+    def use_def(self) -> UseDef:
+        return UseDef(self.proto)
 
     def quantized(self, name: str) -> Quantized | None:
         if name not in self._quantized and name not in self.constants:
-            self._quantized[name] = find_quantized(name, self._producers, self.constants)
+            self._quantized[name] = find_quantized(name, self.use_def.producers, self.constants)
         return self._quantized.get(name)
 
     def is_read_once(self, name: str) -> bool:
         """It is this graph's own, so that no other graph can read it, and one operand alone."""
-        return self._own_reads[name] == 1
+        return name in self._own_names and len(self.use_def.readers(name)) == 1
 
     @cached_property
-    def _own_reads(self) -> Counter[str]:
-        own = protos.defined_names(self.proto)
-        return Counter(n for node in self.proto.node for n in protos.reads(node) if n in own)
+    def _own_names(self) -> set[str]:
+        return protos.defined_names(self.proto)
 
     def variable(self, name: str) -> Value | None:
         """None for a constant, or an operand that is left out."""
@@ -134,7 +133,7 @@ class Op:
         return self.scope.constants[self.constant_name(index, role)].astype(np.float64)
 
     def bias(self, index: int) -> Array:
-        """One that is quantized is written back as floats, since a shift is not on its grid."""
+        """One that is quantized is written back as floats, which can hold any shift."""
         quantized = self.scope.quantized(self.proto.input[index])
         return quantized.quantization.values() if quantized else self.floats(index, "bias")
 

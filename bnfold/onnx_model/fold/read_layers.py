@@ -32,7 +32,7 @@ def run_time_norm(op: Op) -> Node:
 
 
 def decomposed_gamma(op: Op) -> Node:
-    """The Mul of a written-out normalization stays in place, and the Add after it is its bias."""
+    """The Mul of a decomposed normalization stays in place, and the Add after it is its bias."""
     at = 0 if op.is_constant(0) else 1
     gamma = _weight(op, at, Layout.OUT_IN)
     axis = gamma.shape.index(max(gamma.shape)) - len(gamma.shape)
@@ -76,17 +76,16 @@ def arithmetic(op: Op) -> Node:
         raise NoRule("unsupported", "broadcasting, by the rules of opset 6,")
     if kind != "Sum" and (op.is_constant(0) or op.is_constant(1)):
         at = 0 if op.is_constant(0) else 1
-        head, precision = (op.name, kind, [op.input(1 - at)], [op.y]), op.precision_of(at)
+        head = op.name, kind, [op.input(1 - at)], [op.y]
+        precision = op.precision_of(at)
         return operators.with_constant(head, kind, op.floats(at, "constant"), precision, at == 0)
     return operators.of_tensors((op.name, kind, op.inputs, [op.y]), kind)
 
 
 def convolution(op: Op) -> Node:
     is_transposed = op.proto.op_type == "ConvTranspose"
-    layout, groups = (
-        Layout.IN_OUT if is_transposed else Layout.OUT_IN,
-        op.attributes.get("group", 1),
-    )
+    layout = Layout.IN_OUT if is_transposed else Layout.OUT_IN
+    groups = op.attributes.get("group", 1)
     weight = replace(_weight(op, 1, layout), groups=groups)
     if len(weight.shape) < 3 or groups < 1 or weight.shape[0] % groups:
         raise InputError(f"{op.name}: a weight of shape {weight.shape} cannot have {groups} groups")
@@ -109,14 +108,16 @@ def gemm(op: Op) -> Node:
     bias = op.bias(2) * settings.get("beta", 1.0) if op.has(2) else ZERO
     if bias.ndim > 2 or bias.shape[-1:] not in ((), (1,), (weight.out_channels,)):
         raise InputError(f"{op.name}: {bias.shape[-1]} biases for {weight.out_channels} channels")
-    gain, input_axis = settings.get("alpha", 1.0), -2 if settings.get("transA") else -1
+    gain = settings.get("alpha", 1.0)
+    input_axis = -2 if settings.get("transA") else -1
     layer = operators.dense(op.head, weight, bias, op.precision_of(1), gain, input_axis)
     return _as_onnx_has_it(op, layer)
 
 
 def matmul(op: Op) -> Node:
     if op.is_constant(0):
-        head, weight = (op.name, "MatMul", [op.input(1)], [op.y]), _matrix(op, 0, Layout.OUT_IN)
+        head = op.name, "MatMul", [op.input(1)], [op.y]
+        weight = _matrix(op, 0, Layout.OUT_IN)
         return operators.product_from_the_left(head, weight, op.precision_of(0))
     weight = _matrix(op, 1, Layout.IN_OUT)
     return _as_onnx_has_it(op, operators.dense(op.head, weight, ZERO, op.precision_of(1)))
@@ -126,7 +127,8 @@ def einsum(op: Op) -> Node:
     if len(op.proto.input) != 2:
         raise NoRule
     at = 0 if op.is_constant(0) else 1
-    head, matrix = (op.name, "Einsum", [op.input(1 - at)], [op.y]), _matrix(op, at, Layout.OUT_IN)
+    head = op.name, "Einsum", [op.input(1 - at)], [op.y]
+    matrix = _matrix(op, at, Layout.OUT_IN)
     if matrix.quantization:
         raise NoRule("quantized", "weight")
     equation = op.attributes["equation"].decode()
@@ -151,7 +153,7 @@ def recurrent(op: Op) -> Node:
     if op.has(3):
         halves = op.floats(3, "bias")
         if halves.shape != (directions, 2 * rows):
-            raise ValueError("its bias does not fit its weight")
+            raise InputError(f"{op.name}: its bias does not fit its weight")
         bias = halves[:, :rows].reshape(-1)
     head = op.name, op.proto.op_type, [op.x], op.outputs
     return operators.recurrent(head, weight, bias, op.precision_of(1))

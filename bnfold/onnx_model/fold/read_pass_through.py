@@ -37,7 +37,7 @@ def gather(op: Op) -> Node:
 
 def dropout(op: Op) -> Node:
     if any(op.setting("training mode", 2, [])):
-        raise NoRule("training", "chance")
+        raise NoRule("training", "random numbers")
     return Filter(op.name, "Dropout", [op.x], [op.y])
 
 
@@ -79,8 +79,8 @@ def reduce(op: Op) -> Node:
     listed = op.setting("axes", 1, [])
     if not listed and op.attributes.get("noop_with_empty_axes"):
         return PLAIN["copy"](op)
-    axes, name = map(op.from_end, listed or range(op.rank)), op.proto.op_type
-    kind: Any = {"ReduceMean": "mean", "ReduceSum": "sum"}.get(name, "extreme")
+    axes = map(op.from_end, listed or range(op.rank))
+    kind: Any = {"ReduceMean": "mean", "ReduceSum": "sum"}.get(op.proto.op_type, "extreme")
     return operators.reduction(op.head, axes, kind, keeps_axes=op.attributes.get("keepdims", 1))
 
 

@@ -11,7 +11,7 @@ from bnfold.engine.ir.reasons import Cause, Obstacle
 from bnfold.engine.ops.affine import Affine
 from bnfold.engine.ops.linear import Absorbed, Linear
 from bnfold.engine.ops.operators import PLAIN, run_time_norm
-from bnfold.errors import InputError, first_line
+from bnfold.errors import InputError
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis import shapes
 from bnfold.onnx_model.analysis.constants import Constants
@@ -76,7 +76,7 @@ def _read_graph(
     types = outer_types | shapes.types_in(inferred)
     scope = Scope(graph, constants, types, protos.opset_of(model.proto))
     yield scope
-    fusions = Fusions(scope)
+    fusions = Fusions(scope.use_def, constants)
     for index, proto in enumerate(graph.node):
         if proto.output and proto.output[0] in constants:
             continue
@@ -85,10 +85,10 @@ def _read_graph(
         node.sources = [index]
         scope.view.add(node)
         _block_other_tensors(op, node)
-        for body, outline in zip(
+        for body, typed in zip(
             protos.bodies(proto), protos.bodies(inferred.node[index]), strict=True
         ):
-            yield from _read_graph(model, body, outline, Constants(model, body, constants), types)
+            yield from _read_graph(model, body, typed, Constants(model, body, constants), types)
         for name in protos.captured(proto):
             scope.value(name).fixed = node.obstacle(Cause("captured", name))
     for value in scope.view.values.values():
@@ -112,13 +112,16 @@ def _read_node(op: Op, fusions: Fusions) -> Node:
             return rule(op)
         except NoRule as refusal:
             cause = refusal.cause
-        except InputError:
-            raise
         except (LookupError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{op.name} is a malformed {op.proto.op_type}: {first_line(error)}"
-            ) from error
+            # The rules take a node to be valid. Unless onnx says that it is not, the fault is ours.
+            if not isinstance(error, InputError) and (flaw := _flaw(op)):
+                raise InputError(f"{op.name} is a malformed {op.proto.op_type}: {flaw}") from error
+            raise
     return Node(op.name, op.proto.op_type, [], op.outputs, locked=cause)
+
+
+def _flaw(op: Op) -> str | None:
+    return shapes.node_flaw(op.proto, op.scope.opset, op.scope.types, op.scope.constants)
 
 
 def _block_other_tensors(op: Op, node: Node) -> None:

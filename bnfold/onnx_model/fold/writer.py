@@ -1,8 +1,6 @@
 """Apply edits to an ONNX model, in place. What was not folded is not touched."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.analysis.quantized import requantized
 from bnfold.onnx_model.fold.context import WITHOUT_BIAS, Scope
 from bnfold.onnx_model.model import OnnxModel
-from bnfold.onnx_model.passes.pruning import prune, remove_named, used_names
+from bnfold.onnx_model.passes.pruning import prune, used_names
 
 
 def write(model: OnnxModel, edited: list[tuple[Scope, list[Edit]]]) -> None:
@@ -63,7 +61,8 @@ class _GraphWriter:
         self._scope, self._graph = scope, scope.proto
         self._constants, self._opset = scope.constants, scope.opset
         self._add = additions
-        self._protos = list(scope.proto.node)
+        self._protos = scope.use_def.nodes
+        self._positions_of = scope.use_def.reader_positions
         self._fresh: dict[TensorName, str] = {}
         self._renamed: dict[str, str] = {}
         # What takes the place of each old node that does not simply stay.
@@ -94,7 +93,8 @@ class _GraphWriter:
         return self._fresh.get(tensor, tensor.name)
 
     def _reweigh(self, layer: Reweigh, proto: NodeProto) -> None:
-        op, ahead = proto.op_type, []
+        op = proto.op_type
+        ahead = []
         at = 0 if op in (*WITHOUT_BIAS, "Gather") and proto.input[0] in self._constants else 1
         is_new = layer.has_new_weight or protos.attributes(proto).get("alpha", 1.0) != 1.0
         if is_new and layer.quantization and (old := self._scope.quantized(proto.input[at])):
@@ -108,7 +108,7 @@ class _GraphWriter:
         elif op in ("LSTM", "GRU", "RNN"):
             self._set_recurrent_bias(layer, proto)
         else:
-            remove_named(proto.attribute, {"alpha", "beta"})
+            protos.remove_named(proto.attribute, {"alpha", "beta"})
             at = 3 if op == "DeformConv" else 2
             if layer.has_bias or any(proto.input[at : at + 1]):
                 proto.input.extend([""] * (at + 1 - len(proto.input)))
@@ -133,35 +133,20 @@ class _GraphWriter:
             proto.op_type = "Gemm"
             proto.input.append(self._bias(layer))
 
-    @cached_property
-    def _readers(self) -> dict[str, list[int]]:
-        readers = defaultdict(list)
-        for index, node in enumerate(self._protos):
-            for name in protos.reads(node):
-                readers[name].append(index)
-        return readers
-
     def _flatten_first(self, layer: Reweigh, proto: NodeProto) -> bool:
         """Flatten a product's input in place of its result, so that it can be a Gemm.
 
         A separate Add of the bias is slow once it is quantized.
         """
-        x, product, width = proto.input[0], proto.output[0], layer.bias.shape[0]
-        readers = {index: self._protos[index] for index in self._readers[product]}
+        x, product = proto.input[0], proto.output[0]
+        width = layer.bias.shape[0]
+        readers = {index: self._protos[index] for index in self._positions_of(product)}
         sizers = {i: n for i, n in readers.items() if n.op_type == "Shape" and not n.attribute}
         others = [(index, node) for index, node in readers.items() if index not in sizers]
-        rank = len(self._scope.value(product).shape or ())
-        if (
-            len(others) != 1
-            or (proto.op_type, layer.axis) != ("MatMul", -1)
-            or any(reader.locked for reader in self._scope.value(product).final.readers)
-            or self._opset < 15
-            or self._scope.value(product).fixed
-        ):
+        if len(others) != 1 or (proto.op_type, layer.axis) != ("MatMul", -1) or self._opset < 15:
             return False
         ((at, flat),) = others
-        rows = self._scope.value(flat.output[0]).shape or ()
-        if flat.op_type not in ("Flatten", "Reshape") or rows[1:] != (width,) or rank < 3:
+        if not self._only_flattens(flat, product, width):
             return False
         flatten = helper.make_node("Flatten", [x], [self._add.name(x)], flat.name, axis=-1)
         proto.input[0], proto.output[0] = flatten.output[0], flat.output[0]
@@ -176,6 +161,14 @@ class _GraphWriter:
             )
             self._placed[index] = [front, whole]
         return True
+
+    def _only_flattens(self, reader: NodeProto, product: str, width: int) -> bool:
+        value = self._scope.value(product)
+        if value.fixed or any(other.locked for other in value.final.readers):
+            return False
+        rows = self._scope.value(reader.output[0]).shape or ()
+        is_flattening = reader.op_type in ("Flatten", "Reshape") and rows[1:] == (width,)
+        return is_flattening and len(value.shape or ()) >= 3
 
     def _set_recurrent_bias(self, layer: Reweigh, proto: NodeProto) -> None:
         """Its bias holds the input's half, which changes, and then the state's half."""
@@ -192,43 +185,45 @@ class _GraphWriter:
         old = [self._protos[index] for index in edit.sources]
         names = [p.name for p in sorted(old, key=lambda p: p.op_type != "BatchNormalization")]
         built: list[NodeProto] = []
-        steps = [spelled for step in edit.steps for spelled in self._spelled(step)]
-        for op, given, settings in steps:
+        operators = [spelled for new in edit.nodes for spelled in self._spelled(new)]
+        for op, given, settings in operators:
             operands = [
                 self._name(operand)
                 if isinstance(operand, TensorName)
                 else self._add.constant(f"{edit.name}.{operand.role}", operand)
                 for operand in given
             ]
-            output = y if len(built) == len(steps) - 1 else self._add.name(y)
+            output = y if len(built) == len(operators) - 1 else self._add.name(y)
             name = names[0] if names and not built else self._add.name(edit.name)
             built.append(helper.make_node(op, [x, *operands], [output], name, **settings))
             x = output
         return built
 
-    def _spelled(self, step: NewNode) -> list[tuple[str, Sequence[Any], dict[str, Any]]]:
-        """The operators that make up a step, each with its further operands and its attributes."""
+    def _spelled(self, new: NewNode) -> list[tuple[str, Sequence[Any], dict[str, Any]]]:
+        """The operators that make up a node, each with its further operands and its attributes."""
         settings: dict[str, Any] = {}
-        operands: Any = step.operands
-        if step.op == "BatchNorm":
-            settings = {"epsilon": step.epsilon} | ({"is_test": 1} if self._opset < 7 else {})
+        operands: Any = new.operands
+        if new.op == "BatchNorm":
+            settings["epsilon"] = new.epsilon
+            if self._opset < 7:
+                settings["is_test"] = 1
             return [("BatchNormalization", operands, settings)]
-        if step.op == "Dense" and step.rank == 2 and len(operands) == 2:
+        if new.op == "Dense" and new.rank == 2 and len(operands) == 2:
             return [("Gemm", operands, {"transB": 1})]
-        if step.op == "Dense":
+        if new.op == "Dense":
             weight, *bias = operands
             turned = weight._replace(
                 shape=weight.shape[::-1], compute=lambda: weight.compute().T.copy()
             )
             return [("MatMul", [turned], {}), *(("Add", [b], {}) for b in bias)]
-        if step.op == "HardSigmoid":
-            settings = {"alpha": step.slope, "beta": 0.5}
-        elif geometry := step.geometry:
+        if new.op == "HardSigmoid":
+            settings = {"alpha": new.slope, "beta": 0.5}
+        elif geometry := new.geometry:
             settings = {
                 "kernel_shape": operands[0].shape[2:],
                 "strides": geometry.strides,
                 "dilations": geometry.dilations,
                 "pads": geometry.pads_before + geometry.pads_after,
-                "group": step.groups,
+                "group": new.groups,
             }
-        return [(step.op, operands, settings)]
+        return [(new.op, operands, settings)]

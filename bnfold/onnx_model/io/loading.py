@@ -12,16 +12,13 @@ from bnfold.onnx_model import protos
 from bnfold.onnx_model.io.validation import validate
 from bnfold.onnx_model.model import MIN_EXTERNAL_BYTES, OnnxModel, point_to
 from bnfold.onnx_model.passes.spatial import fix_spatial
+from bnfold.report.messages import Refuse
 
-_CHECKPOINT = (
-    "a PyTorch checkpoint or another archive; pass it as --weights with the model's factory"
-)
 _IMPOSTORS = (
     (b"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to fetch the model"),
     (b"<", "a web page; download the raw file"),
-    (b"PK\x03\x04", _CHECKPOINT),
-    (b"\x80", _CHECKPOINT),
 )
+_CHECKPOINT_SIGNATURES = (b"PK\x03\x04", b"\x80")
 
 
 def load(path: Path) -> OnnxModel:
@@ -63,8 +60,10 @@ def _parse(content: bytes) -> ModelProto:
     for signature, description in _IMPOSTORS:
         if start.startswith(signature):
             raise InputError(f"this is no ONNX model but {description}")
+    if start.startswith(_CHECKPOINT_SIGNATURES):
+        raise InputError(Refuse.CHECKPOINT_AS_MODEL(what="a PyTorch checkpoint or another archive"))
     if content[8:10] == b'{"':
-        raise InputError("this is no ONNX model but a safetensors checkpoint; pass it as --weights")
+        raise InputError(Refuse.CHECKPOINT_AS_MODEL(what="a safetensors checkpoint"))
     raise InputError(
         "this is no ONNX model, or it is truncated, damaged or nested too deeply to be parsed"
     )

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from bnfold.atomic import is_same_place, replacing, require_writable, scratch_beside, turn_in
 from bnfold.errors import InputError
+from bnfold.files import is_same_place, replacing, require_writable, scratch_beside, turn_in
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.io.loading import load
 from bnfold.onnx_model.model import MIN_EXTERNAL_BYTES, OnnxModel, point_to

@@ -23,7 +23,8 @@ def spliced(
         if number != ModelProto.GRAPH_FIELD_NUMBER or not names:
             yield whole
             continue
-        tensors, total = iter(model.graph.initializer), 0
+        tensors = iter(model.graph.initializer)
+        total = 0
         pieces: list[tuple[Chunk, TensorProto | None]] = []
         for inner, piece, header in _fields(content):
             tensor = next(tensors) if inner == GraphProto.INITIALIZER_FIELD_NUMBER else None
@@ -38,7 +39,8 @@ def spliced(
         yield _opening(number, total)
         for chunk, tensor in pieces:
             yield chunk
-            yield from () if tensor is None else data(tensor)
+            if tensor is not None:
+                yield from data(tensor)
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:

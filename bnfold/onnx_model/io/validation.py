@@ -60,7 +60,9 @@ def _check_types(model: ModelProto) -> None:
 def _check_signatures(model: ModelProto) -> None:
     opset = protos.opset_of(model)
     # Nothing is known of the operators of a later opset.
-    for graph in protos.graphs(model.graph) if 0 < opset <= defs.onnx_opset_version() else ():
+    if not 0 < opset <= defs.onnx_opset_version():
+        return
+    for graph in protos.graphs(model.graph):
         for node in graph.node:
             if flaw := _signature_flaw(node, opset):
                 name = node.name or next(iter(node.output), "a node")

@@ -1,0 +1,1 @@
+"""The rewrites of an ONNX model that are not the engine's."""

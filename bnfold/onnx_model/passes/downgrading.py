@@ -7,11 +7,12 @@ from onnx import (
     defs,
     helper,
     numpy_helper,
-    version_converter,
 )
 
-from bnfold.errors import InputError, first_line
+from bnfold.errors import InputError
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.passes.upgrading import converted
+from bnfold.report.messages import Refuse
 
 
 def downgrade(model: ModelProto, opset: int) -> ModelProto:
@@ -21,29 +22,24 @@ def downgrade(model: ModelProto, opset: int) -> ModelProto:
         if tensor.data_type == tensor.INT64 and len(tensor.dims) == 1 and tensor.raw_data:
             tensor.int64_data[:] = numpy_helper.to_array(tensor).tolist()
             tensor.ClearField("raw_data")
-    try:
-        for node in protos.nodes(model):
-            if node.domain in protos.STANDARD_DOMAINS:
-                _drop_newer_defaults(node, current, opset)
-        converted = version_converter.convert_version(model, opset)
-    except Exception as error:
-        cause = first_line(error).rpartition("failed: ")[2]
-        raise InputError(f"opset {opset} cannot be written: {cause}") from error
-    for node in protos.nodes(converted):
+    for node in protos.nodes(model):
+        if node.domain in protos.STANDARD_DOMAINS:
+            _drop_newer_defaults(node, current, opset)
+    lowered = converted(model, opset)
+    for node in protos.nodes(lowered):
         known = defs.get_schema(node.op_type, opset).attributes
         if unknown := [item.name for item in node.attribute if item.name not in known]:
-            raise InputError(
-                f"opset {opset} cannot be written: its {node.op_type} has no {unknown[0]}"
-            )
+            cause = f"its {node.op_type} has no {unknown[0]}"
+            raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=cause))
     # Runtimes that need an old opset refuse a new IR version too. Before 4, weights are inputs.
-    converted.ir_version = max(helper.find_min_ir_version_for(converted.opset_import, True), 4)
-    return converted
+    lowered.ir_version = max(helper.find_min_ir_version_for(lowered.opset_import, True), 4)
+    return lowered
 
 
 def _drop_newer_defaults(node: NodeProto, current: int, opset: int) -> None:
     """torch spells out every attribute, and the converter stumbles over those that are new."""
     if not defs.has(node.op_type, opset):
-        raise InputError(f"it has no {node.op_type}")
+        raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=f"it has no {node.op_type}"))
     old, new = (defs.get_schema(node.op_type, version).attributes for version in (opset, current))
     for index, item in reversed(list(enumerate(node.attribute))):
         # allowzero only matters for empty tensors, and torch sets it on every Reshape.

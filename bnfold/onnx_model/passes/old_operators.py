@@ -12,7 +12,7 @@ from bnfold.errors import InputError
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.shapes import TensorType
-from bnfold.onnx_model.passes.pruning import remove_named
+from bnfold.report.messages import Message, Warn
 
 # Attributes that opset 11 has made operands, in their order.
 _NOW_OPERANDS = {"Clip": ("min", "max"), "Pad": ("pads", "value")}
@@ -35,7 +35,7 @@ class Rewriter:
             return self._by_channel(node)
         return None
 
-    def after_converter(self, new: NodeProto, old: NodeProto) -> list[str]:
+    def after_converter(self, new: NodeProto, old: NodeProto) -> list[Message]:
         """Keep the way that an old Resize samples. Returns warnings.
 
         Before opset 11, onnxruntime rounds down along an axis that grows, and up if it shrinks.
@@ -52,10 +52,9 @@ class Rewriter:
             "coordinate_transformation_mode": "asymmetric",
             "nearest_mode": "ceil" if scales.min() < 1 else "floor",
         }
-        remove_named(new.attribute, set(settings))
+        protos.remove_named(new.attribute, set(settings))
         new.attribute.extend(helper.make_attribute(*item) for item in settings.items())
-        guess = "gets its scales at run time, and in the new opset is right only where they enlarge"
-        return [] if is_known else [f"{old.name or old.output[0]} {guess}"]
+        return [] if is_known else [Warn.RESIZE_GUESS(node=old.name or old.output[0])]
 
     def _crosses(self, opset: int) -> bool:
         return self.current < opset <= self.opset
@@ -73,7 +72,7 @@ class Rewriter:
                 for role in roles
             ]
         answer = self._reading(node, operands)
-        remove_named(answer[-1].attribute, set(roles))
+        protos.remove_named(answer[-1].attribute, set(roles))
         return answer
 
     def _by_channel(self, norm: NodeProto) -> list[NodeProto]:

@@ -1,7 +1,6 @@
 """Remove what a fold left unused. What was unused before is not ours to remove."""
 
 from collections import Counter
-from typing import Any
 
 from onnx import GraphProto, ModelProto
 
@@ -28,13 +27,9 @@ def prune(model: ModelProto, used_before: set[str]) -> None:
                 del graph.node[index]
         inputs = {value.name for value in graph.input} if model.ir_version >= 4 else set()
         unused = {t.name for t in graph.initializer if t.name in used_before and not uses[t.name]}
-        remove_named(graph.initializer, unused - inputs)
-        remove_named(graph.input, unused - inputs)
+        protos.remove_named(graph.initializer, unused - inputs)
+        protos.remove_named(graph.input, unused - inputs)
         described = {info.name for info in graph.value_info}
-        remove_named(graph.value_info, described - protos.defined_names(graph) - (+uses).keys())
-
-
-def remove_named(items: Any, names: set[str]) -> None:
-    for index in reversed(range(len(items)) if names else range(0)):
-        if items[index].name in names:
-            del items[index]
+        protos.remove_named(
+            graph.value_info, described - protos.defined_names(graph) - (+uses).keys()
+        )

@@ -4,8 +4,7 @@ from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis import shapes
 from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.model import OnnxModel
-from bnfold.onnx_model.passes.pruning import remove_named
-from bnfold.report.records import some
+from bnfold.report.messages import Warn, some
 
 
 def fix_spatial(model: OnnxModel) -> None:
@@ -23,11 +22,8 @@ def fix_spatial(model: OnnxModel) -> None:
         # Without pixels, both readings are the same.
         channels = x[1] if len(x) > 2 and isinstance(x[1], int) else None
         if len(gamma) == 1 and len(x) != 2 and channels in (gamma[0], None):
-            remove_named(node.attribute, {"spatial"})
+            protos.remove_named(node.attribute, {"spatial"})
             fixed.append(node.name or node.output[0])
     if fixed:
         model.content = None
-        model.warnings.append(
-            f"{some(fixed)}: spatial=0 with one parameter for each channel, as old MXNet wrote "
-            "it, was read as spatial=1; onnxruntime refuses the file as it came"
-        )
+        model.warnings.append(Warn.SPATIAL_FIXED(layers=some(fixed)))

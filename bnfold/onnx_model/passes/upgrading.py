@@ -17,7 +17,7 @@ from onnx import (
     version_converter,
 )
 
-from bnfold.errors import InputError, first_line
+from bnfold.errors import InputError, first_line, reraise_own_bug
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis import shapes
 from bnfold.onnx_model.analysis.constants import Constants
@@ -26,23 +26,22 @@ from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.io.validation import validate
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.old_operators import Rewriter
-from bnfold.onnx_model.passes.pruning import remove_named
+from bnfold.report.messages import Message, Refuse
 
 # Marks the end of each node's answer.
 _MARK = "bnfold.end"
 
 
-def raise_opset(model: OnnxModel, opset: int) -> list[str]:
+def raise_opset(model: OnnxModel, opset: int) -> list[Message]:
     """Returns warnings."""
     current, newest = protos.opset_of(model.proto), defs.onnx_opset_version()
     if opset < current:
-        raise InputError(f"it has opset {current}, and --opset {opset} can only raise that")
+        raise InputError(Refuse.LOWER_OPSET(current=current, opset=opset))
     if opset == current:
         return []
     if opset > newest:
-        raise InputError(
-            f"opset {opset} cannot be written: onnx {onnx.__version__} ends at {newest}"
-        )
+        cause = f"onnx {onnx.__version__} ends at {newest}"
+        raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=cause))
     # A function's body has an opset of its own.
     model.proto = proto = Functions(model.proto).inlined(everything=True)
     validate(proto)
@@ -58,10 +57,21 @@ def raise_opset(model: OnnxModel, opset: int) -> list[str]:
             entry.version = opset if entry.domain in protos.STANDARD_DOMAINS else entry.version
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
     # From IR version 4, an initializer that is listed as an input is no constant.
-    for graph in protos.graphs(proto.graph) if proto.ir_version < 4 <= needed else ():
-        remove_named(graph.input, {tensor.name for tensor in graph.initializer})
+    if proto.ir_version < 4 <= needed:
+        for graph in protos.graphs(proto.graph):
+            protos.remove_named(graph.input, {tensor.name for tensor in graph.initializer})
     proto.ir_version = max(proto.ir_version, needed)
     return warnings
+
+
+def converted(model: ModelProto, opset: int) -> ModelProto:
+    """By onnx's converter."""
+    try:
+        return version_converter.convert_version(model, opset)
+    except Exception as error:
+        reraise_own_bug(error)
+        cause = first_line(error).rpartition("failed: ")[2]
+        raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=cause)) from error
 
 
 class _Upgrader:
@@ -69,7 +79,7 @@ class _Upgrader:
         self._model, self._current, self._opset = model, current, opset
         self._of_softmax = of_softmax
         self._fresh = FreshNames(model.proto)
-        self.warnings: list[str] = []
+        self.warnings: list[Message] = []
 
     def upgrade(
         self,
@@ -81,8 +91,8 @@ class _Upgrader:
         types = outer_types | shapes.types_in(inferred)
         types |= {t.name: shapes.TensorType(t.data_type, tuple(t.dims)) for t in graph.initializer}
         for node, twin in zip(graph.node, inferred.node, strict=True):
-            for body, outline in zip(protos.bodies(node), protos.bodies(twin), strict=True):
-                self.upgrade(body, outline, Constants(self._model, body, constants), types)
+            for body, typed in zip(protos.bodies(node), protos.bodies(twin), strict=True):
+                self.upgrade(body, typed, Constants(self._model, body, constants), types)
         places = [index for index, node in enumerate(graph.node) if self._has_changed(node)]
         rewriter = Rewriter(types, constants, self._fresh, self._current, self._opset)
         answers = {i: own for i in places if (own := rewriter.instead_of_converter(graph.node[i]))}
@@ -110,11 +120,7 @@ class _Upgrader:
     ) -> Iterator[list[NodeProto]]:
         """For each node, those that compute the same in the new opset."""
         shown = _model_of(nodes, types, self._current)
-        try:
-            graph = version_converter.convert_version(shown, self._opset).graph
-        except Exception as error:
-            cause = first_line(error).rpartition("failed: ")[2]
-            raise InputError(f"opset {self._opset} cannot be written: {cause}") from error
+        graph = converted(shown, self._opset).graph
         added = protos.defined_names(graph) - protos.defined_names(shown.graph)
         names = {name: self._fresh(f"opset{self._opset}") for name in sorted(added)}
         stored = {tensor.name: tensor for tensor in graph.initializer}

@@ -1,0 +1,1 @@
+"""What depends on torch's private names, its version or its global settings."""

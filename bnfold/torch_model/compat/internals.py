@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor, nn
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.modules.batchnorm import _BatchNorm as TorchBatchNorm
 from torch.utils import _pytree as pytree
 
@@ -78,6 +80,14 @@ def recorded_conditions(program: ExportedProgram) -> list[str]:
     sources = (re.sub(place, r"shapes[\1]", source) for source in program._guards_code)
     # The others are about strides, which a graph of ATen operations does not depend on.
     return [source for source in sources if "L[" not in source]
+
+
+def depends_on_values(error: BaseException) -> bool:
+    """A trace has failed because Python needed a value of a tensor."""
+    kinds = GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException
+    return isinstance(error, kinds) or (
+        error.__cause__ is not None and depends_on_values(error.__cause__)
+    )
 
 
 def get_precision(backend: str, operation: str) -> str:

@@ -33,7 +33,9 @@ class ClassWriter:
         self._calls: dict[str, set[str]] = defaultdict(set)
         self._traced: dict[str, list[fx.Node]] = defaultdict(list)
         for node in scope.program.graph.nodes:
-            for call, path in module_calls(node).items() if node.op == "call_function" else ():
+            if node.op != "call_function":
+                continue
+            for call, path in module_calls(node).items():
                 self._calls[path].add(call)
                 self._traced[path].append(node)
         # For each BN module that can go: its own affine nodes, and the nodes after them.
@@ -76,7 +78,7 @@ class ClassWriter:
                 gone += edit.sources
             elif isinstance(edit, Replace):
                 given = arguments(edit.sources[0])
-                for role, values in zip(NORM_PARAMETERS, edit.steps[0].operands, strict=True):
+                for role, values in zip(NORM_PARAMETERS, edit.nodes[0].operands, strict=True):
                     path, _, name = given[role].target.rpartition(".")
                     _assign(model.get_submodule(path), name, values)
                 gone += edit.sources[1:]
@@ -100,8 +102,11 @@ class ClassWriter:
                 continue
             is_layer, inside = not list(self._modules[path].children()), set(nodes)
             results = {n.name for n in nodes if not inside.issuperset(n.users)}
-            if (results - absorbing if is_layer else results) & changed:
-                found += [] if found and path.startswith(f"{found[-1]}.") else [path]
+            if is_layer:
+                results -= absorbing
+            is_inside_found = bool(found) and path.startswith(f"{found[-1]}.")
+            if results & changed and not is_inside_found:
+                found.append(path)
         return found
 
     def _call_obstacle(self, path: str) -> Cause | None:

@@ -7,23 +7,21 @@ is folded without changing what it returns, and put back into a copy of the user
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 from torch import nn
 
 from bnfold.engine.ir.reasons import Cause
-from bnfold.engine.outcome import LayerStatus, Outcome
-from bnfold.engine.passes.schedule import Options
+from bnfold.engine.outcome import LayerStatus, Outcome, Summary
 from bnfold.errors import InputError
-from bnfold.folded import Folded
-from bnfold.provenance import Provenance
+from bnfold.options import FoldOptions
+from bnfold.report.messages import Refuse, Warn
 from bnfold.report.records import Size
 from bnfold.torch_model.calling import Call, Calling, Flat
-from bnfold.torch_model.fold.whole import byte_count, fold_whole
+from bnfold.torch_model.fold.result import ModuleFold
+from bnfold.torch_model.fold.whole import byte_count, fold_into_class, fold_into_graph
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names
-from bnfold.torch_model.save.program import save_module
 from bnfold.torch_model.trace.capture import NotTraceable
 from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.trace.recording import record
@@ -31,20 +29,19 @@ from bnfold.torch_model.trace.recording import record
 log = logging.getLogger(__name__)
 
 
-def fold(model: TorchModel, options: Options, *, keep_class: bool) -> Folded:
+def fold_whole_or_in_parts(
+    model: TorchModel, options: FoldOptions, *, keep_class: bool
+) -> ModuleFold:
     if isinstance(model.flat.model, torch.jit.ScriptModule):
-        raise InputError(
-            "TorchScript cannot be captured. Pass the Python model (FILE.py:FACTORY with "
-            "--weights), or export it to ONNX"
-        )
+        raise InputError(Refuse.TORCHSCRIPT())
     try:
-        folded = fold_whole(model, options, keep_class=keep_class)
+        fold = fold_into_class(model, options) if keep_class else fold_into_graph(model, options)
     except NotTraceable as error:
         if options.kept_as:
-            raise InputError(f"kept_as needs a graph, so export it instead: {error}") from error
-        folded = _fold_in_parts(model, options, str(error))
-    folded.warnings[:0] = Names(model.flat.model).untrained_warnings()
-    return folded
+            raise InputError(Refuse.KEPT_AS_IN_PARTS(cause=error)) from error
+        fold = _fold_in_parts(model, options, str(error))
+    fold.summary.warnings[:0] = Names(model.flat.model).untrained_warnings()
+    return fold
 
 
 class Part(nn.Module):
@@ -52,7 +49,8 @@ class Part(nn.Module):
 
     def __init__(self, members: dict[str, nn.Module]) -> None:
         super().__init__()
-        self.paths = list(members)
+        # No module of the user's can have this name.
+        vars(self)["member paths"] = list(members)
         for path, module in members.items():
             *parents, name = path.split(".")
             holder: nn.Module = self
@@ -63,52 +61,48 @@ class Part(nn.Module):
             holder.add_module(name, module)
 
     def forward(self, *args: object, **kwargs: object) -> object:
-        result = self.get_submodule(self.paths[0])(*args, **kwargs)
-        for path in self.paths[1:]:
+        first, *others = vars(self)["member paths"]
+        result = self.get_submodule(first)(*args, **kwargs)
+        for path in others:
             result = self.get_submodule(path)(result)
         return result
 
 
-def _fold_in_parts(model: TorchModel, options: Options, cause: str) -> Folded:
+def _fold_in_parts(model: TorchModel, options: FoldOptions, cause: str) -> ModuleFold:
     original, finder = model.flat.model, _PartFinder(model, options)
-    parts, module = dict(finder.within("")), eval_copy(original)
+    parts = dict(finder.within(""))
+    module = eval_copy(original)
     for paths, part in parts.items():
         for path in paths:
-            module.set_submodule(path, part.result.native().get_submodule(path))
-    names, statuses = finder.names, [status for part in parts.values() for status in part.statuses]
-    listed = {status.name for status in statuses}
-    for path in (p for p in names.modules if p in names.batch_norms and p not in listed):
-        is_reached = path in finder.recording.calls
-        statuses.append(
-            LayerStatus(path, "batch_norm", Cause("not_traced" if is_reached else "not_reached"))
-        )
-    warnings = [f"folded in parts, since {cause}"]
-    warnings += [warning for part in parts.values() for warning in part.warnings]
-    before, after = (
-        Size(sum(s.nodes for s in sizes), sum(s.convolutions for s in sizes), byte_count(whole))
-        for at, whole in enumerate((original, module))
-        for sizes in [[part.sizes[at] for part in parts.values()]]
+            module.set_submodule(path, part.result.flat.model.get_submodule(path))
+    summaries = [part.summary for part in parts.values()]
+    statuses = [status for summary in summaries for status in summary.statuses]
+    statuses += finder.statuses_of_others({status.name for status in statuses})
+    by_path = {paths[-1]: part for paths, part in parts.items()}
+    summary = Summary(
+        outcome=Outcome([graph for each in summaries for graph in each.outcome.graphs]),
+        statuses=statuses,
+        before=_total([each.before for each in summaries], original),
+        after=_total([each.after for each in summaries], module),
+        warnings=[Warn.IN_PARTS(cause=cause), *(w for each in summaries for w in each.warnings)],
+        parts=tuple(by_path),
     )
-    checked = {paths[-1]: (p.original, p.result, p.provenance) for paths, p in parts.items()}
-    return Folded(
-        model,
-        TorchModel(Flat(module, model.flat.calling), model.example),
-        partial(save_module, original, module, None),
-        Outcome([graph for part in parts.values() for graph in part.outcome.graphs]),
-        statuses,
-        (before, after),
-        warnings,
-        Provenance(parts=checked, chooses=finder.recording.chooses),
-    )
+    result = TorchModel(Flat(module, model.flat.calling), model.example)
+    return ModuleFold(original=model, result=result, summary=summary, parts=by_path)
+
+
+def _total(sizes: list[Size], whole: nn.Module) -> Size:
+    nodes = sum(size.nodes for size in sizes)
+    return Size(nodes, sum(size.convolutions for size in sizes), byte_count(whole))
 
 
 class _PartFinder:
-    def __init__(self, model: TorchModel, options: Options) -> None:
+    def __init__(self, model: TorchModel, options: FoldOptions) -> None:
         self.names, self._options = Names(model.flat.model), options
         self.recording = record(model.flat, model.example)
         self._holders = _holders(model.flat.model)
 
-    def within(self, parent: str) -> Iterator[tuple[tuple[str, ...], Folded]]:
+    def within(self, parent: str) -> Iterator[tuple[tuple[str, ...], ModuleFold]]:
         for name, _ in self.names.modules[parent].named_children():
             path = f"{parent}.{name}".removeprefix(".")
             if path in self.names.batch_norms:
@@ -124,7 +118,14 @@ class _PartFinder:
                 else:
                     yield from self.within(path)
 
-    def _fold(self, *paths: str) -> Folded | None:
+    def statuses_of_others(self, listed: set[str]) -> Iterator[LayerStatus]:
+        """Of the BNs that are in no part."""
+        for path in self.names.modules:
+            if path in self.names.batch_norms and path not in listed:
+                cause = Cause("not_traced" if path in self.recording.calls else "not_reached")
+                yield LayerStatus(path, "batch_norm", cause)
+
+    def _fold(self, *paths: str) -> ModuleFold | None:
         calls = [call for call, _ in self.recording.calls.get(paths[0], ())]
         if not calls or not all(map(self._is_self_contained, paths)):
             return None
@@ -134,8 +135,8 @@ class _PartFinder:
             # Other plain arguments may take it down another path.
             if len({_form(part, call) for call in calls}) > 1:
                 return None
-            return fold_whole(TorchModel.of(part, calls[0]), self._options, keep_class=True)
-        except (InputError, KeyError):
+            return fold_into_class(TorchModel.of(part, calls[0]), self._options)
+        except InputError:
             return None
 
     def _is_self_contained(self, path: str) -> bool:

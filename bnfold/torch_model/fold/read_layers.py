@@ -137,7 +137,8 @@ def product(op: Op) -> Node:
     is_weight = not is_variable(given["weight"]) or _is_quantized(given["weight"])
     if not is_weight or given["weight"].meta["val"].dim() != 2:
         raise NoRule
-    head, at = (op.name, op.kind, [op.input(given["input"])], [op.y]), given.get("weight_at", 1)
+    head = op.name, op.kind, [op.input(given["input"])], [op.y]
+    at = given.get("weight_at", 1)
     weight, bias, precision = _parameters(op, Layout.IN_OUT if at else Layout.OUT_IN)
     if op.kind == "einsum":
         return operators.contraction(head, given["equation"], at, weight, precision)
@@ -173,7 +174,7 @@ def convolution(op: Op) -> Node:
     each_axis = partial(op.each_axis, count=len(kernel))
     if isinstance(mode := op.arguments["padding"], str):
         spans = zip(kernel, each_axis("dilation"), strict=True)
-        totals = [(taps - 1) * step * (mode == "same") for taps, step in spans]
+        totals = [(taps - 1) * step if mode == "same" else 0 for taps, step in spans]
         before, after = tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
     else:
         before = after = each_axis("padding")

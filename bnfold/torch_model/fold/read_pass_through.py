@@ -49,7 +49,8 @@ def pool(op: Op) -> Node:
     head, given = _values_only(op), op.arguments
     is_diluted = given.get("count_include_pad") and np.any(op.setting("padding"))
     counts = bool(is_diluted or given.get("divisor_override"))
-    count, window = int(op.kind[-2]), None
+    count = int(op.kind[-2])
+    window = None
     is_plain = not (given.get("ceil_mode") or given.get("divisor_override"))
     is_fixed = not any(map(is_variable, op.node.all_input_nodes[1:]))
     if op.kind.startswith("avg") and is_plain and is_fixed:
@@ -112,7 +113,8 @@ def cat(op: Op) -> Node:
     axis, rank = op.setting("dim"), len(op.y.shape or ())
     if any(len(piece.shape or ()) != rank for piece in pieces):
         raise NoRule
-    op.precision  # noqa: B018 - pieces of different types are promoted
+    # Pieces of different types are promoted, for which there is no rule.
+    op.precision_of([op.node, *op.arguments["tensors"]])
     return Join(op.name, op.kind, pieces, [op.y], axis % rank - rank)
 
 

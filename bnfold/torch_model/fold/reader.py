@@ -105,7 +105,9 @@ def _report_inner_norms(attribute: object, scope: Scope) -> None:
     if isinstance(attribute, fx.GraphModule):
         reason = Cause("in_body")
         for body in attribute.modules():
-            for node in body.graph.nodes if isinstance(body, fx.GraphModule) else ():
+            if not isinstance(body, fx.GraphModule):
+                continue
+            for node in body.graph.nodes:
                 if "batch_norm" in op_name(node):
                     name = scope.names.of_node(node)
                     scope.view.add(Unfoldable(name, "batch_norm", [], [], "batch_norm", reason))

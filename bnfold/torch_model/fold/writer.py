@@ -20,8 +20,9 @@ from bnfold.engine.edits import (
 from bnfold.torch_model.arrays import like
 from bnfold.torch_model.fold.context import arguments, set_arguments
 from bnfold.torch_model.fold.read_layers import input_parameters, is_product, layer_arguments
-from bnfold.torch_model.trace.aliasing import Memory, op_name
+from bnfold.torch_model.trace.aliasing import op_name
 from bnfold.torch_model.trace.copies import typical_tensor
+from bnfold.torch_model.trace.passes import AFTER_FOLD
 from bnfold.torch_model.trace.program import Program
 
 aten = torch.ops.aten
@@ -57,56 +58,57 @@ class _Writer:
         self._nodes = {tensor: node for node, tensor in tensors.items() if node not in obsolete}
         for edit in edits:
             if isinstance(edit, Reweigh):
-                (node,) = edit.sources
-                self._trains = not self._program.is_frozen([node])
-                with self._graph.inserting_before(node):
-                    is_recurrent = "params" in arguments(node)
-                    (self._reweigh_recurrent if is_recurrent else self._reweigh)(edit, node)
+                self._apply_reweigh(edit)
             elif isinstance(edit, Replace):
-                x, templates = self._nodes[edit.x], [s.template for s in edit.steps if s.template]
-                self._trains = not self._program.is_frozen([*edit.sources, *templates])
-                with self._graph.inserting_before(edit.place):
-                    for step in edit.steps:
-                        x = self._nodes[edit.y] = self._build(edit.name, step, x)
+                self._apply_replace(edit)
         for old in obsolete:
             if new := self._nodes.get(tensors[old]):
                 old.replace_all_uses_with(new)
         for old in reversed(self._graph.nodes):
             if old in obsolete:
                 self._graph.erase_node(old)
-        self._keep_memory_apart()
+        for run_pass in AFTER_FOLD:
+            run_pass(self._program)
         return self._nodes
 
-    def _keep_memory_apart(self) -> None:
-        """A removed BN no longer makes a fresh tensor, which the code after it may count on."""
-        for node, target in Memory(self._graph).visible_writes().items():
-            if node not in self._program.visible_writes:
-                with self._graph.inserting_before(node):
-                    node.replace_input_with(target, self._call(aten.clone.default, target))
-        for node in self._graph.find_nodes(op="call_function", target=aten.view.default):
-            if node not in self._program.unstable:
-                node.target = aten.reshape.default
+    def _apply_reweigh(self, edit: Reweigh) -> None:
+        (node,) = edit.sources
+        self._trains = not self._program.is_frozen([node])
+        with self._graph.inserting_before(node):
+            if "params" in arguments(node):
+                self._reweigh_recurrent(edit, node)
+            else:
+                self._reweigh(edit, node)
 
-    def _build(self, name: str, step: NewNode, x: fx.Node) -> fx.Node:
+    def _apply_replace(self, edit: Replace) -> None:
+        templates = [new.template for new in edit.nodes if new.template]
+        self._trains = not self._program.is_frozen([*edit.sources, *templates])
+        x = self._nodes[edit.x]
+        with self._graph.inserting_before(edit.place):
+            for new in edit.nodes:
+                x = self._build(edit.name, new, x)
+        self._nodes[edit.y] = x
+
+    def _build(self, name: str, new: NewNode, x: fx.Node) -> fx.Node:
         model = self._typical
-        if step.template:
-            model = self._program.evaluate(layer_arguments(step.template)["weight"])
+        if new.template:
+            model = self._program.evaluate(layer_arguments(new.template)["weight"])
         operands = [
             self._store(name, _ROLES.get(item.role, item.role), like(item.compute(), model))
             if isinstance(item, Parameter)
             else self._nodes[item]
-            for item in step.operands
+            for item in new.operands
         ]
-        if step.op == "BatchNorm":
-            return self._call(aten.batch_norm.default, x, *operands, False, 0.0, step.epsilon, True)
-        if not (geometry := step.geometry):
-            return self._call(_PLAIN[step.op], x, *operands)
+        if new.op == "BatchNorm":
+            return self._call(aten.batch_norm.default, x, *operands, False, 0.0, new.epsilon, True)
+        if not (geometry := new.geometry):
+            return self._call(_PLAIN[new.op], x, *operands)
         padding = list(geometry.pads_before)
         if geometry.pads_before != geometry.pads_after:
             sides = zip(geometry.pads_before[::-1], geometry.pads_after[::-1], strict=True)
             x = self._call(aten.pad.default, x, [amount for pair in sides for amount in pair])
             padding = [0] * len(padding)
-        settings = list(geometry.strides), padding, list(geometry.dilations), step.groups
+        settings = list(geometry.strides), padding, list(geometry.dilations), new.groups
         return self._call(getattr(aten, f"conv{len(padding)}d").default, x, *operands, *settings)
 
     def _reweigh(self, layer: Reweigh, node: fx.Node) -> None:
@@ -118,14 +120,17 @@ class _Writer:
         if is_product(node) and (layer.axis != -1 or op_name(node) == "einsum"):
             node.replace_input_with(given["weight"], self._store(layer.name, "weight", weight))
             if layer.has_bias:
-                product, shape = self._graph.node_copy(node), (-1, *[1] * (-1 - layer.axis))
+                product = self._graph.node_copy(node)
+                shape = (-1, *[1] * (-1 - layer.axis))
                 stored = self._store(layer.name, "bias", bias.reshape(shape))
                 node.target, node.args, node.kwargs = aten.add.Tensor, (product, stored), {}
             return
         if is_product(node):
             weight = weight.T.contiguous()
             node.target, node.args, node.kwargs = aten.linear.default, (given["input"],), {}
-        new = {"weight": weight} | ({"bias": bias} if given["bias"] or layer.has_bias else {})
+        new = {"weight": weight}
+        if given["bias"] or layer.has_bias:
+            new["bias"] = bias
         # Letting go of the old parameters first frees their names.
         set_arguments(node, dict.fromkeys(new))
         set_arguments(node, {role: self._store(layer.name, role, x) for role, x in new.items()})

@@ -1,0 +1,1 @@
+"""Build the model that a command line names, with its weights."""

@@ -12,11 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnfold.errors import InputError, first_line, naming, require_extra
+from bnfold.errors import (
+    BnfoldError,
+    InputError,
+    first_line,
+    naming,
+    require_extra,
+    reraise_own_bug,
+)
+from bnfold.report.messages import Message, Refuse, Warn, some
 from bnfold.torch_model.compat.internals import COMPILED_CHILD
 from bnfold.torch_model.compat.process import quietly
 
-NEEDS_TRUST = "opening it would run code from the file; pass --trust if you trust its source"
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
 _WRAPPER_PARTS = ("module", COMPILED_CHILD)
 _MAX_DEPTH = 4
@@ -35,27 +42,34 @@ def read_file(path: Path, *, trust: bool) -> Any:
         if start.startswith(b"version https://git-lfs"):
             raise InputError("this is a Git LFS pointer; run `git lfs pull` to fetch the file")
         try:
-            if start[8:9] == b"{":
-                require_extra("torch", "safetensors")
-                from safetensors.torch import load_file
-
-                return load_file(path)
-            if not start.startswith((b"PK", b"\x80")):
-                raise ValueError("it is neither safetensors nor a torch checkpoint")
-            if _is_torchscript(path):
-                if not trust:
-                    raise InputError(f"it is TorchScript, so {NEEDS_TRUST}")
-                with quietly(), path.open("rb") as stream:
-                    return torch.jit.load(stream, map_location="cpu")
-            # Training scripts often store their arguments, which are plain data.
-            with torch.serialization.safe_globals([argparse.Namespace]):
-                return torch.load(path, map_location="cpu", weights_only=not trust)
-        except (InputError, ImportError) as error:
-            raise InputError(first_line(error)) from error
+            return _unpack(path, start, trust)
+        except BnfoldError:
+            raise
         except Exception as error:
+            reraise_own_bug(error)
             if isinstance(error, pickle.UnpicklingError) and not trust:
-                raise InputError(f"it holds pickled Python objects: {NEEDS_TRUST}") from error
+                raise InputError(
+                    Refuse.NEEDS_TRUST(what="it holds pickled Python objects")
+                ) from error
             raise InputError(f"it cannot be read: {first_line(error)}") from error
+
+
+def _unpack(path: Path, start: bytes, trust: bool) -> Any:
+    if start[8:9] == b"{":
+        require_extra("torch", "safetensors")
+        from safetensors import torch as safetensors
+
+        return safetensors.load_file(path)
+    if not start.startswith((b"PK", b"\x80")):
+        raise InputError("it cannot be read: it is neither safetensors nor a torch checkpoint")
+    if _is_torchscript(path):
+        if not trust:
+            raise InputError(Refuse.NEEDS_TRUST(what="it is TorchScript"))
+        with quietly(), path.open("rb") as stream:
+            return torch.jit.load(stream, map_location="cpu")
+    # Training scripts often store their arguments, which are plain data.
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        return torch.load(path, map_location="cpu", weights_only=not trust)
 
 
 def _weights_in(folder: Path) -> Path:
@@ -82,7 +96,8 @@ def _read_shards(index: Path, trust: bool) -> State:
         ):
             raise InputError(f"the shard {name!r} must be a file beside the index")
         shard = read_file(index.with_name(name), trust=trust)
-        state |= shard if _is_state(shard) else {}
+        if _is_state(shard):
+            state |= shard
     if missing := [key for key in files if key not in state]:
         raise InputError(f"its shards lack {_some(missing)}")
     return state
@@ -97,42 +112,35 @@ def _is_torchscript(path: Path) -> bool:
 
 def choose(
     content: Any, key: str | None, path: Path, *, as_module: bool = False
-) -> tuple[Any, list[str]]:
+) -> tuple[Any, list[Message]]:
     """One set of weights in a checkpoint, or a whole module, and a warning if there are more."""
     sets = dict(_sets_in(content, "", _MAX_DEPTH))
-    sets = {
-        name: found for name, found in sets.items() if isinstance(found, nn.Module) or not as_module
-    }
+    if as_module:
+        sets = {name: found for name, found in sets.items() if isinstance(found, nn.Module)}
     if key is not None:
-        # Lightning and others keep two networks in one flat dict.
-        under = (
-            _under(found, key.removeprefix(f"{name}."))
-            for name, found in sets.items()
-            if not as_module
-        )
-        if (found := sets[key] if key in sets else next(filter(None, under), None)) is None:
-            raise InputError(f"{path} has no weights under {key}, only {list(sets)}")
-        return found, []
+        return _named(sets, key, path, as_module), []
     if as_module and not sets:
-        raise InputError(
-            f"{path} holds weights but no model: name the model, as in "
-            f"FILE.py:FACTORY --weights {path}"
-        )
+        raise InputError(Refuse.WEIGHTS_AS_MODEL(path=path))
+    if not sets:
+        keys = list(content) if isinstance(content, Mapping) else []
+        raise InputError(f"{path}: it is not clear where the weights are among its keys {keys}")
     ranks = {name: [_rank(part) for part in name.split(".")] for name in sets}
-    name = min(sets, key=ranks.__getitem__, default=None)
-    others = [
-        other
-        for other in sets
-        if name is not None and other != name and _are_alike(sets[name], sets[other])
-    ]
-    if name is None or any(ranks[other] == ranks[name] for other in sets if other != name):
-        keys = list(sets or (content if isinstance(content, Mapping) else ()))
-        advice = "; choose with --weights-key" * bool(sets)
-        raise InputError(
-            f"{path}: it is not clear where the weights are among its keys {keys}{advice}"
-        )
-    also = f"{name} was used, but {path} also holds {', '.join(others)}; --weights-key chooses"
-    return sets[name], [also] if others else []
+    best, *others = sorted(sets, key=ranks.__getitem__)
+    if others and ranks[others[0]] == ranks[best]:
+        raise InputError(Refuse.WHICH_WEIGHTS(path=path, keys=list(sets)))
+    if alike := [other for other in others if _are_alike(sets[best], sets[other])]:
+        return sets[best], [Warn.OTHER_WEIGHTS(used=best, path=path, others=", ".join(alike))]
+    return sets[best], []
+
+
+def _named(sets: dict[str, Any], key: str, path: Path, as_module: bool) -> Any:
+    if key in sets:
+        return sets[key]
+    # Lightning and others keep two networks in one flat dict.
+    for name, found in sets.items():
+        if not as_module and (state := _under(found, key.removeprefix(f"{name}."))):
+            return state
+    raise InputError(f"{path} has no weights under {key}, only {list(sets)}")
 
 
 def _sets_in(content: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
@@ -203,15 +211,12 @@ def load_state(module: nn.Module, state: State, path: Path) -> None:
     tensors = module.state_dict(keep_vars=True)
     loaded = {id(tensors[key]) for key in expected - set(missing)}
     missing = [key for key in missing if id(tensors[key]) not in loaded]
-    problems = [
-        f"{title} keys {_some(keys)}"
-        for title, keys in (("missing", missing), ("unexpected", unexpected))
-        if keys
-    ]
-    if problems:
-        advice = "; if it holds several networks, name one with --weights-key" * (not missing)
-        raise InputError(f"{path} does not fit the model: {'; '.join(problems)}{advice}")
+    if missing:
+        also = f"; unexpected keys {_some(unexpected)}" if unexpected else ""
+        raise InputError(f"{path} does not fit the model: missing keys {_some(missing)}{also}")
+    if unexpected:
+        raise InputError(Refuse.EXTRA_WEIGHTS(path=path, keys=_some(unexpected)))
 
 
 def _some(items: list[str]) -> str:
-    return ", ".join(items[:6]) + (f" and {len(items) - 6} more" if items[6:] else "")
+    return some(items, most=6)

@@ -3,7 +3,6 @@
 import logging
 import runpy
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -13,62 +12,60 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from bnfold.errors import BnfoldError, InputError, naming
+from bnfold.errors import BnfoldError, InputError, first_line, naming, reraise_own_bug
+from bnfold.options import LoadOptions
+from bnfold.report.messages import Message, Refuse
 from bnfold.torch_model.calling import Call
 from bnfold.torch_model.compat.process import quietly
-from bnfold.torch_model.load.checkpoints import NEEDS_TRUST, as_state, choose, load_state, read_file
-from bnfold.torch_model.load.hubs import HUBS
+from bnfold.torch_model.load.checkpoints import State, as_state, choose, load_state, read_file
+from bnfold.torch_model.load.hubs import HUBS, call_factory
 from bnfold.torch_model.model import SourceModule
 from bnfold.torch_model.trace.capture import explain
 
 log = logging.getLogger(__name__)
 
 
-def find(
-    name: str,
-    weights: Path | None,
-    *,
-    trust: bool,
-    key: str | None = None,
-    arguments: Mapping[str, Any] | None = None,
-) -> SourceModule:
-    """`key` chooses among the sets of weights in a file, and `arguments` go to the factory."""
+def find(name: str, options: LoadOptions) -> SourceModule:
     log.info("Loading %s", name)
-    hub, _, model_name = name.partition(":")
-    is_file, state, warnings, arguments = (
-        Path(name).is_file(),
-        None,
-        list[str](),
-        dict(arguments or {}),
-    )
-    if (is_file and arguments) or (key is not None and not (weights or is_file)):
-        raise InputError("--model-arg is for a factory, and --weights-key for a checkpoint")
+    is_file, weights = Path(name).is_file(), options.weights
+    has_no_checkpoint = options.weights_key is not None and not (weights or is_file)
+    if has_no_checkpoint or (is_file and options.model_args):
+        raise InputError(Refuse.MISPLACED_LOAD_OPTION())
+    state: State | None = None
+    warnings: list[Message] = []
     if weights:
-        chosen, warnings = choose(read_file(weights, trust=trust), key, weights)
+        content = read_file(weights, trust=options.trust)
+        chosen, warnings = choose(content, options.weights_key, weights)
         state = as_state(chosen)
-    try:
-        if is_file:
-            found = _from_file(Path(name), trust, None if weights else key)
-        elif hub in HUBS:
-            found = HUBS[hub](model_name, state, arguments)
-        else:
-            found = _from_factory(name, arguments)
-    except BnfoldError:
-        raise
-    except Exception as error:
-        advice = "\nFor weights that cannot be downloaded, pass --weights"
-        advice *= hub in HUBS and not state
-        cause = explain(error).partition("\n")[0] if hub in HUBS else explain(error)
-        raise InputError(f"{name} cannot be loaded: {cause}{advice}") from error
+    found = _build(name, state, options)
     if weights and state and not found.has_given_weights:
         load_state(found.module, state, weights)
     return replace(found, warnings=(*warnings, *found.warnings), is_loaded=True)
 
 
+def _build(name: str, state: State | None, options: LoadOptions) -> SourceModule:
+    hub, _, model_name = name.partition(":")
+    try:
+        if Path(name).is_file():
+            key = None if options.weights else options.weights_key
+            return _from_file(Path(name), options.trust, key)
+        if hub in HUBS:
+            return HUBS[hub](model_name, state, dict(options.model_args))
+        return _from_factory(name, dict(options.model_args))
+    except BnfoldError:
+        raise
+    except Exception as error:
+        reraise_own_bug(error)
+        if hub in HUBS and not state:
+            raise InputError(Refuse.CANNOT_DOWNLOAD(name=name, cause=first_line(error))) from error
+        cause = first_line(error) if hub in HUBS else explain(error)
+        raise InputError(f"{name} cannot be loaded: {cause}") from error
+
+
 def _from_file(path: Path, trust: bool, key: str | None) -> SourceModule:
     if path.suffix.lower() == ".pt2":
         if not trust:
-            raise InputError(f"{path}: a .pt2 file is pickled, so {NEEDS_TRUST}")
+            raise InputError(Refuse.NEEDS_TRUST(what=f"{path}: a .pt2 file is pickled"))
         with quietly(), path.open("rb") as stream:
             program = torch.export.load(stream)
         example = program.example_inputs and Call(*program.example_inputs)
@@ -86,15 +83,16 @@ def _from_factory(name: str, arguments: dict[str, Any]) -> SourceModule:
     if is_file:
         with naming(place):
             Path(place).stat()
-    members = (
-        runpy.run_path(place, run_name=Path(place).stem) if is_file else vars(import_module(place))
-    )
+        members = runpy.run_path(place, run_name=Path(place).stem)
+    else:
+        members = vars(import_module(place))
     if attribute not in members:
         raise InputError(f"{place} defines no {attribute!r}")
-    made = members[attribute]
-    if arguments and isinstance(made, nn.Module):
-        raise InputError(f"--model-arg is for a factory, and {name} is a model already")
-    module = made if isinstance(made, nn.Module) or not callable(made) else made(**arguments)
+    module = members[attribute]
+    if isinstance(module, nn.Module) and arguments:
+        raise InputError(Refuse.ARGUMENTS_FOR_MODEL(name=name))
+    if callable(module) and not isinstance(module, nn.Module):
+        module = call_factory(module, arguments, name)
     if not isinstance(module, nn.Module):
         raise InputError(f"{name} gives a {type(module).__name__}, not a torch.nn.Module")
     return SourceModule.of(module)

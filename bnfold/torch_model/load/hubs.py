@@ -6,10 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from bnfold.errors import InputError, require_extra
+from bnfold.report.messages import Warn
 from bnfold.torch_model.load.checkpoints import State
 from bnfold.torch_model.model import SourceModule
 
 Arguments = dict[str, Any]
+
+
+def call_factory(factory: Callable[..., Any], arguments: Arguments, name: str) -> Any:
+    try:
+        inspect.signature(factory).bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"{name} cannot be called: {error}") from error
+    return factory(**arguments)
 
 
 def _timm(name: str, state: State | None, arguments: Arguments) -> SourceModule:
@@ -36,24 +45,21 @@ def _torchvision(name: str, state: State | None, arguments: Arguments) -> Source
     if state and any("aux_classifier." in key for key in state):
         options["aux_loss"] = True
     # Given its own weights, a builder changes the model in ways that no checkpoint records.
-    source, warnings = inspect.getsource(build) if state else "", []
+    source = inspect.getsource(build) if state else ""
+    warnings = []
     if state and "aux_logits" in source:
         options["aux_logits"] = any(".aux" in f".{key.lower()}" for key in state)
         options["init_weights"] = False
     if "transform_input" in source and "transform_input" not in arguments:
-        warnings.append(
-            f"{name} was built with transform_input=False, and its pretrained weights imply True: "
-            "if you started from those, pass --model-arg transform_input=True"
-        )
+        warnings.append(Warn.TRANSFORM_INPUT(name=name))
     if "overwrite_eps" in source:
-        warnings.append(
-            f"{name} was built with an epsilon of 1e-5 in its BNs, and its COCO_V1 weights imply "
-            "0: if you started from those, name a factory that builds it as you trained it"
-        )
+        warnings.append(Warn.OTHER_EPSILON(name=name))
     crop = getattr(trained.transforms(), "crop_size", [224])
     frames = (16,) if ".video." in build.__module__ else ()
     shape = 1, 3, *frames, crop[0], crop[-1]
-    return SourceModule(build(**options | arguments), shape, warnings=tuple(warnings))
+    return SourceModule(
+        call_factory(build, options | arguments, name), shape, warnings=tuple(warnings)
+    )
 
 
 def _hugging_face(name: str, state: State | None, arguments: Arguments) -> SourceModule:

@@ -1,0 +1,1 @@
+"""Write a folded module, and read a folded checkpoint."""

@@ -1,6 +1,8 @@
-"""A folded model as safetensors: its weights, and in the metadata what stands in for each BN."""
+"""A folded model as safetensors: its weights, and in the metadata what replaces each BN."""
 
+import copy
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, fx, nn
 
-from bnfold.atomic import replacing
-from bnfold.errors import InputError, first_line, naming
+from bnfold.errors import InputError, first_line, naming, reraise_own_bug
+from bnfold.files import replacing
 from bnfold.torch_model.compat.internals import OpOverload, unwrapped
 from bnfold.torch_model.fold.class_writer import replacement_for
 from bnfold.torch_model.trace.copies import eval_copy
@@ -26,11 +28,12 @@ _ALSO_HARMLESS = (
 
 
 def save_checkpoint(original: nn.Module, folded: nn.Module, path: Path) -> None:
-    classes, stand_ins = _classes(original), dict[str, Any]()
+    classes = _classes(original)
+    replacements: dict[str, Any] = {}
     for name, module in folded.named_modules():
-        is_inside = any(name.startswith(f"{other}.") for other in stand_ins)
+        is_inside = any(name.startswith(f"{other}.") for other in replacements)
         if not is_inside and type(module).__name__ != classes.get(name):
-            stand_ins[name] = _describe(name, module)
+            replacements[name] = _describe(name, module)
     state = folded.state_dict()
     if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         raise InputError(f"cannot write {path}: safetensors cannot hold {others[0]}")
@@ -39,12 +42,12 @@ def save_checkpoint(original: nn.Module, folded: nn.Module, path: Path) -> None:
         key: x.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for key, x in state.items()
     }
-    described = {"format": FORMAT, "classes": classes, "stand_ins": stand_ins}
+    described = {"format": FORMAT, "classes": classes, "stand_ins": replacements}
     with replacing(path) as stream:
         stream.write(save(tensors, {"format": "pt", _KEY: json.dumps(described)}))
 
 
-def load_checkpoint(model: nn.Module, path: Path) -> nn.Module:
+def load_checkpoint(model: nn.Module, path: Path) -> None:
     with naming(path):
         try:
             path.stat()
@@ -53,24 +56,50 @@ def load_checkpoint(model: nn.Module, path: Path) -> nn.Module:
                 state = {name: file.get_tensor(name) for name in names}
         except SafetensorError as error:
             raise InputError(f"this is no safetensors file: {first_line(error)}") from error
-        if not text:
-            raise InputError("this is no folded checkpoint: load it with load_state_dict")
+        classes, replacements = _read_metadata(text)
+        _require_same_classes(_classes(unwrapped(model)), classes)
+        # On a copy first, so that a failure leaves the caller's model as it was.
+        trial = eval_copy(model)
         try:
-            described = json.loads(text)
-            if described["format"] > FORMAT:
-                raise InputError(
-                    f"it has format {described['format']}, from a later release of bnfold"
-                )
-            _require_same_classes(_classes(unwrapped(model)), described["classes"])
-            # On a copy first, so that a failure leaves the caller's model as it was.
-            _apply(eval_copy(model), described["stand_ins"], state)
-        except RuntimeError as error:
+            _apply(trial, replacements, state)
+        except (AttributeError, RuntimeError) as error:
+            reraise_own_bug(error)
             causes = str(error).splitlines()[1:2] or [first_line(error)]
             raise InputError(f"it does not fit the model: {causes[0].strip()}") from error
-        except (AttributeError, LookupError, TypeError, json.JSONDecodeError) as error:
-            raise InputError(f"its metadata is damaged: {error!r}") from error
-    _apply(unwrapped(model), described["stand_ins"], state)
-    return model.eval()
+    _apply(unwrapped(model), replacements, state)
+    model.eval()
+
+
+@dataclass(frozen=True)
+class _Replacement:
+    """What takes the place of one BN module."""
+
+    copies: bool
+    children: list[str]
+    tail: fx.GraphModule | None
+
+
+def _read_metadata(text: str | None) -> tuple[dict[str, str], dict[str, _Replacement]]:
+    if not text:
+        raise InputError("this is no folded checkpoint: load it with load_state_dict")
+    # Nothing but the file's own JSON is handled here, so these errors are the file's.
+    try:
+        described = json.loads(text)
+        if described["format"] > FORMAT:
+            raise InputError(f"it has format {described['format']}, from a later release of bnfold")
+        replacements = {
+            name: _Replacement(
+                copies=entry["copies"],
+                children=list(map(str, entry["children"])),
+                tail=_rebuild(entry["tail"]) if entry["tail"] else None,
+            )
+            for name, entry in described["stand_ins"].items()
+        }
+        return dict(described["classes"]), replacements
+    except InputError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"its metadata is damaged: {error!r}") from error
 
 
 def _classes(model: nn.Module) -> dict[str, str]:
@@ -133,12 +162,15 @@ def _rebuild(tail: list[Any]) -> fx.GraphModule:
     return fx.GraphModule(nn.Module(), graph)
 
 
-def _apply(model: nn.Module, stand_ins: dict[str, Any], state: dict[str, Tensor]) -> None:
-    for name, entry in stand_ins.items():
+def _apply(
+    model: nn.Module, replacements: dict[str, _Replacement], state: dict[str, Tensor]
+) -> None:
+    for name, new in replacements.items():
         old = model.get_submodule(name)
-        rest = {child: old.get_submodule(child) for child in entry["children"]}
-        rest |= {"act": _rebuild(entry["tail"])} if entry["tail"] else {}
-        model.set_submodule(name, replacement_for(old, rest, copies=entry["copies"]))
+        rest = {child: old.get_submodule(child) for child in new.children}
+        if new.tail:
+            rest["act"] = copy.deepcopy(new.tail)
+        model.set_submodule(name, replacement_for(old, rest, copies=new.copies))
     for name, layer in model.named_modules():
         if (bias := state.get(f"{name}.bias")) is not None and getattr(layer, "bias", True) is None:
             weight = layer.get_parameter("weight")

@@ -6,30 +6,28 @@ import torch
 from torch import nn
 from torch.export import Dim, ShapesCollection
 
-from bnfold.atomic import replacing
-from bnfold.errors import InputError
+from bnfold.errors import InputError, reraise_own_bug
+from bnfold.files import replacing
+from bnfold.report.messages import Refuse
 from bnfold.torch_model.compat.internals import export
 from bnfold.torch_model.compat.process import quietly
+from bnfold.torch_model.fold.result import ModuleFold
 from bnfold.torch_model.save.checkpoint import save_checkpoint
 from bnfold.torch_model.trace.capture import Capture, explain
 
 
-def save_module(
-    original: nn.Module | None, folded: nn.Module, capture: Capture | None, path: Path
-) -> None:
-    """`original` is given if the class was kept, and `capture` if the model was traced whole."""
-    suffix = path.suffix.lower()
-    if suffix == ".safetensors" and original is not None:
-        save_checkpoint(original, folded, path)
-    elif suffix == ".pt2" and capture:
-        _save_program(folded, capture, path)
+def save_module(fold: ModuleFold, path: Path) -> None:
+    suffix, folded = path.suffix.lower(), fold.result.flat.model
+    if suffix == ".safetensors":
+        if not fold.keeps_class:
+            raise InputError(Refuse.CHECKPOINT_OF_GRAPH(path=path))
+        save_checkpoint(fold.original.flat.model, folded, path)
+    elif suffix == ".pt2":
+        if not fold.capture:
+            raise InputError(Refuse.PROGRAM_OF_PARTS(path=path))
+        _save_program(folded, fold.capture, path)
     else:
-        causes = {
-            ".safetensors": "a checkpoint needs a class to load into, so pass keep_class=True",
-            ".pt2": "the model cannot be traced whole, so save it as .safetensors or .onnx",
-        }
-        cause = causes.get(suffix, "a PyTorch model is saved as .pt2, .safetensors or .onnx")
-        raise InputError(f"cannot write {path}: {cause}")
+        raise InputError(Refuse.OUTPUT_FORMAT(path=path))
 
 
 def _save_program(model: nn.Module, capture: Capture, path: Path) -> None:
@@ -42,6 +40,7 @@ def _save_program(model: nn.Module, capture: Capture, path: Path) -> None:
         with torch.no_grad(), quietly():
             program = export(model, args, kwargs, dynamic)
     except Exception as error:
+        reraise_own_bug(error)
         raise InputError(f"the model cannot be saved as .pt2: {explain(error)}") from error
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)

@@ -1,0 +1,1 @@
+"""Run and trace a module without changing it."""

@@ -14,9 +14,14 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-from bnfold.errors import InputError, first_line
+from bnfold.errors import InputError, first_line, reraise_own_bug
 from bnfold.torch_model.calling import Flat, Nest
-from bnfold.torch_model.compat.internals import conditions_so_far, export, recorded_conditions
+from bnfold.torch_model.compat.internals import (
+    conditions_so_far,
+    depends_on_values,
+    export,
+    recorded_conditions,
+)
 from bnfold.torch_model.compat.process import quietly
 from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.trace.state import carried_state, repeatable
@@ -31,7 +36,7 @@ _ON_VALUES = "its control flow depends on the values in a tensor"
 
 
 class NotTraceable(InputError):
-    """torch's newer tools cannot take the model whole."""
+    """A tracer cannot take the model whole."""
 
 
 @dataclass
@@ -58,14 +63,13 @@ class Capture:
     def shapes(self) -> Sequence[tuple[int | str, ...]]:
         return self.conditions.shapes
 
-    def batch_warnings(self) -> list[str]:
-        is_fixed = isinstance(next(iter(self.shapes[0]), None), int)
-        return fixed_batch_warning(self.example) if is_fixed else []
+    @property
+    def traced_shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(tensor.shape) for tensor in self.traced]
 
-
-def fixed_batch_warning(example: list[Tensor], assumed: Sequence[str] = ()) -> list[str]:
-    cause = "the model's code depends on it" + "".join(f"; a trace holds for {x}" for x in assumed)
-    return [f"the batch is fixed at {batch}, because {cause}" for batch in example[0].shape[:1]]
+    @property
+    def has_fixed_batch(self) -> bool:
+        return self.conditions.has_fixed_batch
 
 
 def dimension(size: Any) -> int | str:
@@ -98,11 +102,14 @@ def capture(flat: Flat, example: list[Tensor], choices: Sequence[Axes]) -> Captu
                 with nullcontext() if axes is choices[-1] else _simple_sizes_only(flat):
                     return _trace(flat, returns, example, expected, traced, axes, state)
             except Exception as error:
+                reraise_own_bug(error)
                 failure = error
                 # Fixed sizes would not help.
-                if explain(error).startswith(_ON_VALUES):
+                if depends_on_values(error):
                     break
-    cause = f"forward keeps state in {', '.join(state)}, and " * bool(state) + explain(failure)
+    cause = explain(failure)
+    if state:
+        cause = f"forward keeps state in {', '.join(state)}, and {cause}"
     raise NotTraceable(f"the model cannot be captured: {cause}") from failure
 
 
@@ -114,6 +121,7 @@ def run_example(flat: Flat, example: list[Tensor]) -> tuple[Nest, list[Tensor]]:
     except InputError:
         raise
     except Exception as error:
+        reraise_own_bug(error)
         raise InputError(f"the model fails on the example: {explain(error)}") from error
 
 
@@ -141,7 +149,8 @@ def _simple_sizes_only(flat: Flat) -> Iterator[None]:
 def _examples_to_trace(example: list[Tensor], axes: Axes) -> Iterator[list[Tensor]]:
     single = [i for i, tensor in enumerate(example) if 0 in axes[i] and len(tensor) == 1]
     # All inputs may share the batch, or the later ones may be broadcast over it.
-    for doubled in [single, single[:1]] if single[1:] else [single]:
+    choices = [single, single[:1]] if len(single) > 1 else [single]
+    for doubled in choices:
         yield [_doubled(x) if i in doubled else x.detach().clone() for i, x in enumerate(example)]
 
 
@@ -213,7 +222,9 @@ class _RecordContiguous(TorchFunctionMode):
 
 def explain(error: BaseException) -> str:
     """The cause in one line, and the last line of the user's own code that led to it."""
-    libraries = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
+    libraries = tuple(
+        str(Path(file).parent) for file in (torch.__file__, Path(__file__).parents[1])
+    )
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
@@ -221,8 +232,6 @@ def explain(error: BaseException) -> str:
         and not frame.filename.startswith((*libraries, "<"))
         and frame.name not in ("inner", "wrapper", "run_path", "_run_code", "_run_module_code")
     ]
-    cause = first_line(error)
-    if "data-dependent" in cause:
-        cause = _ON_VALUES
+    cause = _ON_VALUES if depends_on_values(error) else first_line(error)
     where = [f"\n  {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:]]
     return cause + "".join(where)

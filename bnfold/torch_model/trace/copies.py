@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnfold.errors import InputError, first_line
+from bnfold.errors import InputError, first_line, reraise_own_bug
 from bnfold.torch_model.compat.internals import forget_compilation, unwrapped
 from bnfold.torch_model.compat.recurrent import flatten_recurrent_weights
 
@@ -37,6 +37,7 @@ def eval_copy(module: nn.Module, device: torch.device | None = None) -> nn.Modul
                 memo[id(inner)] = copy.deepcopy(wrapped, memo)
         duplicate = copy.deepcopy(module, memo)
     except Exception as error:
+        reraise_own_bug(error)
         raise InputError(f"the module cannot be copied: {first_line(error)}") from error
     for inner in duplicate.modules():
         forget_compilation(inner)
@@ -56,7 +57,8 @@ def _share_uncopyable(value: Any, memo: dict[int, Any], seen: set[int], depth: i
         return
     seen.add(id(value))
     if isinstance(value, Tensor):
-        memo.update({} if value.is_leaf else {id(value): value.detach().clone()})
+        if not value.is_leaf:
+            memo[id(value)] = value.detach().clone()
         return
     if isinstance(value, dict | list | tuple | set | deque):
         inner = list(value.values() if isinstance(value, dict) else value)
@@ -65,7 +67,8 @@ def _share_uncopyable(value: Any, memo: dict[int, Any], seen: set[int], depth: i
     else:
         try:
             copy.copy(value)
-        except Exception:
+        except Exception as error:
+            reraise_own_bug(error)
             memo[id(value)] = value
             return
         inner = list(getattr(value, "__dict__", {}).values())

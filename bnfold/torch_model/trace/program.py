@@ -14,7 +14,24 @@ from bnfold.torch_model.compat.recurrent import flatten_recurrent_weights
 from bnfold.torch_model.folded_module import ANCHOR
 from bnfold.torch_model.trace.aliasing import Memory, op_name
 from bnfold.torch_model.trace.capture import Capture
-from bnfold.torch_model.trace.copies import typical_tensor
+
+
+def drop_metadata_assertions(graph: fx.Graph) -> None:
+    """They pin the type and the device, which .to() must be free to change."""
+    for node in list(graph.nodes):
+        if op_name(node) == "_assert_tensor_metadata":
+            graph.erase_node(node)
+
+
+def drop_self_assignments(graph: fx.Graph) -> None:
+    """`self.mean = self.mean.to(x.device)` is traced as a write that changes nothing."""
+    for node in list(graph.nodes):
+        if op_name(node) == "copy" and _unconverted(node.args[1]) is node.args[0]:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+AFTER_CAPTURE = (drop_metadata_assertions, drop_self_assignments)
 
 
 class Program:
@@ -23,7 +40,8 @@ class Program:
         self.graph = fx.Graph()
         self.attributes: dict[str, Any] = {}
         self._copy_graph(capture)
-        self._drop_self_assignments()
+        for run_pass in AFTER_CAPTURE:
+            run_pass(self.graph)
         # The stored tensors at or below each dotted path.
         self.stored_under: dict[str, list[fx.Node]] = defaultdict(list)
         for node in self.graph.find_nodes(op="get_attr"):
@@ -53,11 +71,10 @@ class Program:
         pending = [operand for node in nodes for operand in node.all_input_nodes]
         while pending:
             node = pending.pop()
-            if node.op == "get_attr" and getattr(
-                self.attributes[str(node.target)], "requires_grad", False
-            ):
+            if node.op == "get_attr" and getattr(self.evaluate(node), "requires_grad", False):
                 return False
-            pending += node.all_input_nodes if node.meta.get("is_constant") else ()
+            if node.meta.get("is_constant"):
+                pending += node.all_input_nodes
         return True
 
     def is_read_once(self, constant: fx.Node) -> bool:
@@ -75,10 +92,6 @@ class Program:
         return self._index(self.graph.get_attr(name))
 
     def to_module(self) -> fx.GraphModule:
-        for node in reversed(self.graph.nodes):
-            if node.meta.get("is_constant") and not node.users:
-                self.graph.erase_node(node)
-        self._follow_the_anchor()
         used = {str(node.target) for node in self.graph.find_nodes(op="get_attr")}
         module = fx.GraphModule({name: self.attributes[name] for name in sorted(used)}, self.graph)
         if ANCHOR in used:
@@ -109,47 +122,8 @@ class Program:
                 self.attributes[name] = stored[target]
                 copies[node] = self.graph.create_node("get_attr", name, name=node.name)
                 copies[node].meta["val"] = node.meta.get("val")
-            # Those assertions pin the type and the device, which .to() must be free to change.
-            elif node.op != "placeholder" and op_name(node) != "_assert_tensor_metadata":
+            elif node.op != "placeholder":
                 copies[node] = self.graph.node_copy(node, copies.__getitem__)
-
-    def _drop_self_assignments(self) -> None:
-        """`self.mean = self.mean.to(x.device)` is traced as a write that changes nothing."""
-        for node in list(self.graph.nodes):
-            if op_name(node) == "copy" and _unconverted(node.args[1]) is node.args[0]:
-                node.replace_all_uses_with(node.args[0])
-                self.graph.erase_node(node)
-
-    def _follow_the_anchor(self) -> None:
-        typical = typical_tensor(self.model)
-        first = next(node for node in self.graph.nodes if node.op != "placeholder")
-        found: dict[str, fx.Node] = {}
-
-        def follow(value: Any) -> Any:
-            key = "dtype" if isinstance(value, torch.dtype) else "device"
-            if not isinstance(value, torch.dtype | torch.device) or value != getattr(typical, key):
-                return value
-            if key not in found:
-                self.attributes[ANCHOR] = typical.detach().new_empty(0)
-                with self.graph.inserting_before(first):
-                    found[key] = self.graph.call_function(
-                        getattr, (self.graph.get_attr(ANCHOR), key)
-                    )
-            return found[key]
-
-        for node in list(self.graph.nodes):
-            if isinstance(node.target, OpOverload):
-                node.args = tuple(map(follow, node.args))
-                node.kwargs = {key: follow(value) for key, value in node.kwargs.items()}
-
-
-def _unconverted(node: Any) -> Any:
-    while isinstance(node, fx.Node) and op_name(node) in ("to", "detach", "clone", "alias"):
-        source = node.all_input_nodes[0]
-        if source.meta["val"].dtype != node.meta["val"].dtype:
-            break
-        node = source
-    return node
 
 
 def _is_constant(node: fx.Node) -> bool:
@@ -161,3 +135,12 @@ def _is_constant(node: fx.Node) -> bool:
         and not op_name(node).startswith(("empty", "_assert"))
     )
     return is_pure and all(operand.meta["is_constant"] for operand in node.all_input_nodes)
+
+
+def _unconverted(node: Any) -> Any:
+    while isinstance(node, fx.Node) and op_name(node) in ("to", "detach", "clone", "alias"):
+        source = node.all_input_nodes[0]
+        if source.meta["val"].dtype != node.meta["val"].dtype:
+            break
+        node = source
+    return node

@@ -68,12 +68,10 @@ class _Recorder(TorchFunctionMode):
             self._running.append(path)
             # Only a module that holds a BN, or may stand before one, can become a part.
             is_wanted = any(map(is_batch_norm, module.modules())) or hasattr(module, "weight")
-            args, kwargs = (
-                pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
-                if is_wanted
-                else ((), {})
-            )
-            self.found.calls[path].append((Call(args, kwargs), tuple(self._running[:-1])))
+            call = Call((), {})
+            if is_wanted:
+                call = Call(*pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
+            self.found.calls[path].append((call, tuple(self._running[:-1])))
 
         def leave(module: nn.Module, args: Any, result: Any) -> None:
             self._running.pop()
@@ -95,6 +93,7 @@ class _Recorder(TorchFunctionMode):
     def _settle(self) -> None:
         self._latest = None
         if self._pair and self._pair[0] not in self._running:
-            (norm, layer, result), self._pair = self._pair, None
+            norm, layer, result = self._pair
+            self._pair = None
             if result() is None:
                 self.found.sole_sources[norm] = layer

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
+from bnfold.arrays import format_shape
 from bnfold.torch_model.conditions import Conditions, holds
 
-Shapes = list[tuple[int, ...]]
+InputShapes = list[tuple[int, ...]]
 
 # Conditions on remainders show within this many sizes of the example.
 _NEAR = 64
@@ -22,7 +23,8 @@ _FARTHEST = 2**16
 _MAX_VALUES, _MAX_GROWTH = 2**21, 16
 _MAX_RUNS_PER_SIZE = 12
 # What torch assumes of any size, and of those that a kernel must fit into.
-_ROUTINE, _SMALL = re.compile(r"(!=|>=|>) [01]\b"), 8
+_ROUTINE = re.compile(r"(!=|>=|>) [01]\b")
+_SMALL = 8
 # A batch that must stay under this is not worth calling dynamic.
 _USEFUL_BATCH = 128
 # The step to ONNX can assume more than the trace did, as adaptive pooling does.
@@ -47,7 +49,7 @@ class ShapeGuards:
     def __init__(
         self,
         conditions: Conditions,
-        example: Shapes,
+        example: InputShapes,
         names: Sequence[str],
         tolerates: Literal["bounds", "wide_batches", "anything"],
     ) -> None:
@@ -70,7 +72,7 @@ class ShapeGuards:
             if (edge := self._edge(source, symbol, step) or self._edge(source, symbol, step, True))
         ]
 
-    def sizes_to_run(self) -> Iterator[list[Shapes]]:
+    def sizes_to_run(self) -> Iterator[list[InputShapes]]:
         """Lists of shapes, of each of which the first that the original takes is enough."""
         sides = [symbol for symbol, (_, axis) in self._places.items() if axis]
         for symbol in self._places:
@@ -88,8 +90,9 @@ class ShapeGuards:
                     ]
                 if edge.is_bound and not self._is_routine(edge):
                     yield [self._with({symbol: edge.size - edge.step})]
-        for more in _OTHER_REMAINDERS if sides and self._tolerates != "anything" else ():
-            yield [self._with({s: self._size(s) + more[i % 2] for i, s in enumerate(sides)})]
+        if sides and self._tolerates != "anything":
+            for more in _OTHER_REMAINDERS:
+                yield [self._with({s: self._size(s) + more[i % 2] for i, s in enumerate(sides)})]
 
     def beyond_reach(self) -> list[str]:
         """Conditions that fail only at sizes too large to run."""
@@ -98,21 +101,27 @@ class ShapeGuards:
     def notable(self) -> list[str]:
         return list(dict.fromkeys(self._words(e) for e in self._edges if not self._is_routine(e)))
 
-    def explain(self, shapes: Shapes) -> tuple[str, bool]:
-        """Why the result may be wrong for these shapes, and whether that can be lived with."""
+    def broken_limit(self, shapes: InputShapes) -> str | None:
+        edges = self._edges_towards(shapes)
+        words = self._all_words(edges)
+        if self._tolerates == "anything" and self._conditions.broken_by(shapes):
+            sizes = self._wrong_at.setdefault(words, " and ".join(map(format_shape, shapes)))
+            return f"{words or 'some sizes'}, and is wrong at others such as {sizes}"
+        is_wide = self._tolerates == "bounds" or all(e.size > _USEFUL_BATCH for e in edges)
+        are_bounds = all(edge.is_bound or self._is_routine(edge) for edge in edges)
+        return words if edges and is_wide and are_bounds else None
+
+    def suspected_cause(self, shapes: InputShapes) -> str:
+        words = self._all_words(self._edges_towards(shapes))
+        return f"the trace holds for {words}" if words else "the result depends on a size"
+
+    def _edges_towards(self, shapes: InputShapes) -> list[Edge]:
         broken = self._conditions.broken_by(shapes)
         edges = [e for e in self._edges if e.source in broken and self._is_towards(e, shapes)]
-        edges = [edge for edge in edges if not self._is_routine(edge)] or edges[:1]
-        words = " and ".join(dict.fromkeys(map(self._words, edges)))
-        if self._tolerates == "anything" and broken:
-            sizes = " and ".join("x".join(map(str, shape)) for shape in shapes)
-            sizes = self._wrong_at.setdefault(words, sizes)
-            return f"{words or 'some sizes'}, and is wrong at others such as {sizes}", True
-        is_wide = self._tolerates == "bounds" or all(e.size > _USEFUL_BATCH for e in edges)
-        if edges and is_wide and all(e.is_bound or self._is_routine(e) for e in edges):
-            return words, True
-        cause = f"the trace holds for {words}" if words else "the result depends on a size"
-        return f"{cause}: make fewer axes dynamic", False
+        return [edge for edge in edges if not self._is_routine(edge)] or edges[:1]
+
+    def _all_words(self, edges: list[Edge]) -> str:
+        return " and ".join(dict.fromkeys(map(self._words, edges)))
 
     def _reads(self, source: str, symbol: str) -> bool:
         places = re.findall(r"shapes\[(\d+)\]\[(\d+)\]", source)
@@ -148,23 +157,23 @@ class ShapeGuards:
         index, axis = self._places[symbol]
         return self._example[index][axis]
 
-    def _with(self, sizes: dict[str, int]) -> Shapes:
+    def _with(self, sizes: dict[str, int]) -> InputShapes:
         return [
             tuple(sizes.get(str(dim), n) for dim, n in zip(symbols, shape, strict=True))
             for symbols, shape in zip(self._conditions.shapes, self._example, strict=True)
         ]
 
-    def _outside(self, edge: Edge) -> Shapes:
+    def _outside(self, edge: Edge) -> InputShapes:
         return self._with(dict.fromkeys((edge.symbol, *edge.others), edge.size))
 
-    def _is_towards(self, edge: Edge, shapes: Shapes) -> bool:
+    def _is_towards(self, edge: Edge, shapes: InputShapes) -> bool:
         index, axis = self._places[edge.symbol]
         return (shapes[index][axis] - self._size(edge.symbol)) * edge.step > 0
 
     def _can_run(self, edge: Edge) -> bool:
         return self._fits(self._outside(edge))
 
-    def _fits(self, shapes: Shapes) -> bool:
+    def _fits(self, shapes: InputShapes) -> bool:
         room = max(_MAX_VALUES, _MAX_GROWTH * sum(map(math.prod, self._example)))
         return sum(map(math.prod, shapes)) <= room
 

@@ -3,8 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from logging import Logger
 from types import ModuleType
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bnfold.errors import reraise_own_bug
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.compat.internals import slots, version
 
@@ -22,8 +22,6 @@ _BOOKKEEPING = frozenset(vars(nn.Module()))
 _MAX_DEPTH = 3
 _SMALL = 2**12
 _MANY_CALLS = 10**6
-# State that shows on none of this many calls in a row is taken not to matter.
-CALLS = 3
 
 
 class Snapshot:
@@ -64,7 +62,10 @@ class Snapshot:
                 a is not b for a, b in zip(_items(now), _items(then), strict=True)
             ):
                 now.clear()
-                (now.extend if isinstance(now, list | deque) else now.update)(then)
+                if isinstance(now, list | deque):
+                    now.extend(then)
+                else:
+                    now.update(then)
         for _, tensor, seen, values in self._tensors:
             if self._has_changed(tensor, seen, values):
                 tensor.copy_(values)
@@ -72,7 +73,9 @@ class Snapshot:
     def skip_ahead(self) -> None:
         """Move each counter that a call has changed to where it would be after very many."""
         for _, now, then in self._containers:
-            for key, value in now.items() if isinstance(now, dict) else ():
+            if not isinstance(now, dict):
+                continue
+            for key, value in now.items():
                 if type(value) is int and type(then.get(key)) is int and value != then[key]:
                     now[key] = value + (value - then[key]) * _MANY_CALLS
         for _, tensor, seen, values in self._tensors:
@@ -111,9 +114,8 @@ class Snapshot:
         if isinstance(value, Tensor):
             self._tensors.append((name, value, version(value), value.detach().clone()))
         elif depth and isinstance(value, (*_CONTAINERS, tuple)):
-            self._containers += (
-                [] if isinstance(value, tuple) else [(name, value, copy.copy(value))]
-            )
+            if not isinstance(value, tuple):
+                self._containers.append((name, value, copy.copy(value)))
             for item in _items(value):
                 self._remember(name, item, depth - 1)
         elif depth and hasattr(value, "__dict__") and not isinstance(value, ModuleType | Logger):
@@ -141,29 +143,29 @@ def same_randomness(module: nn.Module) -> Any:
 
 
 def warm_up(flat: Flat, tensors: Sequence[Tensor]) -> None:
-    """The calls before a later one: on other values, and then on these."""
-    for index in range(CALLS - 1):
-        with same_randomness(flat):
-            flat(
-                *(
-                    x * 0.5 + 0.25 if x.is_floating_point() and not index else x.clone()
-                    for x in tensors
-                )
-            )
+    """The two calls before a later one: on other values, and then on these."""
+    _results(flat, [x * 0.5 + 0.25 if x.is_floating_point() else x for x in tensors])
+    _results(flat, tensors)
 
 
 def carried_state(flat: Flat, example: Sequence[Tensor]) -> list[str]:
     """What forward changes, if that changes what it returns later. A cache does not."""
-    with suppress(Exception), repeatable(flat.model) as snapshot:
-        with same_randomness(flat):
-            first = [torch.as_tensor(y).clone() for y in flat(*(x.clone() for x in example))]
-        if names := snapshot.changed():
-            with suppress(Exception):
-                for advance in partial(warm_up, flat, example), snapshot.skip_ahead:
-                    advance()
-                    with same_randomness(flat):
-                        later = [torch.as_tensor(y) for y in flat(*(x.clone() for x in example))]
-                    torch.testing.assert_close(later, first, equal_nan=True)
-                return []
+    names: list[str] = []
+    try:
+        with repeatable(flat.model) as snapshot:
+            first = _results(flat, example)
+            names = snapshot.changed()
+            if names:
+                warm_up(flat, example)
+                torch.testing.assert_close(_results(flat, example), first, equal_nan=True)
+                snapshot.skip_ahead()
+                torch.testing.assert_close(_results(flat, example), first, equal_nan=True)
+    except Exception as error:
+        reraise_own_bug(error)
         return names
     return []
+
+
+def _results(flat: Flat, example: Sequence[Tensor]) -> list[Tensor]:
+    with same_randomness(flat):
+        return [torch.as_tensor(y).clone() for y in flat(*(x.clone() for x in example))]

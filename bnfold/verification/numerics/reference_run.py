@@ -1,104 +1,133 @@
-"""The reference's side of one input, against which any number of results can be judged."""
+"""The reference's side of one input, against which any number of results can be compared."""
 
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 
-from bnfold.inputs.signals import nudged, shaken
-from bnfold.runtime.runner import CannotRun, Run, Tensors, epsilon
-from bnfold.verification.numerics import tolerances as limits
-from bnfold.verification.numerics.statistics import Evidence, Finding, Role, Tolerance
+import numpy as np
 
-Findings = dict[str, Finding]
+from bnfold.arrays import Arrays, epsilon
+from bnfold.errors import CannotRun
+from bnfold.inputs.perturbations import dithered, nudged, shuffled
+from bnfold.runtime.runner import Run, Runner
+from bnfold.verification.numerics import tolerances
+from bnfold.verification.numerics.findings import Findings, compare, differing
+from bnfold.verification.numerics.statistics import ErrorStatistics
+from bnfold.verification.numerics.tolerances import UserTolerance
+
+_NOISE_ROUNDS = len(tolerances.NUDGES)
+_ROUNDS = _NOISE_ROUNDS + tolerances.TIE_PAIRS + 1
 
 
-class Mismatch(Exception):
-    def __init__(self, reason: str, tensor: str | None = None, findings: Findings | None = None):
-        super().__init__(reason)
-        self.tensor, self.findings = tensor, findings or {}
+@dataclass(frozen=True)
+class OpenModel:
+    runner: Runner
+    run: Run
 
 
-class Trial:
-    """It runs the reference once, and more often only when a verdict needs more evidence."""
+class ReferenceRun:
+    """The reference runs again, round by round, only while a tensor is over its limit."""
 
     def __init__(
         self,
-        run: Run,
+        reference: OpenModel,
         label: str,
-        feed: Tensors,
-        role_of: Callable[[str], Role],
-        tolerance: Tolerance,
+        feed: Arrays,
+        tensors: Mapping[str, ErrorStatistics],
+        user: UserTolerance,
     ) -> None:
-        self.label, self.feed, self.values = label, feed, run(feed)
-        self._run, self._tolerance = run, tolerance
-        self._evidence = {
-            name: Evidence(name, role_of(name), label, value, self._tolerance)
-            for name, value in self.values.items()
-        }
-        self._rounds = self._gather()
-        self._is_studied = False
-        # A second model whose noise counts too, and its results.
-        self._rival: tuple[Run, Tensors] | None = None
+        self.label, self.feed, self.tensors = label, feed, tensors
+        self._reference, self._user = reference, user
+        self._rounds_done = 0
 
-    def close(self) -> None:
-        """The paused rounds refer to the trial, and would hold its memory until a collection."""
-        self._rounds.close()
+    def measure_response(self) -> None:
+        """Measure enough to say whether this input is conclusive."""
+        if not self._rounds_done:
+            self._next_round()
 
-    def add_terms(self, run: Run, step: float) -> None:
-        for name, values in _results_or_none(run, self.feed, self.values).items():
-            self._evidence[name].add_terms(values, step)
-
-    def study(self) -> None:
-        """Measure enough to say whether this input proves anything."""
-        if not self._is_studied:
-            next(self._rounds)
-
-    def judge(
-        self, results: Tensors, names: Collection[str], source: Run | None = None
+    def compare(
+        self, results: Arrays, names: Collection[str], candidate: Run | None = None
     ) -> Findings:
-        """With the `source` of the results, its noise counts beside the reference's."""
-        self._rival = (source, results) if source else None
+        """With the `candidate` that gave the results, its noise counts beside the reference's."""
         findings: Findings = {}
         suspects = list(names)
         while True:
-            findings |= {name: self._evidence[name].judge(results.get(name)) for name in suspects}
+            for name in suspects:
+                tensor = self.tensors[name]
+                findings[name] = compare(tensor, results.get(name), self.label, self._user)
             suspects = differing(findings)
-            if not suspects or not next(self._rounds, False):
+            if not suspects or self._rounds_done == _ROUNDS:
                 return findings
+            self._next_round(candidate, results)
 
-    def _gather(self) -> Generator[bool, None, None]:
-        """Each round adds evidence that may clear a suspect."""
-        self._is_studied, unit = True, epsilon(self._tolerance.precision)
-        self._add(Evidence.add_response, shaken(self.feed))
-        for index, size in enumerate(limits.NUDGES):
-            feed = nudged(
-                self.feed, size * unit * (-1) ** (index // 2), index, together=index % 2 > 0
-            )
-            self._add(Evidence.add_noise, feed)
-            if self._rival:
-                run, start = self._rival
-                for name, moved in _results_or_none(run, feed, start.keys() & self.values).items():
-                    self._evidence[name].add_noise(moved, start[name])
-            yield True
-        step = limits.BY_TYPE[self._tolerance.precision].tie_nudge * unit
-        for seed in range(limits.TIE_PAIRS):
-            for sign in (1, -1):
-                self._add(Evidence.add_jumps, nudged(self.feed, sign * step, seed))
-            yield True
-        for evidence in self._evidence.values():
-            evidence.is_complete = True
-        yield True
+    @cached_property
+    def dithered_results(self) -> list[Arrays]:
+        seeds = range(tolerances.DITHER_RUNS)
+        return [_attempt(self._reference.run, dithered(self.feed, seed)) for seed in seeds]
 
-    def _add(self, add: Callable[..., None], feed: Tensors) -> None:
-        results = _results_or_none(self._run, feed, self.values)
-        for name, evidence in self._evidence.items():
-            add(evidence, results.get(name))
+    def _next_round(self, candidate: Run | None = None, results: Arrays | None = None) -> None:
+        index = self._rounds_done
+        self._rounds_done += 1
+        if index == 0:
+            moved = _attempt(self._reference.run, shuffled(self.feed))
+            for name, tensor in self.tensors.items():
+                tensor.add_response(moved.get(name))
+        for precision, tensors in self._by_precision():
+            if index < _NOISE_ROUNDS:
+                self._measure_noise(index, epsilon(precision), tensors, candidate, results or {})
+            elif index < _ROUNDS - 1:
+                self._find_ties(index, precision, tensors)
+            else:
+                self._measure_terms(precision, tensors)
+        for tensor in self.tensors.values():
+            tensor.is_complete = self._rounds_done == _ROUNDS
+
+    def _by_precision(self) -> Iterator[tuple[str, list[ErrorStatistics]]]:
+        """A float16 output needs larger nudges, which must not loosen a float32 one."""
+        for precision in dict.fromkeys(tensor.precision for tensor in self.tensors.values()):
+            yield precision, [t for t in self.tensors.values() if t.precision == precision]
+
+    def _measure_noise(
+        self,
+        index: int,
+        unit: float,
+        tensors: list[ErrorStatistics],
+        candidate: Run | None,
+        results: Arrays,
+    ) -> None:
+        feed = nudged(self.feed, tolerances.NUDGES[index] * unit, index, together=index % 2 == 1)
+        ours = _attempt(self._reference.run, feed)
+        theirs = _attempt(candidate, feed) if candidate else {}
+        for tensor in tensors:
+            tensor.add_noise(ours.get(tensor.name))
+            if tensor.name in theirs and tensor.name in results:
+                tensor.add_noise(theirs[tensor.name], start=results[tensor.name])
+
+    def _find_ties(self, index: int, precision: str, tensors: list[ErrorStatistics]) -> None:
+        step = tolerances.BY_TYPE[precision].tie_nudge * epsilon(precision)
+        for sign in (1, -1):
+            moved = _attempt(self._reference.run, nudged(self.feed, sign * step, index))
+            for tensor in tensors:
+                tensor.add_jumps(moved.get(tensor.name))
+
+    def _measure_terms(self, precision: str, tensors: list[ErrorStatistics]) -> None:
+        # A 16-bit type has no step that is both over its rounding and small enough to be linear.
+        if precision not in ("float32", "float64"):
+            return
+        step, rng = epsilon(precision) ** 0.5, np.random.default_rng(0)
+        for _ in range(tolerances.TERM_RUNS):
+            moved: Arrays = {}
+            with suppress(CannotRun):
+                if runner := self._reference.runner.jittered(step, rng):
+                    moved = runner.open()(self.feed)
+            for tensor in tensors:
+                tensor.add_terms(moved.get(tensor.name), step)
 
 
-def _results_or_none(run: Run, feed: Tensors, names: Collection[str]) -> Tensors:
+def _attempt(run: Run, feed: Arrays) -> Arrays:
+    """A nearby input may be one that the model refuses. Then it measures nothing."""
     try:
-        return {name: value for name, value in run(feed).items() if name in names}
+        return run(feed)
     except CannotRun:
         return {}
-
-
-def differing(findings: Findings) -> list[str]:
-    return [name for name, finding in findings.items() if finding.difference]

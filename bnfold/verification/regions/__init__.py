@@ -1,0 +1,1 @@
+"""Compare two graphs where they differ, region by region."""

@@ -5,230 +5,280 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
+from bnfold.arrays import Arrays, is_float
+from bnfold.errors import CannotRun
+from bnfold.report.messages import Undecided
 from bnfold.report.records import Regions, Skipped
-from bnfold.runtime.runner import CannotRun, Tensors, is_float
-from bnfold.verification.numerics import tolerances as limits
-from bnfold.verification.numerics.reference_run import Findings, Mismatch, differing
-from bnfold.verification.numerics.statistics import Tolerance
-from bnfold.verification.regions.cutting import Region, cut, shared_tensors, widened
-from bnfold.verification.regions.graph import Outline
-from bnfold.verification.regions.region_run import Probe, Result
+from bnfold.runtime.runner import TIE_EFFECTS
+from bnfold.verification.numerics import tolerances
+from bnfold.verification.numerics.findings import Difference, Findings, differing
+from bnfold.verification.numerics.tolerances import UserTolerance
+from bnfold.verification.regions.cutting import cut, shared_tensors
+from bnfold.verification.regions.graph import GraphAdapter, Node
+from bnfold.verification.regions.region import Region
+from bnfold.verification.regions.region_run import RegionRun
+from bnfold.verification.regions.sampling import Sampled, feeds_for, sample
+from bnfold.verification.regions.sweeping import has_other_pieces, sweep
+from bnfold.verification.regions.tables import has_changed_tables, look_up_all_rows
+from bnfold.verification.regions.widening import cuts_to_drop
 
 log = logging.getLogger(__name__)
 
 
-class Survey:
-    """One pair of graphs. Each pair of bodies in them has a survey of its own."""
+@dataclass(frozen=True)
+class Unsettled:
+    """A region that differs, and has not been shown to agree."""
+
+    skipped: Skipped
+    # The outputs that would settle it, if they were exercised end to end.
+    settled_by: frozenset[str] | None = None
+
+
+class RegionCheck:
+    """One pair of graphs. Each pair of bodies in them has a check of its own."""
 
     def __init__(
-        self, reference: Outline, candidate: Outline, tolerance: Tolerance, *, runs_all: bool
+        self,
+        reference: GraphAdapter,
+        candidate: GraphAdapter,
+        user: UserTolerance,
+        *,
+        runs_all: bool,
     ) -> None:
         """With `runs_all`, the regions that are the same in both graphs are run too."""
-        self._runs_all = runs_all
-        self.reference, self._candidate, self._tolerance = reference, candidate, tolerance
+        self._reference, self._candidate = reference, candidate
+        self._user, self._runs_all = user, runs_all
         self._cuts = shared_tensors(reference, candidate)
-        self._results: dict[object, Result] = {}
-        self._bodies: dict[object, list[Survey]] = {}
-        # The regions that only the run end to end is to judge.
-        self._left: set[Region] = set()
+        self._sampled: dict[object, Sampled] = {}
+        self._bodies: dict[Node, list[RegionCheck]] = {}
+        # The keys of the regions whose values only the run end to end compares.
+        self._left: set[object] = set()
         self._cut()
 
-    def leave_to_outputs(self, *, everything: bool) -> None:
+    def leave_whole_regions(self) -> None:
         """A region from the inputs to the outputs is what a run end to end compares anyway."""
-        ends = {*self.reference.inputs, *self.reference.outputs}
-        self._left = {
-            region
-            for region in self._to_run
-            if everything or ends.issuperset([*region.reads, *region.writes])
-        }
+        ends = {*self._reference.inputs, *self._reference.outputs}
+        self._left = {r.key for r in self._to_run if ends.issuperset([*r.reads, *r.writes])}
 
-    def leave_nothing(self) -> None:
+    def leave_all_regions(self) -> None:
+        self._left = {region.key for region in self._to_run}
+        self._sampled = dict.fromkeys(self._left, Sampled())
+
+    def leave_no_region(self) -> None:
         self._left = set()
 
-    @property
-    def has_doubts(self) -> bool:
-        return any(self._result(region).doubt for region in self._to_run)
+    def names_to_observe(self) -> list[str]:
+        """The inner tensors of the reference that the next `run` needs."""
+        return self._read_by([region for region in self._to_run if self._is_open(region)])
 
-    @property
-    def open_outputs(self) -> set[str]:
-        """The outputs on which the run end to end can still settle a region."""
-        outputs = set(self.reference.outputs)
-        if any(not outputs.issuperset(region.writes) for region in self._left):
-            return outputs
-        doubtful = [r for r in self._to_run if self._result(r).doubt]
-        return {name for region in (*self._left, *doubtful) for name in region.writes} & outputs
+    def run(self, label: str, feed: Arrays, *, runs_whole: bool, exactly: bool = False) -> None:
+        """Run the regions that are not settled yet, or `exactly` all on this feed's own values.
 
-    def run(self, label: str, feed: Tensors, *, is_whole: bool, exact: bool = False) -> None:
-        """Run the regions that are not settled yet, or with `exact` all on this feed's own values.
-
-        `is_whole` says that the reference runs on the feed. Raises Mismatch.
+        `runs_whole` says that the reference runs on the feed. Raises Difference.
         """
-        values, first_failures = dict(feed), Findings()
+        values = dict(feed)
+        first_failures: Findings = {}
         while True:
-            todo = [r for r in self._to_run if r not in self._left and (exact or self._is_open(r))]
-            if is_whole:
-                self._observe(feed, todo, values)
-            self._probe(todo, label, values, exact, carries=not is_whole)
+            if exactly:
+                todo = [region for region in self._to_run if region.key not in self._left]
+            else:
+                todo = [region for region in self._to_run if self._is_open(region)]
+            if runs_whole and (missing := [n for n in self._read_by(todo) if n not in values]):
+                with suppress(CannotRun):
+                    values |= self._reference.observe(feed, missing)
+            self._run_regions(todo, label, values, exactly, runs_whole)
             failures = {name: f for name, f in self._own_findings().items() if f.difference}
             # An index or a size matters only by what is done with it.
-            dropped = {n for n, f in failures.items() if f.is_discrete} - {*self.reference.outputs}
+            dropped = {name for name, finding in failures.items() if finding.is_discrete}
+            dropped -= set(self._reference.outputs)
             is_stuck = any(self._result(region).obstacle for region in todo)
-            if is_whole and not first_failures and (failures or is_stuck):
-                dropped |= self._unlike(feed)
+            if runs_whole and not first_failures and (failures or is_stuck):
+                dropped |= self._namesakes(feed)
             first_failures = failures | first_failures
-            if not (dropped := dropped or widened(self._regions, list(failures))):
+            dropped = (dropped & self._cuts) or cuts_to_drop(self._regions, list(failures))
+            if not dropped & self._cuts:
                 break
             self._cuts -= dropped
             self._cut()
         if failures:
-            raise self._mismatch(failures, first_failures)
-        for step, pairs in (item for region in self._regions for item in region.bodies.items()):
-            if step not in self._bodies:
-                self._bodies[step] = [
-                    Survey(*pair, self._tolerance, runs_all=self._runs_all) for pair in pairs
-                ]
-            for body in self._bodies[step]:
-                names = set(body.reference.inputs).intersection(step.captured, values)
-                body.run(label, {n: values[n] for n in sorted(names)}, is_whole=False, exact=exact)
+            raise self._first_difference(failures, first_failures)
+        self._run_bodies(label, values, exactly)
 
-    def _observe(self, feed: Tensors, todo: list[Region], values: Tensors) -> None:
-        """Add what these regions and all bodies read in a run of the reference."""
-        branching = [region for region in self._regions if region.bodies]
-        wanted = [name for region in (*todo, *branching) for name in region.reads]
-        wanted += [name for region in branching for step in region.bodies for name in step.captured]
-        missing = [
-            n for n in dict.fromkeys(wanted) if n not in values and n in self.reference.producers
-        ]
-        with suppress(CannotRun):
-            values |= self.reference.observe(feed, missing) if missing else {}
+    @property
+    def is_inconclusive(self) -> bool:
+        return any(self._result(region).inconclusive for region in self._to_run)
+
+    @property
+    def wants_more_inputs(self) -> bool:
+        results = [self._result(region) for region in self._to_run]
+        return any(result.inconclusive or result.unexercised for result in results)
+
+    def uncovered_outputs(self) -> set[str]:
+        """Those for which it is up to the run end to end to settle a region."""
+        outputs = set(self._reference.outputs)
+        left = [region for region in self._to_run if region.key in self._left]
+        if any(not outputs.issuperset(region.writes) for region in left):
+            return outputs
+        inconclusive = [region for region in self._to_run if self._result(region).inconclusive]
+        return outputs & {name for region in (*left, *inconclusive) for name in region.writes}
 
     def findings(self) -> Findings:
-        return {n: f for survey in self._all() for n, f in survey._own_findings().items()}
+        return {name: f for check in self._all() for name, f in check._own_findings().items()}
 
-    def unsettled(self) -> Iterator[tuple[list[str], Skipped]]:
-        """What each region writes that differs and has not been shown to agree, and why not."""
-        for survey in self._all():
-            for region in survey._to_run:
-                result, name = survey._result(region), region.writes[0]
-                if any(_unpaired_branches(region)):
-                    yield [], Skipped(name, "the branches of its If cannot be lined up")
-                elif constant := survey._unseen_constant(region):
-                    yield [], Skipped(name, f"no input reached the change to {constant}")
-                elif result.obstacle:
-                    yield [], Skipped(name, result.obstacle)
-                elif result.doubt:
-                    writes = region.writes if survey is self else []
-                    yield writes, Skipped(name, f"it {result.doubt.value} on every input tried")
-
-    def notes(self) -> Iterator[str]:
-        for region in (region for survey in self._all() for region in survey._to_run):
-            if _unpaired_branches(region):
-                yield f"an If ahead of {region.writes[0]} was only compared at the sizes that ran"
-
-    def _unseen_constant(self, region: Region) -> str | None:
-        """A row of a table, a bound or a threshold may differ without any run showing it."""
-        if self._tolerance.is_overridden or not region.lone_constant:
-            return None
-        a, b = (s.outline.array(n) for s, n in zip(region.sides, region.lone_constant, strict=True))
-        if a is None or b is None or not is_float(a.dtype) or a.shape != b.shape:
-            return None
-        ceiling = limits.BY_TYPE[a.dtype.name].ceiling
-        a, b = (
-            np.clip(x.astype(np.float64), limits.LOWEST_LOGIT, -limits.LOWEST_LOGIT) for x in (a, b)
-        )
-        is_far = np.abs(a - b).max(initial=0) > ceiling * np.abs(a).max(initial=0)
-        return region.lone_constant[0] if is_far else None
+    def unsettled(self) -> Iterator[Unsettled]:
+        for check in self._all():
+            for region in check._to_run:
+                result, name = check._result(region), region.writes[0]
+                if obstacle := check._obstacle(region):
+                    yield Unsettled(Skipped(name, str(obstacle)))
+                elif result.inconclusive:
+                    why = next(iter(result.inconclusive.values())).value
+                    skipped = Skipped(name, str(Undecided.INCONCLUSIVE(why=why)))
+                    yield Unsettled(skipped, frozenset(region.writes) if check is self else None)
 
     def summary(self, skipped: list[Skipped]) -> Regions:
-        surveys = list(self._all())
-        changed = sum(not region.is_same for survey in surveys for region in survey._to_run)
-        total = sum(len(survey._regions) for survey in surveys)
-        run = sum(r.key in s._results or r in s._left for s in surveys for r in s._to_run)
+        total = changed = run = 0
+        for check in self._all():
+            total += len(check._regions)
+            changed += sum(not region.is_same for region in check._to_run)
+            run += sum(r.key in check._sampled or r.key in check._left for r in check._to_run)
         return Regions(total, changed, max(run - len(skipped), 0), tuple(skipped))
 
-    def _all(self) -> Iterator[Survey]:
+    def _all(self) -> Iterator[RegionCheck]:
         yield self
-        for step in (step for region in self._regions for step in region.bodies):
-            for body in self._bodies.get(step, ()):
-                yield from body._all()
+        for region in self._regions:
+            for node in region.bodies:
+                for body in self._bodies.get(node, ()):
+                    yield from body._all()
 
     def _cut(self) -> None:
-        self._regions = cut(self.reference, self._candidate, self._cuts)
+        self._regions = cut(self._reference, self._candidate, self._cuts)
         self._to_run = [region for region in self._regions if self._runs_all or not region.is_same]
-        left = {region.key for region in self._left}
-        self._left = {region for region in self._to_run if region.key in left}
 
-    def _result(self, region: Region) -> Result:
-        return self._results.get(region.key) or Result()
+    def _result(self, region: Region) -> Sampled:
+        return self._sampled.get(region.key) or Sampled()
 
     def _is_open(self, region: Region) -> bool:
-        return region.key not in self._results or bool(self._result(region).doubt)
+        result = self._sampled.get(region.key)
+        return result is None or bool(result.inconclusive or result.unexercised)
 
     def _own_findings(self) -> Findings:
-        results = (self._result(region) for region in self._to_run)
-        return {name: found for result in results for name, found in result.findings.items()}
+        return {n: f for region in self._to_run for n, f in self._result(region).findings.items()}
 
-    def _unlike(self, feed: Tensors) -> set[str]:
+    def _read_by(self, regions: list[Region]) -> list[str]:
+        """What these regions and all bodies read, apart from the inputs."""
+        branching = [region for region in self._regions if region.bodies]
+        names = [name for region in (*regions, *branching) for name in region.reads]
+        names += [name for region in branching for node in region.bodies for name in node.captured]
+        return [name for name in dict.fromkeys(names) if name in self._reference.producers]
+
+    def _run_regions(
+        self, todo: list[Region], label: str, values: Arrays, exactly: bool, runs_whole: bool
+    ) -> None:
+        """Where the graph cannot run whole, each region adds its results to `values`."""
+        pending = set(todo)
+        has_bodies = any(region.bodies for region in self._regions)
+        for region in todo if runs_whole else self._regions:
+            if region in pending:
+                pending.remove(region)
+                computed = self._run_region(region, label, values, exactly)
+            else:
+                computed = _carried(region, values) if pending or has_bodies else {}
+            if not runs_whole:
+                values.update({name: x for name, x in computed.items() if name not in values})
+
+    def _run_region(self, region: Region, label: str, values: Arrays, exactly: bool) -> Arrays:
+        log.info("Comparing %s", region.writes[0])
+        run, is_left = RegionRun(region, self._user), region.key in self._left
+        if is_left:
+            feed, _ = next(feeds_for(region, values, exactly=False), ({}, False))
+            result, computed = Sampled(), Arrays()
+        else:
+            result, feed, computed = sample(run, label, values, exactly=exactly)
+        has_failed = bool(differing(result.findings))
+        if not (exactly or has_failed or result.obstacle or region.is_same):
+            self._exercise(run, feed, result, is_left)
+        # A second look may find a difference, but cannot settle what the first did not.
+        if not exactly or has_failed or region.key not in self._sampled:
+            self._sampled[region.key] = result
+        return computed
+
+    def _exercise(self, run: RegionRun, feed: Arrays, result: Sampled, is_left: bool) -> None:
+        region = run.region
+        if has_changed_tables(region):
+            look_up_all_rows(run, feed, result)
+        # An absolute limit was meant for real values. End to end, loud inputs sweep what is alike.
+        is_due = self._user.atol is None and (not is_left or has_other_pieces(region))
+        if is_due and region.has("clip", "jump") and not result.unexercised:
+            result.unexercised = sweep(run, feed, result)
+
+    def _run_bodies(self, label: str, values: Arrays, exactly: bool) -> None:
+        for region in self._regions:
+            for node, pairs in region.bodies.items():
+                if node not in self._bodies:
+                    self._bodies[node] = [
+                        RegionCheck(ours, theirs, self._user, runs_all=self._runs_all)
+                        for ours, theirs in pairs
+                    ]
+                for body in self._bodies[node]:
+                    names = set(body._reference.inputs).intersection(node.captured, values)
+                    feed = {name: values[name] for name in sorted(names)}
+                    body.run(label, feed, runs_whole=False, exactly=exactly)
+
+    def _obstacle(self, region: Region) -> object:
+        if region.has_unpaired_branches:
+            return Undecided.UNPAIRED_BRANCHES()
+        if not self._user.is_given and _has_unreached_constant(region):
+            assert region.lone_constant
+            return Undecided.UNREACHED_CONSTANT(name=region.lone_constant[0])
+        return self._result(region).obstacle or self._result(region).unexercised
+
+    def _namesakes(self, feed: Arrays) -> set[str]:
         """The cuts whose type or shape shows that they are two tensors that share a name."""
-        names = sorted(self._cuts - {*self.reference.inputs, *self.reference.outputs})
+        names = sorted(self._cuts - {*self._reference.inputs, *self._reference.outputs})
         try:
             ours, theirs = (
-                {n: (x.dtype, x.shape) for n, x in outline.observe(feed, names).items()}
-                for outline in (self.reference, self._candidate)
+                {name: (x.dtype, x.shape) for name, x in graph.observe(feed, names).items()}
+                for graph in (self._reference, self._candidate)
             )
         except CannotRun:
             return set()
-        steady = set(names) - self.reference.after("jump", "choose", "quantize")
+        steady = set(names) - self._reference.after(TIE_EFFECTS)
         return {name for name in steady if name not in ours or ours[name] != theirs.get(name)}
 
-    def _mismatch(self, failures: Findings, first_failures: Findings) -> Mismatch:
+    def _first_difference(self, failures: Findings, first_failures: Findings) -> Difference:
         """Name the earliest tensor that failed within the first region that still does."""
         name = next(iter(failures))
         region = next(r for r in self._to_run if name in self._result(r).findings)
-        inside = [n for step in region.sides[0].steps for n in step.outputs if n in first_failures]
-        name = next((n for n in self.reference.producers if n in inside), name)
-        found = failures.get(name) or first_failures[name]
-        return Mismatch(
-            f"{name} {found.difference}, on {found.comparison.input}", name, {name: found}
-        )
-
-    def _probe(
-        self, todo: list[Region], label: str, values: Tensors, exact: bool, *, carries: bool
-    ) -> None:
-        """Where the graph cannot run whole, each region `carries` values on to the next."""
-        pending, has_bodies = set(todo), any(region.bodies for region in self._regions)
-        for region in self._regions if carries else todo:
-            if region in pending:
-                log.info("Comparing %s", region.writes[0])
-                pending.remove(region)
-                result, computed = Probe(region, self._tolerance, exact=exact).run(label, values)
-                # A second look may find a difference, but cannot settle what the first did not.
-                if not exact or differing(result.findings) or region.key not in self._results:
-                    self._results[region.key] = result
-                values.update({name: x for name, x in computed.items() if name not in values})
-            elif pending or has_bodies:
-                values.update(_carried(region, values))
+        inside = {n for node in region.reference.nodes for n in node.outputs if n in first_failures}
+        name = next((n for n in self._reference.producers if n in inside), name)
+        return Difference.at(name, {name: failures.get(name) or first_failures[name]})
 
 
-def _carried(region: Region, values: Tensors) -> Tensors:
-    side = region.sides[0]
-    wanted = [*region.writes, *(name for step in region.bodies for name in step.captured)]
-    wanted = [name for name in wanted if name not in values and name in side.outline.producers]
-    if wanted and all(name in values for name in side.reads):
-        feed = {name: values[name] for name in side.reads}
+def _carried(region: Region, values: Arrays) -> Arrays:
+    """What the reference's version computes, if all that it reads is known."""
+    version = region.reference
+    wanted = [*region.writes, *(name for node in region.bodies for name in node.captured)]
+    wanted = [name for name in wanted if name not in values and name in version.graph.producers]
+    if wanted and all(name in values for name in version.reads):
+        feed = {name: values[name] for name in version.reads}
         with suppress(CannotRun):
-            return side.outline.part(side.steps, feed, wanted).open()(feed)
+            return version.graph.subgraph(version.nodes, feed, wanted).open()(feed)
     return {}
 
 
-def _unpaired_branches(region: Region) -> list[bool]:
-    """A run takes one branch of an If. For each whose others go unseen: whether values choose."""
-    return [
-        step.op != "If" or step.inputs[0] in side.outline.variables
-        for side in region.sides
-        for step in side.steps
-        if step.has_branches and step not in region.paired
-    ]
+def _has_unreached_constant(region: Region) -> bool:
+    """A bound or a threshold may differ by far without any run showing it."""
+    if not region.lone_constant:
+        return False
+    ours = region.reference.graph.constant(region.lone_constant[0])
+    theirs = region.candidate.graph.constant(region.lone_constant[1])
+    if ours is None or theirs is None or not is_float(ours.dtype) or ours.shape != theirs.shape:
+        return False
+    ceiling, mask = tolerances.BY_TYPE[ours.dtype.name].ceiling, tolerances.LOWEST_LOGIT
+    ours, theirs = (np.clip(x.astype(np.float64), mask, -mask) for x in (ours, theirs))
+    return bool(np.abs(ours - theirs).max(initial=0) > ceiling * np.abs(ours).max(initial=0))

@@ -1,24 +1,19 @@
-"""The outline of an ONNX graph, and models made of its parts."""
+"""An ONNX graph for the region check, and models made of some of its nodes."""
 
 from __future__ import annotations
 
 import copy
 import hashlib
+import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from onnx import (
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    ValueInfoProto,
-    helper,
-    numpy_helper,
-)
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
+from bnfold.arrays import Array, Arrays
 from bnfold.errors import InputError
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis import shapes
@@ -26,71 +21,63 @@ from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.functions import Functions
 from bnfold.onnx_model.analysis.names import ends, rename_ends
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.runtime.onnx_lineage import effect_of
 from bnfold.runtime.onnx_runner import OnnxRunner
-from bnfold.runtime.runner import Runner, Tensors
-from bnfold.verification.regions.graph import Effect, Outline, Step
-from bnfold.verification.regions.synthetic import make_up
+from bnfold.runtime.runner import Runner
+from bnfold.verification.regions.bounds import Bounds, infer_bounds
+from bnfold.verification.regions.graph import GraphAdapter, Lookup, Node
+from bnfold.verification.regions.size_conditions import depends_on_free_sizes
+from bnfold.verification.regions.synthetic import synthetic_feeds
 
-_LISTED: dict[Effect, str] = {
-    "size": "Shape Size",
-    "choose": "TopK NonMaxSuppression NonZero Unique",
-    "jump": "ArgMax ArgMin Hardmax Round Floor Ceil Sign Mod "
-    "Equal Greater GreaterOrEqual Less LessOrEqual "
-    "ThresholdedRelu Shrink",
-    "quantize": "QuantizeLinear DynamicQuantizeLinear",
-    "clip": "Relu Clip Sigmoid HardSigmoid HardSwish Tanh Erf Gelu Elu Selu Softplus Max Min Where",
-    "normalize": "Softmax LogSoftmax InstanceNormalization GroupNormalization LayerNormalization "
-    "RMSNormalization LpNormalization MeanVarianceNormalization",
-}
-_EFFECTS = {op: effect for effect, ops in _LISTED.items() for op in ops.split()}
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _NO_TENSORS = {
     "Optional", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert",
     "SequenceMap", "SplitToSequence", "ZipMap",
 }  # fmt: skip
 
 
-class OnnxOutline(Outline):
-    def __init__(
-        self,
-        model: OnnxModel,
-        runner: OnnxRunner,
-        graph: GraphProto,
-        outer: tuple[OnnxOutline, Step, int] | None = None,
-    ) -> None:
-        """For a body, `outer` is the graph around it, its node and its place in that."""
-        self._model, self._runner, self._graph, self._outer = model, runner, graph, outer
-        self._stored: ChainMap[str, Any] = outer[0]._stored.new_child() if outer else ChainMap()
-        self._stored.update({tensor.name: tensor for tensor in graph.initializer})
-        self._stored.update({sparse.values.name: sparse for sparse in graph.sparse_initializer})
-        (inputs, outputs), steps = ends(graph), []
-        if outer:
+@dataclass(frozen=True)
+class _Parent:
+    """Where a body stands: the graph around it, its node, and its key among that node's."""
+
+    graph: OnnxGraph
+    node: Node
+    key: str
+
+
+class OnnxGraph(GraphAdapter):
+    def __init__(self, runner: OnnxRunner, proto: GraphProto, parent: _Parent | None = None):
+        self._runner, self._model, self._proto, self._parent = runner, runner.model, proto, parent
+        own: dict[str, Any] = dict(protos.stored_tensors(proto))
+        own |= {sparse.values.name: sparse for sparse in proto.sparse_initializer}
+        self._stored: ChainMap[str, Any] = (
+            parent.graph._stored.new_child(own) if parent else ChainMap(own)
+        )
+        inputs, outputs = ends(proto)
+        nodes = []
+        if parent:
             # What a body reads from outside is an input, unless it can be computed again.
-            around, captured = outer[0], outer[1].captured
-            steps = _needed_for([n for n in captured if n not in around.variables], around)
-            read = [*captured, *(n for step in steps for n in (*step.inputs, *step.captured))]
-            inputs += [name for name in dict.fromkeys(read) if name in around.variables]
-        for node in graph.node:
-            if protos.op_of(node) == "Constant" and node.attribute[0].name == "value":
-                self._stored[node.output[0]] = node.attribute[0].t
-            else:
-                steps.append(self._step(node))
-        super().__init__(inputs, outputs, steps)
+            outer, captured = parent.graph, parent.node.captured
+            nodes = outer.nodes_for(name for name in captured if name not in outer.variables)
+            read = [*captured, *(name for node in nodes for name in node.reads)]
+            inputs += [name for name in dict.fromkeys(read) if name in outer.variables]
+        nodes += [self._node(node) for node in proto.node if own.keys().isdisjoint(node.output)]
+        super().__init__(inputs, outputs, nodes)
 
     @staticmethod
-    def of(runner: OnnxRunner) -> OnnxOutline:
+    def of(runner: OnnxRunner) -> OnnxGraph:
         """Functions are inlined, so that a fold inside one is a region like any other."""
-        if (model := runner.model).proto.functions:
+        model = runner.model
+        if model.proto.functions:
             # First as a fold does it, so that the tensors inside get the same names.
             proto = Functions(Functions(model.proto).inlined()).inlined(everything=True)
             model = OnnxModel(proto, model.folder, pending=model.pending)
             runner = OnnxRunner(model, runner.provider, runner)
-        return OnnxOutline(model, runner, model.proto.graph)
+        return OnnxGraph(runner, model.proto.graph)
 
     def can_cut(self, name: str) -> bool:
         return name not in self.producers or self.producers[name].op not in _NO_TENSORS
 
-    def stores_the_same(self, name: str, other: OnnxOutline, other_name: str) -> bool:
+    def stores_the_same(self, name: str, other: OnnxGraph, other_name: str) -> bool:
         ours, theirs = self._stored.get(name), other._stored.get(other_name)
         if not (isinstance(ours, TensorProto) and isinstance(theirs, TensorProto)):
             return ours is not None and ours == theirs
@@ -100,153 +87,164 @@ class OnnxOutline(Outline):
             return ours.string_data == theirs.string_data
         return self._array(ours).tobytes() == other._array(theirs).tobytes()
 
-    def array(self, name: str) -> Any:
+    def constant(self, name: str) -> Array | None:
         tensor = self._stored.get(name)
         return self._array(tensor) if isinstance(tensor, TensorProto) else None
 
-    def observe(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+    def scalar(self, name: str) -> float | None:
+        tensor = self._stored.get(name)
+        if not isinstance(tensor, TensorProto) or math.prod(tensor.dims) != 1:
+            return None
+        values = self._array(tensor)
+        return None if values.dtype.kind in "Oc" else float(values.reshape(()))
+
+    def bounds(self, name: str) -> Bounds:
+        return self._bounds.get(name, super().bounds(name))
+
+    def observe(self, feed: Arrays, names: Sequence[str]) -> Arrays:
         results = self._runner.open(names)(feed)
         return {name: results[name] for name in names if name in results}
 
-    def part(
-        self, steps: list[Step], example: Tensors, writes: Sequence[str], jitter: Any = None
-    ) -> Runner:
+    def subgraph(self, nodes: list[Node], example: Arrays, writes: Sequence[str]) -> Runner:
         source = self._model.proto
         proto = ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
         graph = proto.graph
         for name, x in example.items():
             # Without a rank, a GPU provider takes other kernels than for the whole model.
-            kind = helper.np_dtype_to_tensor_dtype(x.dtype)
-            graph.input.append(helper.make_tensor_value_info(name, kind, [None] * x.ndim))
-        # A region may read a cut that it also writes, and then has to be given the one it reads.
-        aliases = {n: f"{n} as written" for step in steps for n in step.outputs if n in example}
-        for step in steps:
-            graph.node.append(step.source)
-            graph.node[-1].ClearField("name")
-            graph.node[-1].output[:] = [aliases.get(name, name) for name in step.outputs]
-        read = (name for step in steps for name in (*step.inputs, *step.captured))
-        exact = {n for s in steps if s.op in ("Pow", "Resize", "Upsample") for n in s.inputs}
-        for name in dict.fromkeys([*read, *writes]):
-            if isinstance(tensor := self._stored.get(name), TensorProto):
-                if jitter and tensor.data_type in _FLOATS and name not in exact:
-                    tensor = numpy_helper.from_array(jitter(self._array(tensor)))
+            elem_type = helper.np_dtype_to_tensor_dtype(x.dtype)
+            graph.input.append(helper.make_tensor_value_info(name, elem_type, [None] * x.ndim))
+        for node in nodes:
+            added = graph.node.add()
+            added.CopyFrom(node.source)
+            added.ClearField("name")
+            # What it is fed takes the place of what a node of its own computes.
+            added.output[:] = [f"{n} as computed" if n in example else n for n in node.outputs]
+        for name in dict.fromkeys([*(name for node in nodes for name in node.reads), *writes]):
+            tensor = self._stored.get(name)
+            if isinstance(tensor, TensorProto):
                 graph.initializer.append(tensor)
                 graph.initializer[-1].name = name
             elif tensor is not None:
                 graph.sparse_initializer.append(tensor)
-        graph.output.extend(ValueInfoProto(name=aliases.get(name, name)) for name in writes)
+        graph.output.extend(ValueInfoProto(name=name) for name in writes)
         model = OnnxModel(proto, self._model.folder, pending=self._model.pending)
-        return _Part(model, self._runner, {new: old for old, new in aliases.items()})
+        return OnnxRunner(model, self._runner.provider, self._runner)
 
-    def made_up(self, steps: list[Step], names: Sequence[str]) -> Iterator[Tensors]:
-        read = (name for step in steps for name in step.inputs)
-        stored = {n: t for n in read if isinstance(t := self._stored.get(n), TensorProto)}
-        types = self._inferred[1]
-        return make_up(
-            {n: types.get(n, shapes.TensorType()) for n in names}, steps, stored, self._array
-        )
+    def synthetic_feeds(self, nodes: list[Node], names: Sequence[str]) -> Iterator[Arrays]:
+        read = (name for node in nodes for name in node.inputs)
+        stored = {n: self._stored[n] for n in read if isinstance(self._stored.get(n), TensorProto)}
+        types = {name: self._types.get(name, shapes.TensorType()) for name in names}
+        return synthetic_feeds(types, nodes, stored, self._array)
 
-    def bodies(self, step: Step, other: OnnxOutline, twin: Step) -> list[tuple[Outline, Outline]]:
-        pairs: list[tuple[Outline, Outline]] = []
-        theirs = dict(_named_bodies(twin.source))
-        for index, (key, body) in enumerate(_named_bodies(step.source)):
-            if key not in theirs:
+    def bodies(
+        self, node: Node, other: OnnxGraph, twin: Node
+    ) -> list[tuple[GraphAdapter, GraphAdapter]]:
+        pairs: list[tuple[GraphAdapter, GraphAdapter]] = []
+        their_bodies = _bodies_by_key(twin.source)
+        for key, ours in _bodies_by_key(node.source).items():
+            if key not in their_bodies:
                 return []
-            if ends(other_body := theirs[key]) != ends(body):
-                other_body = copy.deepcopy(other_body)
-                if not rename_ends(other_body, *ends(body)):
+            theirs = their_bodies[key]
+            if ends(theirs) != ends(ours):
+                theirs = copy.deepcopy(theirs)
+                if not rename_ends(theirs, *ends(ours)):
                     return []
-            a = OnnxOutline(self._model, self._runner, body, (self, step, index))
-            b = OnnxOutline(other._model, other._runner, other_body, (other, twin, index))
-            pairs.append((a, b))
+            pairs.append((self._body(node, key, ours), other._body(twin, key, theirs)))
         return pairs
 
-    def _array(self, tensor: TensorProto) -> Any:
+    def may_branch(self, node: Node) -> bool:
+        if node.op == "If":
+            condition = node.inputs[0]
+            if condition in self.variables:
+                return True
+            if self._has_free_sizes and depends_on_free_sizes(self, condition, self._types):
+                return True
+        bodies = (self._body(node, key, body) for key, body in _bodies_by_key(node.source).items())
+        return any(
+            body.may_branch(inner) for body in bodies for inner in body.nodes if inner.bodies
+        )
+
+    def _body(self, node: Node, key: str, proto: GraphProto) -> OnnxGraph:
+        return OnnxGraph(self._runner, proto, _Parent(self, node, key))
+
+    def _array(self, tensor: TensorProto) -> Array:
         compute = self._model.pending.get(tensor.name)
         with self._model.named():
             return compute().reshape(tensor.dims) if compute else self._model.array(tensor)
 
-    def _step(self, node: NodeProto) -> Step:
-        op, domain = (
-            protos.op_of(node),
-            "" if node.domain in protos.STANDARD_DOMAINS else node.domain,
+    def _node(self, proto: NodeProto) -> Node:
+        op = protos.op_of(proto)
+        plain = (item for item in proto.attribute if item.type not in (item.GRAPH, item.GRAPHS))
+        lookup = None
+        if op == "Gather":
+            lookup = Lookup(proto.input[0], proto.input[1], protos.attributes(proto).get("axis", 0))
+        return Node(
+            op=op,
+            inputs=list(proto.input),
+            outputs=list(proto.output),
+            settings=(self._version(proto), tuple(sorted(map(self._digest, plain)))),
+            source=proto,
+            effect=effect_of(proto),
+            lookup=lookup,
+            captured=sorted(set(protos.captured(proto))),
+            bodies=[self._digest(body) for body in _bodies_by_key(proto).values()],
         )
-        imports = {o.domain: o.version for o in self._model.proto.opset_import}
-        version = imports.get(domain) if domain else protos.opset_of(self._model.proto)
-        version = version and protos.version_of(node.op_type, version, domain)
-        plain = (item for item in node.attribute if item.type not in (item.GRAPH, item.GRAPHS))
-        settings = version, sorted(self._digest(item) for item in plain)
-        effect = _EFFECTS.get(op)
-        if (op == "MaxPool" and node.output[1:]) or (
-            op == "Cast" and protos.attributes(node)["to"] not in _FLOATS
-        ):
-            effect = "jump"
-        captured = sorted(set(protos.captured(node)))
-        inner = (other for body in protos.nested_graphs([node]) for other in body.node)
-        has_branches = any(other.op_type == "If" for other in (node, *inner))
-        bodies = [self._digest(body) for _, body in _named_bodies(node)]
-        return Step(
-            op,
-            list(node.input),
-            list(node.output),
-            settings,
-            node,
-            effect,
-            captured,
-            bodies,
-            has_branches,
-        )
+
+    def _version(self, proto: NodeProto) -> int | None:
+        model = self._model.proto
+        if proto.domain in protos.STANDARD_DOMAINS:
+            return protos.version_of(proto.op_type, protos.opset_of(model))
+        opset = next((o.version for o in model.opset_import if o.domain == proto.domain), None)
+        return opset and protos.version_of(proto.op_type, opset, proto.domain)
 
     def _digest(self, message: Any) -> bytes:
         """Of an attribute or a body, with any data that it keeps in a file."""
         digest = hashlib.sha256(message.SerializeToString())
-        for tensor in protos.tensors_in(message) if self._model.folder else ():
-            for chunk in self._model.chunks(tensor):
-                digest.update(chunk)
+        if self._model.folder:
+            for tensor in protos.tensors_in(message):
+                for chunk in self._model.chunks(tensor):
+                    digest.update(chunk)
         return digest.digest()
 
     @cached_property
-    def _inferred(self) -> tuple[GraphProto | None, dict[str, shapes.TensorType]]:
-        """This graph with the types of its tensors. Only made-up values need them."""
-        types: dict[str, shapes.TensorType] = {}
-        if self._outer:
-            around, step, index = self._outer
-            outer_graph, types = around._inferred
-            twins = (n for n in getattr(outer_graph, "node", ()) if list(n.output) == step.outputs)
-            graph = next((_named_bodies(node)[index][1] for node in twins), None)
-        else:
+    def _has_free_sizes(self) -> bool:
+        if self._parent:
+            # A loop's state, or a selection in a body, may have any size.
+            has_own = self._parent.node.op != "If" or bool(self.after(["choose"]))
+            return has_own or self._parent.graph._has_free_sizes
+        declared = (spec.shape for spec in self._runner.inputs)
+        is_fixed = all(s is not None and all(isinstance(n, int) for n in s) for s in declared)
+        return not is_fixed or bool(self.after(["choose"]))
+
+    @cached_property
+    def _bounds(self) -> dict[str, Bounds]:
+        return infer_bounds(self)
+
+    @cached_property
+    def _types(self) -> dict[str, shapes.TensorType]:
+        outer = self._parent.graph._types if self._parent else {}
+        return outer | shapes.types_in(self._proto if self._inferred is None else self._inferred)
+
+    @cached_property
+    def _inferred(self) -> GraphProto | None:
+        """This graph with the types of its tensors, if they can be inferred."""
+        if not self._parent:
             try:
-                constants = Constants(self._model, self._graph)
-                graph = shapes.infer(self._model, constants, trust_declared=False)
+                constants = Constants(self._model, self._proto)
+                return shapes.infer(self._model, constants, trust_declared=False)
             except InputError:
-                graph = None
-        return graph, types | shapes.types_in(self._graph if graph is None else graph)
+                return None
+        outer = self._parent.graph._inferred
+        for node in outer.node if outer else ():
+            if list(node.output) == self._parent.node.outputs:
+                return _bodies_by_key(node)[self._parent.key]
+        return None
 
 
-class _Part(OnnxRunner):
-    def __init__(self, model: OnnxModel, whole: OnnxRunner, aliases: dict[str, str]) -> None:
-        super().__init__(model, whole.provider, whole)
-        self._aliases = aliases
-
-    def _run(self, session: Any, feed: Tensors, names: list[str]) -> Tensors:
-        return {self._aliases.get(n, n): y for n, y in super()._run(session, feed, names).items()}
-
-
-def _named_bodies(node: NodeProto) -> list[tuple[str, GraphProto]]:
+def _bodies_by_key(node: NodeProto) -> dict[str, GraphProto]:
     """By the name of their attribute, since files list those in any order."""
-    found = (
-        (f"{item.name}{index}", body)
-        for item in node.attribute
-        for index, body in enumerate([item.g] if item.type == item.GRAPH else item.graphs)
-    )
-    return sorted(found, key=lambda pair: pair[0])
-
-
-def _needed_for(names: list[str], outline: Outline) -> list[Step]:
-    """The steps that compute these constants and sizes, in running order."""
-    wanted, needed = set(names), []
-    for step in reversed(outline.steps if names else ()):
-        if not wanted.isdisjoint(step.outputs):
-            needed.append(step)
-            wanted.update(n for n in (*step.inputs, *step.captured) if n not in outline.variables)
-    return needed[::-1]
+    found = {}
+    for item in sorted(node.attribute, key=lambda item: item.name):
+        for index, body in enumerate([item.g] if item.type == item.GRAPH else item.graphs):
+            found[f"{item.name}{index}"] = body
+    return found

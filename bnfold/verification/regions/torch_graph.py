@@ -1,130 +1,158 @@
-"""The outline of a traced PyTorch graph, and models made of its parts."""
+"""A traced PyTorch graph for the region check, and models made of some of its nodes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
 import torch
+from numpy.random import Generator
 from torch import Tensor, fx
 
-from bnfold.runtime.runner import Run, Runner, Tensors, coarsest, failure
-from bnfold.torch_model.arrays import from_numpy, to_numpy
+from bnfold.arrays import Array, Arrays, coarsest
+from bnfold.inputs.perturbations import jittered
+from bnfold.runtime.runner import Lineage, Run, Runner
+from bnfold.runtime.torch_lineage import effect_of
+from bnfold.runtime.torch_runner import real_array, running_a_model
+from bnfold.torch_model.arrays import from_numpy, like, to_numpy, type_name
 from bnfold.torch_model.compat.tf32 import full_precision
 from bnfold.torch_model.model import Trace
 from bnfold.torch_model.trace.aliasing import op_name
-from bnfold.torch_model.trace.capture import explain
 from bnfold.torch_model.trace.copies import eval_copy, typical_tensor
 from bnfold.torch_model.trace.state import repeatable
-from bnfold.verification.regions.graph import Effect, Outline, Step
-
-_LISTED: dict[Effect, str] = {
-    "size": "sym_size sym_numel",
-    "jump": "round floor ceil trunc sign remainder fmod threshold hardshrink "
-    "fake_quantize_per_tensor_affine",
-    "clip": "relu relu6 hardtanh clamp clamp_min clamp_max sigmoid hardsigmoid hardswish tanh gelu "
-    "silu elu softplus where masked_fill maximum minimum",
-    "normalize": "softmax log_softmax layer_norm group_norm rms_norm instance_norm",
-}
-_EFFECTS = {op: effect for effect, ops in _LISTED.items() for op in ops.split()}
+from bnfold.verification.regions.graph import GraphAdapter, Lookup, Node
 
 
-class TorchOutline(Outline):
-    def __init__(
-        self, trace: Trace, inputs: list[str], outputs: list[str], device: torch.device | None
-    ) -> None:
+class TorchGraph(GraphAdapter):
+    def __init__(self, trace: Trace, inputs: list[str], device: torch.device | None) -> None:
         self._module = eval_copy(trace.module, device) if device else trace.module
-        self._device = device or typical_tensor(self._module).device
         graph = trace.module.graph
-        self._names = {
-            node: trace.labels.get(node.name, f"{node.name} (new)") for node in graph.nodes
-        }
-        self._names |= dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        names = {node: trace.labels.get(node.name, f"{node.name} (new)") for node in graph.nodes}
+        names |= dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
         self._stored = {
-            self._names[node]: attrgetter(str(node.target))(self._module)
+            names[node]: attrgetter(str(node.target))(self._module)
             for node in graph.find_nodes(op="get_attr")
         }
-        steps = [self._step(node) for node in graph.nodes if node.op == "call_function"]
+        self._evaluator = _Evaluator(names, device or typical_tensor(self._module).device)
+        nodes = [_node(node, names) for node in graph.nodes if node.op == "call_function"]
         returned = filter(_is_tensor, _nodes_in(graph.output_node().args))
-        for name, node in zip(outputs, returned, strict=True):
-            steps.append(Step("output", [self._names[node]], [name], None, None))
-        super().__init__(inputs, outputs, steps)
+        for name, node in zip(trace.outputs, returned, strict=True):
+            nodes.append(Node(op="output", inputs=[names[node]], outputs=[name]))
+        super().__init__(inputs, trace.outputs, nodes)
 
     def can_cut(self, name: str) -> bool:
-        node = getattr(self.producers.get(name), "source", None)
-        return node is None or _is_tensor(node)
+        node = self.producers.get(name)
+        return node is None or node.source is None or _is_tensor(node.source)
 
-    def stores_the_same(self, name: str, other: TorchOutline, other_name: str) -> bool:
+    def stores_the_same(self, name: str, other: TorchGraph, other_name: str) -> bool:
         ours, theirs = self._stored.get(name), other._stored.get(other_name)
         if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
             return ours is theirs or (ours.dtype == theirs.dtype and torch.equal(ours, theirs))
         # The bodies of torch.cond and its kin.
-        return hasattr(ours, "code") and getattr(ours, "code", 0) == getattr(theirs, "code", 1)
+        are_bodies = isinstance(ours, fx.GraphModule) and isinstance(theirs, fx.GraphModule)
+        return are_bodies and ours.code == theirs.code  # type: ignore[union-attr]
 
-    def observe(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+    def constant(self, name: str) -> Array | None:
+        tensor = self._stored.get(name)
+        is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+        return to_numpy(self._stored[name]) if is_dense else None
+
+    def observe(self, feed: Arrays, names: Sequence[str]) -> Arrays:
         with repeatable(self._module):
-            return self.run(self.steps, feed, names)
+            return self._evaluator.run(self.nodes, self._stored, feed, names)
 
-    def part(
-        self, steps: list[Step], example: Tensors, writes: Sequence[str], jitter: Any = None
-    ) -> Runner:
-        stored = (self._stored.get(name) for step in steps for name in step.inputs)
-        types = {str(getattr(x, "dtype", "")) for x in (*stored, *example.values())}
-        types = {name.removeprefix("torch.") for name in types}
-        return _Part(lambda feed: self.run(steps, feed, writes), coarsest(types))
+    def subgraph(self, nodes: list[Node], example: Arrays, writes: Sequence[str]) -> Runner:
+        read = (name for node in nodes for name in node.inputs)
+        stored = {name: self._stored[name] for name in read if name in self._stored}
+        results = [node.source.meta.get("val") for node in nodes if node.source]
+        values = (*stored.values(), *example.values(), *results)
+        lineage = Lineage(
+            coarsest(type_name(getattr(x, "dtype", None)) for x in values),
+            frozenset(node.effect for node in nodes if node.effect),
+        )
+        return _Subgraph(self._evaluator, nodes, stored, list(writes), lineage)
 
-    def run(self, steps: list[Step], feed: Tensors, writes: Sequence[str]) -> Tensors:
-        known: dict[str, Any] = {name: from_numpy(x).to(self._device) for name, x in feed.items()}
-        last_reader, wanted, results = {n: s for s in steps for n in s.inputs}, set(writes), {}
 
-        def value(node: fx.Node) -> Any:
-            name = self._names[node]
-            return known[name] if name in known else self._stored[name]
+@dataclass(frozen=True)
+class _Evaluator:
+    names: Mapping[fx.Node, str]
+    device: torch.device
 
-        try:
-            with torch.no_grad(), full_precision():
-                for step in steps:
-                    if node := step.source:
-                        args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-                        y = node.target(*args, **kwargs)
-                    else:
-                        y = (self._stored | known)[step.inputs[0]]
-                    (name,) = step.outputs
-                    known.setdefault(name, y)
-                    if name in wanted:
-                        results[name] = to_numpy(real_copy(y))
-                    for done in (n for n in step.inputs if last_reader[n] is step):
-                        known.pop(done, None)
-        except Exception as error:
-            raise failure(error, explain(error)) from error
+    def run(
+        self, nodes: list[Node], stored: Mapping[str, Any], feed: Arrays, writes: Sequence[str]
+    ) -> Arrays:
+        known: dict[str, Any] = {name: from_numpy(x).to(self.device) for name, x in feed.items()}
+        last_reader = {name: node for node in nodes for name in node.inputs}
+        wanted, results = set(writes), {}
+
+        def value_of(name: str) -> Any:
+            return known[name] if name in known else stored[name]
+
+        with torch.no_grad(), full_precision():
+            for node in nodes:
+                if call := node.source:
+                    args, kwargs = fx.map_arg(
+                        (call.args, call.kwargs), lambda n: value_of(self.names[n])
+                    )
+                    with running_a_model():
+                        y = call.target(*args, **kwargs)
+                else:
+                    y = value_of(node.inputs[0])
+                (name,) = node.outputs
+                # What it is fed takes the place of what a node of its own computes.
+                known.setdefault(name, y)
+                if name in wanted:
+                    results[name] = real_array(y)
+                for operand in node.inputs:
+                    if last_reader[operand] is node:
+                        known.pop(operand, None)
         return results
 
-    def _step(self, node: fx.Node) -> Step:
-        op, traced = op_name(node), node.meta.get("val")
-        results = traced if isinstance(traced, tuple | list) else [traced]
-        is_discrete = any(isinstance(y, Tensor) and not y.is_floating_point() for y in results)
-        operands = _nodes_in((node.args, node.kwargs))
-        settings = node.target, repr(fx.map_arg((node.args, node.kwargs), lambda operand: "tensor"))
-        effect = "jump" if is_discrete else _EFFECTS.get(op)
-        return Step(
-            op, [self._names[n] for n in operands], [self._names[node]], settings, node, effect
-        )
 
-
-class _Part(Runner):
-    def __init__(self, run: Run, precision: str) -> None:
-        super().__init__([], precision, "PyTorch")
-        self._run = run
+class _Subgraph(Runner):
+    def __init__(
+        self,
+        evaluator: _Evaluator,
+        nodes: list[Node],
+        stored: dict[str, Any],
+        writes: list[str],
+        lineage: Lineage,
+    ) -> None:
+        super().__init__([], writes, "PyTorch")
+        self._evaluator, self._nodes, self._stored = evaluator, nodes, stored
+        self._writes, self._lineage = writes, lineage
 
     def open(self, inner: Sequence[str] = ()) -> Run:
-        return self._run
+        return lambda feed: self._evaluator.run(self._nodes, self._stored, feed, self._writes)
+
+    def lineage(self, output: str) -> Lineage:
+        return self._lineage
+
+    def jittered(self, step: float, rng: Generator) -> Runner:
+        stored = dict(self._stored)
+        for name, x in self._stored.items():
+            if isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided:
+                stored[name] = like(jittered(to_numpy(x), step, rng), x)
+        return _Subgraph(self._evaluator, self._nodes, stored, self._writes, self._lineage)
 
 
-def real_copy(value: Any) -> Tensor:
-    """A result may be a buffer that is about to be restored, or be changed in place later."""
-    tensor = torch.as_tensor(value)
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).clone()
+def _node(call: fx.Node, names: Mapping[fx.Node, str]) -> Node:
+    op, traced = op_name(call), call.meta.get("val")
+    operands = _nodes_in((call.args, call.kwargs))
+    results = traced if isinstance(traced, tuple | list) else [traced]
+    inputs = [names[operand] for operand in operands]
+    plain_arguments = repr(fx.map_arg((call.args, call.kwargs), lambda operand: "tensor"))
+    return Node(
+        op=op,
+        inputs=inputs,
+        outputs=[names[call]],
+        settings=(call.target, plain_arguments),
+        source=call,
+        effect=effect_of(op, [operand.meta.get("val") for operand in operands], results),
+        lookup=Lookup(inputs[0], inputs[1]) if op == "embedding" else None,
+    )
 
 
 def _is_tensor(node: fx.Node) -> bool:

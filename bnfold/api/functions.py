@@ -1,0 +1,263 @@
+"""`bnfold.fold`, `export`, `verify` and `load`. Each turns its keywords into options for a job."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, cast
+
+from bnfold.api import jobs
+from bnfold.api.result import FoldResult, Model, StrPath
+from bnfold.api.sources import open_model
+from bnfold.errors import InputError, require_extra
+from bnfold.files import require_writable
+from bnfold.options import (
+    CheckOptions,
+    Dynamic,
+    ExportOptions,
+    FoldOptions,
+    InputOptions,
+    OnnxOptions,
+    Shape,
+    as_names,
+    parse_shapes,
+)
+from bnfold.report.records import Check, Report
+
+if TYPE_CHECKING:
+    import torch
+    from onnx import ModelProto
+    from torch import nn
+
+    from bnfold.arrays import Array
+
+# One call's arguments: a tensor or an array, a tuple of arguments, or a dict of them by name.
+Sample: TypeAlias = "torch.Tensor | Array | tuple[Any, ...] | Mapping[str, Any]"
+# What the check runs: one sample, a list of them, or a file or a folder.
+Inputs: TypeAlias = "Sample | list[Any] | StrPath"
+AnyModel: TypeAlias = "nn.Module | ModelProto | StrPath"
+Module = TypeVar("Module", bound="nn.Module")
+
+
+def fold(
+    model: Model | StrPath,
+    example_inputs: Sample | list[Any] | None = None,
+    *,
+    keep: str | Sequence[str] = (),
+    adjacent_only: bool = False,
+    merge: bool = True,
+    freeze_initializers: bool = False,
+    keep_class: bool = False,
+    verify: bool = True,
+    inputs: Inputs | None = None,
+    shape: Shape | None = None,
+    provider: str = "cpu",
+    rtol: float | None = None,
+    atol: float | None = None,
+    fold_all: bool = False,
+    equalize: bool = False,
+    kept_as: Literal["conv", "arithmetic"] | None = None,
+    opset: int | None = None,
+    reference_provider: str | None = None,
+) -> FoldResult[Model]:
+    """Fold an `nn.Module`, an `onnx.ModelProto` or an ONNX file. The argument is not changed.
+
+    Args:
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. A PyTorch
+            model is traced with it, and an ONNX model is checked on it.
+        keep: Names or glob patterns of layers to leave as they are.
+        adjacent_only: Only fold into the layer just before.
+        merge: Merge linear layers that are parallel or in sequence, where that is less arithmetic.
+        freeze_initializers: Treat ONNX initializers that an input can override as constants.
+        keep_class: Return a copy of the module's own class rather than a captured graph.
+        fold_all: Also make the folds that would spoil a later quantization.
+        equalize: Even out the ranges of weights between neighbouring layers.
+        kept_as: Write the BNs that stay without a BN operator.
+        opset: Raise an ONNX model's opset to this. For a module, the opset of a saved .onnx.
+        verify: Check the result against the original. The other arguments are `bnfold.verify`'s.
+
+    Raises:
+        NotEquivalentError, UndecidedError: The check failed, or could not be made.
+
+    Example:
+        >>> import bnfold, torch
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+        >>> result = bnfold.fold(model, torch.randn(2, 3, 16, 16))
+        >>> [(layer.name, layer.status) for layer in result.report.layers]
+        [('1', 'folded')]
+        >>> result.model(torch.randn(5, 3, 16, 16)).shape
+        torch.Size([5, 8, 14, 14])
+    """
+    checking = CheckOptions(
+        provider=provider, reference_provider=reference_provider, rtol=rtol, atol=atol
+    )
+    job = jobs.Job(
+        folding=FoldOptions(
+            keep=as_names(keep),
+            adjacent_only=adjacent_only,
+            merge=merge,
+            fold_all=fold_all,
+            equalize=equalize,
+            kept_as=kept_as,
+        ),
+        inputs=InputOptions(samples=inputs, shapes=parse_shapes(shape)),
+        checking=checking if verify else None,
+    )
+    onnx_options = OnnxOptions(opset=opset, freeze_initializers=freeze_initializers)
+    result = jobs.fold(open_model(model), example_inputs, job, onnx_options, keep_class=keep_class)
+    return cast("FoldResult[Model]", result)
+
+
+def export(
+    module: nn.Module,
+    example_inputs: Sample | list[Any] | None,
+    path: StrPath,
+    *,
+    fold: bool = True,
+    opset: int | None = None,
+    dynamic: Dynamic = "batch",
+    input_names: Sequence[str] = (),
+    output_names: Sequence[str] = (),
+    keep: str | Sequence[str] = (),
+    adjacent_only: bool = False,
+    merge: bool = True,
+    verify: bool = True,
+    inputs: Inputs | None = None,
+    shape: Shape | None = None,
+    provider: str = "cpu",
+    rtol: float | None = None,
+    atol: float | None = None,
+    dtype: torch.dtype | str | None = None,
+    raw_input: str | Sequence[str] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    outputs: Sequence[str] = (),
+    metadata: Mapping[str, str] | None = None,
+    fold_all: bool = False,
+    equalize: bool = False,
+    kept_as: Literal["conv", "arithmetic"] | None = None,
+    reference_provider: str | None = None,
+) -> Report:
+    """Write an `nn.Module`, as in eval mode, to a folded ONNX file. The module is not changed.
+
+    Args:
+        fold: With False, every BN stays in place.
+        opset: The default is torch's.
+        dynamic: "batch", "all", "none", the dynamic axes of every input, or those by input name.
+        input_names, output_names: The defaults come from `forward` and from what it returns.
+        dtype: Convert the model first, such as to "float32".
+        raw_input: Any of "uint8" or "float32", "nhwc" and "bgr". The file then takes such images,
+            and computes `(pixels - mean) / std` from RGB pixels between 0 and 1 itself.
+        outputs: The names of the outputs to keep. The default is all.
+        metadata: Text to store in the file, by key.
+
+    The other arguments and the errors are `bnfold.fold`'s.
+
+    Example:
+        >>> import bnfold, torch
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+        >>> report = bnfold.export(model, torch.randn(1, 3, 16, 16), "model.onnx")
+        >>> report.before.nodes, report.after.nodes, report.check.verdict
+        (2, 1, 'equivalent')
+    """
+    require_writable(Path(path))
+    checking = CheckOptions(
+        provider=provider, reference_provider=reference_provider, rtol=rtol, atol=atol
+    )
+    job = jobs.Job(
+        folding=FoldOptions(
+            keep=as_names(keep),
+            adjacent_only=adjacent_only,
+            merge=merge,
+            fold_all=fold_all,
+            equalize=equalize,
+            kept_as=kept_as,
+        ),
+        inputs=InputOptions(samples=inputs, shapes=parse_shapes(shape), mean=mean, std=std),
+        checking=checking if verify else None,
+    )
+    options = ExportOptions(
+        fold=fold,
+        opset=opset,
+        dynamic=dynamic,
+        input_names=as_names(input_names),
+        output_names=as_names(output_names),
+        outputs=as_names(outputs),
+        metadata=metadata or {},
+        raw_input=raw_input,
+        dtype=dtype,
+    )
+    return jobs.export(open_model(module), example_inputs, job, options).save(path)
+
+
+def verify(
+    reference: AnyModel,
+    candidate: AnyModel,
+    inputs: Inputs | None = None,
+    *,
+    shape: Shape | None = None,
+    provider: str = "cpu",
+    rtol: float | None = None,
+    atol: float | None = None,
+    by_position: bool = False,
+    reference_provider: str | None = None,
+) -> Check:
+    """Compare two models, each an `nn.Module`, an `onnx.ModelProto` or an ONNX file.
+
+    Args:
+        inputs: What to run instead of generated inputs: an array or a tensor, a tuple or a dict of
+            them, a list of such samples, or a file or a folder.
+        shape: Sizes for dynamic dimensions, such as `"1x3x224x224"` or `{"x": (1, 3, 224, 224)}`.
+        provider: The onnxruntime provider, such as "cuda" or "webgpu".
+        rtol, atol: Replace the measured limit with `atol + rtol * size of the channel`.
+        by_position: Match inputs and outputs in order, whatever their names.
+        reference_provider: Run the reference on this one instead, such as "cpu".
+
+    Returns:
+        A check that is true only if the verdict is "equivalent".
+
+    Example:
+        >>> import bnfold
+        >>> from torch import nn
+        >>> bnfold.verify(nn.ReLU6(), nn.Hardtanh(0, 6), shape="2x8").verdict
+        'equivalent'
+        >>> bnfold.verify(nn.ReLU6(), nn.ReLU(), shape="2x8").verdict
+        'different'
+    """
+    return jobs.verify(
+        open_model(reference),
+        open_model(candidate),
+        InputOptions(samples=inputs, shapes=parse_shapes(shape)),
+        CheckOptions(
+            provider=provider, reference_provider=reference_provider, rtol=rtol, atol=atol
+        ),
+        by_position=by_position,
+    )
+
+
+def load(model: Module, path: StrPath) -> Module:
+    """Make a fresh instance of a class into the folded model that was saved as .safetensors.
+
+    The instance is changed in place, and returned in eval mode. After an error it is as it was.
+
+    Example:
+        >>> import bnfold, torch
+        >>> from torch import nn
+        >>> def build():
+        ...     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+        >>> result = bnfold.fold(build(), torch.randn(2, 3, 16, 16), keep_class=True)
+        >>> _ = result.save("folded.safetensors")
+        >>> bnfold.load(build(), "folded.safetensors")[1]
+        Identity()
+    """
+    require_extra("torch", "torch", "safetensors")
+    from torch import nn
+
+    from bnfold.torch_model.save.checkpoint import load_checkpoint
+
+    if not isinstance(model, nn.Module):
+        raise InputError(f"load takes an instance of the model first, not a {type(model).__name__}")
+    load_checkpoint(model, Path(path))
+    return model

@@ -1,0 +1,105 @@
+"""Every job is a straight line: its stages, a list of comparisons, the judge, and a report.
+
+torch and onnxruntime are imported only by the jobs that need them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from bnfold.api.reporting import Job, checked_report
+from bnfold.api.result import FoldResult, OnnxResult
+from bnfold.api.sources import Source, exclusive_if
+from bnfold.errors import InputError, UndecidedError
+from bnfold.onnx_model.fold.reader import read
+from bnfold.onnx_model.folding import Folding, fold_onnx
+from bnfold.onnx_model.model import OnnxModel
+from bnfold.options import CheckOptions, ExportOptions, InputOptions, OnnxOptions
+from bnfold.report.messages import Refuse
+from bnfold.report.records import Check
+
+if TYPE_CHECKING:
+    from bnfold.runtime.timing import Timing
+
+__all__ = ["Job", "bench", "export", "fold", "verify"]
+
+
+def fold(
+    source: Source, example: Any, job: Job, options: OnnxOptions, *, keep_class: bool = False
+) -> FoldResult[Any]:
+    if not isinstance(source, OnnxModel):
+        from bnfold.api.module_jobs import fold_module
+
+        return fold_module(source, example, job, options.opset, keep_class=keep_class)
+    if keep_class:
+        raise InputError(Refuse.CLASS_OF_ONNX())
+    if job.inputs.samples is None:
+        job = replace(job, inputs=replace(job.inputs, samples=example))
+    return _fold_onnx(source, job, options)
+
+
+def export(source: Source, example: Any, job: Job, options: ExportOptions) -> OnnxResult:
+    if isinstance(source, OnnxModel):
+        raise InputError(Refuse.ALREADY_ONNX())
+    from bnfold.api.module_jobs import export_source
+
+    return export_source(source, example, job, options)
+
+
+def verify(
+    reference: Source,
+    candidate: Source,
+    inputs: InputOptions,
+    checking: CheckOptions,
+    *,
+    by_position: bool = False,
+) -> Check:
+    from bnfold.api.checks import check_pair
+
+    with exclusive_if([reference, candidate]):
+        check = check_pair(reference, candidate, inputs, checking, by_position=by_position)
+    has_run = any(tensor.live for tensor in check.tensors)
+    if check.verdict == "undecided" or (check and not has_run):
+        _name_any_damage([reference, candidate])
+    return check
+
+
+def bench(
+    sources: Sequence[Source],
+    titles: Sequence[str],
+    inputs: InputOptions,
+    provider: str,
+    threads: int,
+    runs: int,
+) -> list[Timing]:
+    from bnfold.runtime.timing import time_models
+
+    try:
+        return time_models(sources, titles, inputs, provider, threads, runs)
+    except UndecidedError:
+        _name_any_damage(sources)
+        raise
+
+
+def _fold_onnx(model: OnnxModel, job: Job, options: OnnxOptions) -> OnnxResult:
+    work = Folding(model=model, options=job.folding, onnx_options=options)
+    if not job.checking:
+        summary = fold_onnx(work)
+        return OnnxResult(checked_report(summary, None, job), summary.outcome, model)
+    from bnfold.api.checks import check_pair, require_onnx_providers
+
+    require_onnx_providers(job.checking)
+    original = model.snapshot()
+    summary = fold_onnx(work)
+    check = check_pair(original, model, job.inputs, job.checking)
+    return OnnxResult(checked_report(summary, check, job), summary.outcome, model)
+
+
+def _name_any_damage(sources: Sequence[Source]) -> None:
+    """Reading a model as a fold does finds causes that onnxruntime words badly, or misses."""
+    for source in sources:
+        if isinstance(source, OnnxModel):
+            with source.named():
+                read(source)

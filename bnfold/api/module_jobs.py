@@ -1,0 +1,110 @@
+"""The jobs on a PyTorch module: a fold, and an export."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bnfold.api.checks import check_export, check_module_fold
+from bnfold.api.reporting import Job, checked_report
+from bnfold.api.result import FoldResult, OnnxResult, StrPath
+from bnfold.inputs.images import ImageFormat
+from bnfold.options import ExportOptions
+from bnfold.report.messages import Differs, Message, Warn
+from bnfold.report.records import Report
+from bnfold.runtime.providers import resolve_provider
+from bnfold.runtime.torch_runner import device_for
+from bnfold.torch_model.compat.process import exclusive
+from bnfold.torch_model.examples import implied_example
+from bnfold.torch_model.fold.parts import fold_whole_or_in_parts
+from bnfold.torch_model.fold.result import ModuleFold
+from bnfold.torch_model.model import SourceModule, TorchModel
+from bnfold.torch_model.save.program import save_module
+from bnfold.torch_model.trace.shape_guards import ShapeGuards
+
+if TYPE_CHECKING:
+    from torch import nn
+
+log = logging.getLogger(__name__)
+
+
+class ModuleResult(FoldResult["nn.Module"]):
+    def __init__(self, report: Report, fold: ModuleFold, job: Job, opset: int | None) -> None:
+        super().__init__(report, fold.summary.outcome)
+        self._fold, self._job, self._opset = fold, job, opset
+
+    @property
+    def model(self) -> nn.Module:
+        return self._fold.result.flat.model
+
+    def save(self, path: StrPath) -> Report:
+        if Path(path).suffix.lower() == ".onnx":
+            original = replace(self._fold.original, shapes=None)
+            return _export(original, self._job, ExportOptions(opset=self._opset), ()).save(path)
+        log.info("Writing %s", path)
+        save_module(self._fold, Path(path))
+        return self.report
+
+
+def fold_module(
+    source: SourceModule, example: Any, job: Job, opset: int | None, *, keep_class: bool
+) -> ModuleResult:
+    if job.checking:
+        device_for(job.checking.provider_of_reference)
+        device_for(job.checking.provider)
+    model = _private_copy(source, example, job, dtype=None)
+    with exclusive():
+        fold = fold_whole_or_in_parts(model, job.folding, keep_class=keep_class)
+        check = check_module_fold(fold, job.inputs, job.checking) if job.checking else None
+    fold.summary.warnings[:0] = source.warnings
+    if check is None:
+        fold.summary.warnings += _unchecked_limits(fold.shape_guards)
+    return ModuleResult(checked_report(fold.summary, check, job), fold, job, opset)
+
+
+def export_source(
+    source: SourceModule, example: Any, job: Job, options: ExportOptions
+) -> OnnxResult:
+    if job.checking:
+        if job.checking.reference_provider is not None:
+            device_for(job.checking.reference_provider)
+        resolve_provider(job.checking.provider)
+    warnings = list(source.warnings)
+    if options.dtype is None and (precision := source.unexpected_precision):
+        warnings.append(Warn.HALF_WEIGHTS(dtype=precision))
+    return _export(_private_copy(source, example, job, options.dtype), job, options, warnings)
+
+
+def _export(
+    model: TorchModel, job: Job, options: ExportOptions, warnings: Sequence[Message]
+) -> OnnxResult:
+    from bnfold.exporter.attempts import again_with_fixed_batch, export_module
+
+    with exclusive():
+        export = export_module(model, options, job.folding, ImageFormat.of(job.inputs))
+        check = check_export(export, job.inputs, job.checking) if job.checking else None
+        has_differed = check is not None and check.verdict == "different" and check.inputs
+        if job.checking and has_differed and options.dynamic == "batch" and export.has_free_batch:
+            export = again_with_fixed_batch(export)
+            check = check_export(export, job.inputs, job.checking)
+    export.summary.warnings[:0] = warnings
+    if check is None:
+        export.summary.warnings += _unchecked_limits(export.shape_guards)
+    elif check.verdict == "different" and export.dropped:
+        suspects = "; ".join(map(str, export.dropped))
+        check = replace(check, reason=str(Differs.SUSPECTS(reason=check.reason, suspects=suspects)))
+    report = checked_report(export.summary, check, job, normalizes=bool(options.raw_input))
+    return OnnxResult(report, export.summary.outcome, export.result)
+
+
+def _private_copy(source: SourceModule, example: Any, job: Job, dtype: object) -> TorchModel:
+    if example is None:
+        example = implied_example(source, job.inputs)
+    return TorchModel.of(source.module, example, dtype)
+
+
+def _unchecked_limits(guards: ShapeGuards | None) -> list[Message]:
+    return [Warn.TRACED_FOR(sizes=sizes) for sizes in guards.notable()] if guards else []

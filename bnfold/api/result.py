@@ -1,0 +1,72 @@
+"""What `bnfold.fold` returns."""
+
+from __future__ import annotations
+
+import logging
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, TypeAlias
+
+from onnx import ModelProto
+
+from bnfold.engine.outcome import Outcome
+from bnfold.onnx_model.io.saving import save
+from bnfold.onnx_model.model import OnnxModel
+from bnfold.report.records import Report, WeightRange
+
+if TYPE_CHECKING:
+    from torch import nn
+    from typing_extensions import TypeVar
+
+    # A path gives an ONNX model.
+    Model = TypeVar("Model", ModelProto, nn.Module, default=ModelProto)
+else:
+    from typing import TypeVar
+
+    Model = TypeVar("Model")
+
+StrPath: TypeAlias = "str | os.PathLike[str]"
+
+log = logging.getLogger(__name__)
+
+
+class FoldResult(ABC, Generic[Model]):
+    """A folded model, and the report of what was done to it."""
+
+    def __init__(self, report: Report, outcome: Outcome) -> None:
+        self.report = report
+        self._outcome = outcome
+
+    @property
+    @abstractmethod
+    def model(self) -> Model:
+        """An `onnx.ModelProto` or an `nn.Module`. Any external data is read in on first use."""
+
+    @abstractmethod
+    def save(self, path: StrPath) -> Report:
+        """Write it whole or not at all, and return the report of what was written.
+
+        A PyTorch model goes to .pt2, .safetensors or .onnx. The last is an export of the original,
+        with a check and a report of its own.
+        """
+
+
+class OnnxResult(FoldResult[ModelProto]):
+    def __init__(self, report: Report, outcome: Outcome, model: OnnxModel) -> None:
+        super().__init__(report, outcome)
+        self._model = model
+
+    @property
+    def model(self) -> ModelProto:
+        return self._model.native()
+
+    def save(self, path: StrPath) -> Report:
+        log.info("Writing %s", path)
+        save(self._model, Path(path))
+        return self.report
+
+
+def weight_ranges(result: FoldResult[Model]) -> list[WeightRange]:
+    """For the HTML page. It is no method, because those are promised to users."""
+    return result._outcome.weight_ranges()

@@ -1,0 +1,201 @@
+"""The flags that commands share. Each group reaches a command as one record of options."""
+
+import ast
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+from click import Option
+
+from bnfold.cli.output import Printing
+from bnfold.options import (
+    CheckOptions,
+    ExportOptions,
+    FoldOptions,
+    InputOptions,
+    LoadOptions,
+    OnnxOptions,
+    parse_shapes,
+)
+
+Command = Callable[..., None]
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def _group(
+    argument: str, record: Callable[..., object], *options: Option
+) -> Callable[[Command], Command]:
+    """Each option has the name of a field of the record."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_record(**values: Any) -> None:
+            fields = {str(option.name): values.pop(str(option.name)) for option in options}
+            command(**values, **{argument: record(**fields)})
+
+        # That is where click's own decorators leave their options, the last one first.
+        vars(with_record).setdefault("__click_params__", []).extend(reversed(options))
+        return with_record
+
+    return decorate
+
+
+def _flag(name: str, text: str) -> Option:
+    return Option([name], is_flag=True, help=text)
+
+
+def _switch_off(name: str, text: str) -> Option:
+    return Option([f"--no-{name}", name], flag_value=False, default=True, help=text)
+
+
+def _shapes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Any:
+    return parse_shapes(texts)
+
+
+def _numbers(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    try:
+        return tuple(map(float, text.strip("[]() ").replace(",", " ").split()))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is no list of numbers, such as 0.5,0.5,0.5") from None
+
+
+def _pairs(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Any:
+    if odd := [text for text in texts if "=" not in text[1:]]:
+        raise click.BadParameter(f"write {option.metavar}, not {odd[0]!r}")
+    return dict(text.split("=", 1) for text in texts)
+
+
+def _literals(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Any:
+    arguments = _pairs(context, option, texts)
+    for name, text in arguments.items():
+        with suppress(SyntaxError, TypeError, ValueError):
+            arguments[name] = ast.literal_eval(text)
+    return arguments
+
+
+def _dynamic(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Any:
+    if not texts or texts in (("batch",), ("all",), ("none",)):
+        return texts[0] if texts else "batch"
+    try:
+        pairs = (text.rpartition("=") for text in texts)
+        axes = {name: [int(axis) for axis in listed.split(",")] for name, _, listed in pairs}
+    except ValueError:
+        raise click.BadParameter("write batch, all, none, or axes such as x=0,2,3") from None
+    return axes[""] if axes.keys() == {""} else axes
+
+
+_PROVIDER = "The onnxruntime provider: cuda, webgpu, ..."
+_PRINTING = (
+    Option(["--json", "as_json"], is_flag=True, help="Print JSON instead of text."),
+    Option(["-q", "--quiet"], is_flag=True, help="Print nothing but errors."),
+)
+
+output = click.option("-o", "--output", type=PATH, help="The default is NAME.folded.onnx or .pt2.")
+verify = click.option(
+    "--no-verify", "verify", flag_value=False, default=True, help="Skip the check."
+)
+provider = click.option("--provider", default="cpu", show_default=True, help=_PROVIDER)
+threads = click.option(
+    "--threads", type=click.IntRange(min=0), default=1, show_default=True, help="0 uses every core."
+)
+runs = click.option(
+    "--runs", type=click.IntRange(min=1), default=50, show_default=True, help="Timed runs of each."
+)
+
+loading = _group(
+    "loading",
+    LoadOptions,
+    Option(["--weights"], type=PATH, help="A checkpoint for a PyTorch model."),
+    Option(["--weights-key"], metavar="KEY", help="Which of its sets of weights, such as ema."),
+    Option(
+        ["--model-arg", "model_args"],
+        multiple=True,
+        callback=_literals,
+        metavar="NAME=VALUE",
+        help="An argument for the model's factory.",
+    ),
+    _flag("--trust", "Open files that run code: .pt2, TorchScript, pickles."),
+)
+inputs = _group(
+    "inputs",
+    InputOptions,
+    Option(
+        ["--shape", "shapes"],
+        multiple=True,
+        callback=_shapes,
+        metavar="[NAME=]1x3x224x224",
+        help="An input's shape.",
+    ),
+    Option(
+        ["--inputs", "samples"], type=PATH, help="Real inputs: .npy, .npz, test data or images."
+    ),
+    Option(["--mean"], callback=_numbers, metavar="R,G,B", help="Subtract from images in [0, 1]."),
+    Option(["--std"], callback=_numbers, metavar="R,G,B", help="Then divide them by this."),
+)
+checking = _group(
+    "checking",
+    CheckOptions,
+    Option(["--provider"], default="cpu", show_default=True, help=_PROVIDER),
+    Option(["--reference-provider"], help="Run the original on this provider instead."),
+    Option(["--rtol"], type=float, help="Use this limit, relative to each channel's size."),
+    Option(["--atol"], type=float, help="Use this absolute limit."),
+)
+folding = _group(
+    "folding",
+    FoldOptions,
+    Option(["--keep"], multiple=True, metavar="PATTERN", help="Leave these layers alone."),
+    _flag("--adjacent-only", "Only fold into the layer just before."),
+    _switch_off("merge", "Do not merge branches, or layers in sequence."),
+    _flag("--fold-all", "Also fold what would spoil a quantization."),
+    _flag("--equalize", "Even out the ranges of weights between layers."),
+    Option(
+        ["--kept-as"], type=click.Choice(["conv", "arithmetic"]), help="The form of BNs that stay."
+    ),
+)
+converting = _group(
+    "converting",
+    OnnxOptions,
+    Option(["--opset"], type=int, help="Raise an ONNX model's opset to this."),
+    _flag("--freeze-initializers", "Fold initializers that an input can override."),
+)
+exporting = _group(
+    "exporting",
+    ExportOptions,
+    Option(["--opset"], type=int, help="The default is torch's."),
+    Option(
+        ["--dynamic"],
+        multiple=True,
+        callback=_dynamic,
+        metavar="batch|all|none|[NAME=]0,2,3",
+        help="The dynamic axes.  [default: batch]",
+    ),
+    Option(["--input-name", "input_names"], multiple=True, help="Repeat it for each input."),
+    Option(["--output-name", "output_names"], multiple=True, help="Repeat it for each output."),
+    Option(["--only-output", "outputs"], multiple=True, metavar="NAME", help="Keep only these."),
+    Option(["--dtype"], metavar="float32|float16|...", help="Convert the model first."),
+    Option(
+        ["--raw-input"],
+        metavar="uint8,nhwc,bgr",
+        help="Take such images, and apply --mean and --std inside.",
+    ),
+    Option(
+        ["--metadata"],
+        multiple=True,
+        callback=_pairs,
+        metavar="KEY=VALUE",
+        help="Store this text in the file.",
+    ),
+    _switch_off("fold", "Leave every BN in place."),
+)
+printing = _group("printing", Printing, *_PRINTING)
+reporting = _group(
+    "printing",
+    Printing,
+    Option(["--report"], type=PATH, metavar="FILE.json|.html", help="Write a full report."),
+    *_PRINTING,
+)

@@ -1,0 +1,146 @@
+"""The rewrites of an exported model before the fold, and after it."""
+
+import re
+from dataclasses import dataclass
+
+import onnxscript
+from onnx import ModelProto, helper
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+from onnxscript import ir
+from onnxscript.rewriter import onnx_fusions
+
+from bnfold.errors import InputError
+from bnfold.exporter.dynamo import OLDEST_NATIVE_OPSET
+from bnfold.exporter.interface import Interface
+from bnfold.exporter.preprocessing import prepend_preprocessing
+from bnfold.inputs.raw import RawInput
+from bnfold.onnx_model import protos
+from bnfold.onnx_model.passes.downgrading import downgrade
+from bnfold.options import ExportOptions
+from bnfold.torch_model.compat.process import quietly
+from bnfold.torch_model.trace.capture import NotTraceable
+
+_HIDDEN = "bnfold.hidden"
+_MODULE = "bnfold.module"
+# Opsets that the TorchScript exporter writes itself, where onnx's converter fails.
+_TORCHSCRIPT_OPSETS = range(11, 18)
+
+
+@dataclass(kw_only=True)
+class Exporting:
+    """What the passes work on. Each changes or replaces `proto`."""
+
+    proto: ModelProto
+    interface: Interface
+    options: ExportOptions
+    raw_input: RawInput | None
+    # The TorchScript exporter declares the example's shapes, which an optimizer would rely on.
+    has_true_shapes: bool
+
+
+def keep_wanted_outputs(work: Exporting) -> None:
+    graph = work.proto.graph
+    by_name = {value.name: value for value in graph.output}
+    del graph.output[:]
+    graph.output.extend(by_name[name] for name in work.interface.outputs)
+
+
+def clean_up(work: Exporting) -> None:
+    """torch's own clean-up, with the BNs out of its sight: its rules for them are not safe."""
+    with quietly():
+        model = ir.from_proto(work.proto)
+        if work.has_true_shapes:
+            _optimize(model)
+        else:
+            RemoveUnusedNodesPass()(model)
+            NameFixPass()(model)
+    work.proto = ir.to_proto(model)
+
+
+def clean_up_keeping_names(work: Exporting) -> None:
+    """Cleaning up makes the names of nodes unique, but the report needs the modules' own."""
+    for node in protos.nodes(work.proto):
+        node.metadata_props.add(key=_MODULE, value=node.name)
+    clean_up(work)
+    for node in protos.nodes(work.proto):
+        node.name = next((p.value for p in node.metadata_props if p.key == _MODULE), node.name)
+
+
+def name_dimensions(work: Exporting) -> None:
+    """`batch`, rather than the tracer's `s77`."""
+    graph = work.proto.graph
+    names: dict[str, str] = {}
+    for value in graph.input:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            if dim.dim_param.isidentifier():
+                is_batch = axis == 0 and "batch" not in names.values()
+                names.setdefault(
+                    dim.dim_param, "batch" if is_batch else _dim_name(value.name, axis)
+                )
+    outputs = {value.name for value in graph.output}
+    values = (v for g in protos.graphs(graph) for v in (*g.input, *g.output, *g.value_info))
+    for value in values:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            if dim.dim_param.isdecimal():
+                dim.dim_value = int(dim.dim_param)
+            elif dim.dim_param:
+                # Whatever follows from the inputs would be a formula that can run to lines.
+                fresh = _dim_name(value.name, axis) if value.name in outputs else f"dim{len(names)}"
+                dim.dim_param = names.setdefault(dim.dim_param, fresh)
+
+
+def add_preprocessing(work: Exporting) -> None:
+    if work.raw_input:
+        prepend_preprocessing(work.proto, work.raw_input)
+
+
+def strip_debug_data(work: Exporting) -> None:
+    """It tells of the user's machine."""
+    for graph in protos.graphs(work.proto.graph):
+        values = *graph.input, *graph.output, *graph.value_info
+        for item in (graph, *graph.node, *graph.initializer, *values):
+            item.ClearField("metadata_props")
+            item.ClearField("doc_string")
+
+
+def lower_opset(work: Exporting) -> None:
+    opset = work.options.opset
+    if not opset or opset >= protos.opset_of(work.proto):
+        return
+    try:
+        work.proto = downgrade(work.proto, opset)
+    except InputError as error:
+        if opset in _TORCHSCRIPT_OPSETS:
+            raise NotTraceable(*error.args) from error
+        raise
+
+
+def set_metadata(work: Exporting) -> None:
+    helper.set_model_props(work.proto, {str(k): str(v) for k, v in work.options.metadata.items()})
+
+
+BEFORE_FOLD = (keep_wanted_outputs, clean_up_keeping_names, name_dimensions, add_preprocessing)
+AFTER_FOLD = (clean_up, strip_debug_data, lower_opset, set_metadata)
+
+
+def _optimize(model: ir.Model) -> None:
+    norms = [node for node in model.graph.all_nodes() if node.op_type == "BatchNormalization"]
+    model.opset_imports[_HIDDEN] = 1
+    for node in norms:
+        node.domain = _HIDDEN
+    onnxscript.optimizer.optimize_ir(model)
+    onnx_fusions.fuse(model)
+    for node in norms:
+        node.domain = ""
+    # One of its rules can give a new constant the name of an older one, which is then lost.
+    for value in (value for node in model.graph.all_nodes() for value in node.inputs if value):
+        if value.const_value is not None and not (value.producer() or value.is_initializer()):
+            while value.name in model.graph.initializers:
+                value.name += "_"
+            model.graph.register_initializer(value)
+    model.opset_imports.pop(_HIDDEN, None)
+    model.opset_imports.setdefault("", OLDEST_NATIVE_OPSET)
+
+
+def _dim_name(tensor: str, axis: int) -> str:
+    return re.sub(r"\W", "_", f"{tensor}_dim{axis}")

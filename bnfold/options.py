@@ -1,0 +1,127 @@
+"""What the user asks for, as records. The command and the Python API both build these."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Number
+from pathlib import Path
+from typing import Any
+
+from bnfold.errors import InputError
+from bnfold.report.messages import Refuse
+
+# "1x3x224x224", "x=1x3x224x224", a tuple of sizes, a dict of those by name, or several strings.
+Shape = str | Sequence[int] | Mapping[str, Sequence[int]] | Sequence[str]
+# An input's name, if one was given, and its sizes.
+NamedShape = tuple[str | None, tuple[int, ...]]
+# "batch", "all", "none", the dynamic axes of every input, or those by input name.
+Dynamic = str | Sequence[int] | Mapping[str, Sequence[int]]
+
+_SIZES = r"\s*\d+(\s*[x\N{MULTIPLICATION SIGN}, ]\s*\d+)*\s*,?\s*"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """How to build a PyTorch model that the command line names."""
+
+    weights: Path | None = None
+    weights_key: str | None = None
+    model_args: Mapping[str, Any] = field(default_factory=dict)
+    trust: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldOptions:
+    """Which folds to make, in either format."""
+
+    keep: tuple[str, ...] = ()
+    adjacent_only: bool = False
+    merge: bool = True
+    fold_all: bool = False
+    equalize: bool = False
+    kept_as: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.kept_as not in (None, "conv", "arithmetic"):
+            raise InputError(Refuse.BAD_KEPT_AS(given=self.kept_as))
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnnxOptions:
+    """What may change in an ONNX file besides its layers."""
+
+    opset: int | None = None
+    freeze_initializers: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    fold: bool = True
+    opset: int | None = None
+    dynamic: Dynamic = "batch"
+    input_names: tuple[str, ...] = ()
+    output_names: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    raw_input: str | Sequence[str] | None = None
+    dtype: object = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    """What to run. Without samples, inputs are generated, in these shapes if there are any."""
+
+    # One sample, a list of them, or a path.
+    samples: Any = None
+    shapes: tuple[NamedShape, ...] = ()
+    # An image becomes `(pixels - mean) / std`.
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions:
+    provider: str = "cpu"
+    reference_provider: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for value in (self.rtol, self.atol):
+            if value is not None and not 0 <= value < math.inf:
+                raise InputError(Refuse.BAD_TOLERANCE(given=value))
+
+    @property
+    def provider_of_reference(self) -> str:
+        return self.reference_provider or self.provider
+
+
+def as_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    """A lone string is one name, and not a sequence of letters."""
+    if isinstance(given, str):
+        return (given,)
+    return tuple(given or ())
+
+
+def parse_shapes(given: Shape | None) -> tuple[NamedShape, ...]:
+    if given is None:
+        return ()
+    if isinstance(given, Mapping):
+        return tuple((name, parse_shape(sizes)[1]) for name, sizes in given.items())
+    if isinstance(given, str) or (len(given) and isinstance(given[0], Number)):
+        return (parse_shape(given),)
+    return tuple(map(parse_shape, given))
+
+
+def parse_shape(given: Any) -> NamedShape:
+    """Read `[NAME=]1x3x224x224`, `1,3,224,224`, `[1, 3, 224, 224]` or a sequence of sizes."""
+    text = given if isinstance(given, str) else "x".join(map(str, given))
+    name, _, listed = text.rpartition("=")
+    listed = listed.strip().strip("[]()").lower()
+    sizes = tuple(map(int, re.findall(r"\d+", listed)))
+    if not re.fullmatch(_SIZES, listed) or 0 in sizes:
+        raise InputError(f"{text!r} is no shape: write positive sizes, as in 1x3x224x224")
+    return name.strip() or None, sizes

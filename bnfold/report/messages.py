@@ -1,0 +1,266 @@
+"""Warnings, refusals and the check's findings: each is a record, and its words are here.
+
+`Warn.FIXED_BATCH(batch=2)` makes the record. An error that only says what is damaged in a file
+keeps its words where it is raised.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from bnfold.report.spelling import spell_options
+
+
+@dataclass(frozen=True)
+class Message:
+    kind: Wording
+    facts: Mapping[str, object]
+
+    def __str__(self) -> str:
+        # Options first, so that nothing in a user's own names is taken for one.
+        return spell_options(self.kind.value).format(**self.facts)
+
+
+class Wording(Enum):
+    def __call__(self, **facts: object) -> Message:
+        return Message(self, facts)
+
+
+def some(names: Sequence[str], most: int = 2) -> str:
+    listed = ", ".join(names[:most])
+    return f"{listed}, and {len(names) - most} more" if len(names) > most else listed
+
+
+class Warn(Wording):
+    """The result was written, and there is something to know about it."""
+
+    # Loading
+    SPATIAL_FIXED = (
+        "{layers}: spatial=0 with one parameter for each channel, as old MXNet wrote it, was read "
+        "as spatial=1; onnxruntime refuses the file as it came"
+    )
+    OTHER_WEIGHTS = "{used} was used, but {path} also holds {others}; <weights_key> chooses"
+    TRANSFORM_INPUT = (
+        "{name} was built with transform_input=False, and its pretrained weights imply True: "
+        "if you started from those, pass <model_args> transform_input=True"
+    )
+    OTHER_EPSILON = (
+        "{name} was built with an epsilon of 1e-5 in its BNs, and its COCO_V1 weights imply 0: "
+        "if you started from those, name a factory that builds it as you trained it"
+    )
+    HALF_WEIGHTS = (
+        "the weights are {dtype}, and so is the graph; export's <dtype='float32'> converts it"
+    )
+    UNTRAINED = (
+        "the statistics of {layers} were never trained (mean 0, variance 1); "
+        "load the trained weights first"
+    )
+    IDLE_NORMALIZATION = (
+        "<mean> and <std> did nothing: they are for images in <inputs>, or export's <raw_input>"
+    )
+
+    # Folding
+    UNMATCHED_KEEP = "{pattern} in <keep> matches no layer"
+    WIDENED_RANGE = (
+        "merging widened the weights' range of {count} layers, in {layer} to {ratio:,.0f} to 1; "
+        "before you quantize per tensor, pass <equalize=True>"
+    )
+    NO_HARD_SWISH = (
+        "opset {opset} has no HardSwish, so it stays decomposed at {nodes}; with <opset=14> it is "
+        "one operator, which is faster in onnxruntime and ncnn"
+    )
+    RESIZE_GUESS = (
+        "{node} gets its scales at run time, and in the new opset is right only where they enlarge"
+    )
+    IN_PARTS = "folded in parts, since {cause}"
+    CHANGED_RETURNS = (
+        "only the whole model computes the same: {modules} now return something else; "
+        "name those that you use with <keep>"
+    )
+    LOST_HOOKS = (
+        "the hooks of {modules} no longer run, though what they returned is kept; "
+        "<keep_class=True> keeps them"
+    )
+
+    # Tracing
+    FIXED_BATCH = "the batch is fixed at {batch}, because the model's code depends on it"
+    FIXED_BATCH_FOR = (
+        "the batch is fixed at {batch}, because the model's code depends on it; "
+        "a trace holds for {sizes}"
+    )
+    FIXED_AXES = (
+        "not all axes of {name} can be dynamic: the model's code, a value that it has cached, or "
+        "an example size of one fixes its shape at {shape}"
+    )
+    HOLDS_FOR = "the result holds for {sizes}"
+    SIZES_OF_PART = "{sizes} (of what {part} is given)"
+    TRACED_FOR = "the result was traced for {sizes}, and not checked beyond"
+    BRANCH_ON_VALUES = "the export keeps only the traced branch of {line}"
+    BRANCH_ON_SIZES = "the export holds for sizes that take the traced branch of{lines}"
+    STILL_OBSERVING = "{quantizers} still observed; the export keeps the scales that they have now"
+    FROZEN_STATE = "forward changes {name}, which ONNX holds constant"
+
+
+class Refuse(Wording):
+    """Nothing was done, and the user can do something about that."""
+
+    # Options
+    BAD_KEPT_AS = "<kept_as> is conv or arithmetic, not {given!r}"
+    BAD_TOLERANCE = "<rtol> and <atol> must be finite numbers, zero or more, not {given}"
+    BAD_DTYPE = "<dtype> is float32, float16, bfloat16 or float64, not {given}"
+    BAD_DYNAMIC = "<dynamic> is batch, all, none or a list of axes, not {given!r}"
+    BAD_RAW_INPUT = "<raw_input> takes uint8 or float32, nhwc and bgr, not {given!r}"
+    RAW_INPUT_SHAPE = "<raw_input> needs a first input of floats, {wanted}, not {found}"
+    BAD_NORMALIZATION = "<mean> and <std> take one number or {channels}, and <std> no zero"
+    LOWER_OPSET = "it has opset {current}, and <opset={opset}> can only raise that"
+    OPSET_OUT_OF_REACH = "opset {opset} cannot be written: {cause}"
+    OPSET_WITHOUT_ONNX = "<opset> is for ONNX files, and {path} is none"
+
+    # Models
+    ALREADY_ONNX = "this is an ONNX model already: use fold"
+    CLASS_OF_ONNX = "<keep_class=True> is for PyTorch modules, and this is an ONNX model"
+    WEIGHTS_OF_ONNX = (
+        "<weights>, <weights_key> and <model_args> are for PyTorch models: "
+        "an ONNX file holds its own weights"
+    )
+    CHECKPOINT_AS_MODEL = "this is no ONNX model but {what}; pass it as <weights> with its factory"
+    WEIGHTS_AS_MODEL = (
+        "{path} holds weights but no model: name the model, as in FILE.py:FACTORY <weights> {path}"
+    )
+    NEEDS_TRUST = (
+        "{what}, so opening it would run code from the file; pass <trust=True> if you trust its "
+        "source"
+    )
+    MISPLACED_LOAD_OPTION = "<model_args> is for a factory, and <weights_key> for a checkpoint"
+    ARGUMENTS_FOR_MODEL = "<model_args> is for a factory, and {name} is a model already"
+    CANNOT_DOWNLOAD = (
+        "{name} cannot be loaded: {cause}\nFor weights that cannot be downloaded, pass <weights>"
+    )
+    WHICH_WEIGHTS = (
+        "{path}: it is not clear where the weights are among its keys {keys}; "
+        "choose with <weights_key>"
+    )
+    EXTRA_WEIGHTS = (
+        "{path} does not fit the model: unexpected keys {keys}; "
+        "if it holds several networks, name one with <weights_key>"
+    )
+    TORCHSCRIPT = (
+        "TorchScript cannot be captured. Pass the Python model that it was made from, "
+        "or export it to ONNX"
+    )
+    NO_EXPORTER = "{dynamo}\ntorch's TorchScript exporter fails too: {torchscript}"
+    NEEDS_EXAMPLE = "a PyTorch model needs an example input: pass one, or <shape> or <inputs>"
+    TOO_LARGE_TO_GENERATE = (
+        "input {name} would be {shape}, and the check generates at most {most:,} values; "
+        "pass an array with <inputs>"
+    )
+    KEPT_AS_IN_CLASS = "<kept_as> needs a graph, and this model keeps its class: export it instead"
+    KEPT_AS_IN_PARTS = "<kept_as> needs a graph, so export it instead: {cause}"
+    STATE_IN_GRAPH = (
+        "forward keeps state in {names}, which a captured graph would hold constant: "
+        "pass <keep_class=True>"
+    )
+
+    # Outputs
+    ALSO_READ = "cannot write {path}: this command also uses it otherwise"
+    TRAINED_WEIGHTS = (
+        "cannot write {path}: it is a checkpoint that bnfold did not write, and that the model "
+        "may have read; name another file"
+    )
+    CHECKPOINT_OF_GRAPH = (
+        "cannot write {path}: a checkpoint needs a class to load into, so pass <keep_class=True>"
+    )
+    PROGRAM_OF_PARTS = (
+        "cannot write {path}: the model cannot be traced whole, so save it as .safetensors or .onnx"
+    )
+    OUTPUT_FORMAT = (
+        "cannot write {path}: ONNX stays ONNX, and PyTorch goes to .pt2, .safetensors or .onnx"
+    )
+
+    # Verdicts
+    DIFFERENT = "the result is not equivalent: {reason}"
+    UNDECIDED = "the result could not be checked: {reason}. To skip the check, pass <verify=False>"
+
+
+class Differs(Wording):
+    """Why the verdict is "different"."""
+
+    NAMES = "the {what} are {found} instead of {wanted}"
+    NAMES_IN_ORDER = (
+        "the {what} are {found} instead of {wanted}; <by_position=True> matches them in order"
+    )
+    INPUT_TYPE = "input {name} has type {found} instead of {wanted}"
+    DOES_NOT_RUN = "the candidate does not run on {input}: {cause}"
+    EXTRA_OUTPUT = "the candidate has an output {name} that the reference lacks"
+    TENSOR = "{name} {how}, on {input}"
+    STARTS_AT = "{name} {how}; it starts where {origin}"
+    WHEN_OPTIMIZED = "with onnxruntime's optimizations on, {reason}"
+    BY_STATE = "{reason}; forward keeps state in {names}"
+    AT_A_SIZE = "{reason}; {cause}: make fewer axes dynamic"
+    BY_PROVIDER = "{reason}; on the CPU the models agree, so this comes from {providers}"
+    SUSPECTS = "{reason}; {suspects}"
+    IN_PART = "in {part}, {reason}"
+
+    # How a tensor differs
+    MISSING = "is missing"
+    SHAPE = "has shape {found} instead of {wanted}"
+    TYPE = "has type {found} instead of {wanted}"
+    NOT_FINITE = "has NaN or infinity in other places"
+    INTEGERS = "differs in {count} of {total} values"
+    VALUES = "differs by {error:.1e}, over its limit of {limit:.1e}"
+    CHANNEL = "differs by {error:.1e} in channel {channel}, over its limit of {limit:.1e}"
+
+
+class Undecided(Wording):
+    """Why the verdict is "undecided"."""
+
+    CANNOT_LOAD = "onnxruntime cannot load the {which}: {cause}"
+    REFERENCE_FAILS = "the reference does not run on {input}: {cause}"
+    NO_USUAL_SIZE = "{cause}; no usual size runs, so pass <shape> or <inputs>"
+    NO_DECLARED_SHAPE = "input {name} has no declared shape; pass <shape> or <inputs>"
+    NO_GENERATED_VALUES = "no values can be generated for input {name}; pass <inputs>"
+    OUT_OF_MEMORY = "there is not enough memory to run both models"
+    NO_TENSORS = "no output is a tensor"
+    OUTPUT = "output {name} {why} on every input tried; pass inputs that exercise it with <inputs>"
+    REGION = "the region that writes {name} differs, and {why}"
+
+    # Why a region was not shown to agree
+    VERSION_DOES_NOT_LOAD = "the {which}'s version does not load: {cause}"
+    VERSION_DOES_NOT_RUN = "the candidate's version does not run: {cause}"
+    NO_SYNTHETIC_VALUES = "no values can be generated for {names}"
+    INCONCLUSIVE = "it {why} on every input tried"
+    UNPAIRED_BRANCHES = "the branches of its If cannot be lined up"
+    UNREACHED_CONSTANT = "no input reached the change to {name}"
+    UNREACHED_ROWS = "not all rows of the table {name} could be looked up"
+    UNREACHED_SIDE = "no input took both sides of the Where that writes {name}"
+    UNREACHED_VALUES = "{name} {how} for values that no input gave it"
+
+
+class Note(Wording):
+    """What else there is to know about a check."""
+
+    IN_REFERENCE = "in the reference, {note}"
+    REGIONS_ONLY = "only the regions that differ were run, since {cause}"
+    ONE_SHAPE = "no second shape was found that runs; pass one with <shape>"
+    COARSER_CANDIDATE = "the candidate computes in {precision}; <rtol> allows for that"
+    FLOAT32_COPY = "onnxruntime cannot run this {precision} model, so float32 copies ran"
+    OPTIMIZER_AT_FAULT = (
+        "onnxruntime's optimizer is at fault: it makes the reference go wrong too, "
+        "so the verdict rests on the unoptimized run"
+    )
+    NO_LAYOUT_OPTIMIZER = (
+        "onnxruntime's layout optimizer was left out, since it would hold a second copy of the "
+        "weights"
+    )
+    AMPLIFIED_ROUNDING = "{name} differs end to end by ties or rounding: every region agrees"
+    TIED_ORDER = "{name} has nearly the same values, in an order that ties decide"
+    QUANTIZATION_NOISE = "{name} is quantized on the way, and agrees within the quantization noise"
+    STEADY_INTEGERS = "output {name} had the same integers on every input tried"
+    LEFT_TO_CPU = "{provider} left {count} of the nodes to the CPU: {ops}"
+    SOFTWARE_DRIVER = "{provider} found no GPU, and ran on a software driver"
+    TENSORRT_TF32 = "TensorRT's TF32 was not off; set NVIDIA_TF32_OVERRIDE=0 before it starts"
+    UNCOUNTED_NODES = (
+        "onnxruntime {version} does not say which nodes {provider} left to the CPU; that needs 1.24"
+    )

@@ -1,0 +1,120 @@
+"""Reports and checks as text for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from bnfold.report.messages import some
+
+if TYPE_CHECKING:
+    from bnfold.report.records import Check, Layer, Regions, Report, TensorError
+
+_MAX_SKIPPED_LISTED = 5
+
+
+def printable(text: str) -> str:
+    """Names come from the model, so they must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def describe_report(report: Report, *, every_layer: bool = False) -> str:
+    """Kept layers are grouped by cause, unless `every_layer` is to be listed."""
+    if every_layer:
+        lines = [*_each_layer(report), *_totals(report)]
+    else:
+        lines = [*_totals(report), *_kept_by_cause(report.layers)]
+    lines += [f"warning: {warning}" for warning in report.warnings]
+    if report.check is not None:
+        lines.append(describe_check(report.check))
+    return "\n".join(lines)
+
+
+def describe_check(check: Check) -> str:
+    lines = [f"{check.verdict}: {check.reason}" if check.reason else check.verdict]
+    lines += [_describe_output(tensor) for tensor in check.tensors if tensor.role == "output"]
+    if check.regions:
+        lines.append("\n    ".join(describe_regions(check.regions)))
+    if check.inputs:
+        lines.append(f"ran on {describe_runs(check)}")
+    lines += [f"note: {note}" for note in check.notes]
+    return "\n  ".join(lines)
+
+
+def describe_regions(regions: Regions) -> Iterator[str]:
+    run = "run on both providers" if regions.run > regions.changed else "of them run"
+    yield f"regions: {regions.changed} of {regions.total} differ, {regions.run} {run}"
+    for skipped in regions.not_run[:_MAX_SKIPPED_LISTED]:
+        yield f"not run: {skipped.name}: {skipped.reason}"
+
+
+def describe_runs(check: Check) -> str:
+    providers = check.provider
+    if check.reference_provider not in (None, check.provider):
+        providers += f", against {check.reference_provider}"
+    return f"{providers}: {'; '.join(check.inputs)}"
+
+
+def _totals(report: Report) -> Iterator[str]:
+    before, after = report.before, report.after
+    if before and after:
+        norms = [layer for layer in report.layers if layer.kind == "batch_norm"]
+        yield f"BatchNorm  {_tally(norms)}"
+        if report.arithmetic:
+            yield f"arithmetic {_tally(report.arithmetic)}"
+        yield f"nodes      {before.nodes:,} -> {after.nodes:,}"
+        if before.convolutions != after.convolutions:
+            yield f"convs      {before.convolutions:,} -> {after.convolutions:,}"
+        yield f"bytes      {before.bytes:,} -> {after.bytes:,}"
+    if report.parts is not None:
+        yield f"in parts   {some(report.parts) or 'none'}"
+    if report.equalized:
+        widest_before = max(layer.ratio_before for layer in report.equalized)
+        widest_after = max(layer.ratio_after for layer in report.equalized)
+        yield (
+            f"equalized  {len(report.equalized)} layers, largest over smallest channel "
+            f"{widest_before:,.1f} -> {widest_after:,.1f} at most"
+        )
+    if report.exporter:
+        yield f"exporter   {report.exporter}"
+
+
+def _tally(layers: Sequence[Layer]) -> str:
+    kept = sum(layer.status == "kept" for layer in layers)
+    return f"{len(layers)} found, {len(layers) - kept} folded, {kept} kept"
+
+
+def _each_layer(report: Report) -> Iterator[str]:
+    for layer in report.layers:
+        if layer.status == "folded":
+            yield f"fold  {layer.name}"
+    for layer in (*report.layers, *report.arithmetic):
+        if layer.status == "kept":
+            yield f"kept  {layer.name}  {layer.reason}"
+
+
+def _kept_by_cause(layers: Sequence[Layer]) -> Iterator[str]:
+    by_cause: dict[str | None, list[Layer]] = {}
+    for layer in layers:
+        if layer.status == "kept":
+            by_cause.setdefault(layer.cause or layer.reason, []).append(layer)
+    for cause, group in by_cause.items():
+        if len(group) == 1:
+            yield f"kept  {group[0].name}  {group[0].reason}"
+        else:
+            start = f"kept  {len(group)}  "
+            yield f"{start}{cause}"
+            yield " " * len(start) + some([layer.name for layer in group])
+
+
+def _describe_output(tensor: TensorError) -> str:
+    facts = [f"largest error {tensor.max_abs_error:.1e} ({tensor.max_rel_error:.1e} relative)"]
+    if tensor.cosine is not None:
+        facts.append(f"cosine {tensor.cosine:.6f}")
+    if tensor.top1_agreement is not None:
+        facts.append(f"top-1 {tensor.top1_agreement:.0%}")
+    worst = "worst" if tensor.channel is None else f"worst channel ({tensor.channel})"
+    return (
+        f"{tensor.name}: {', '.join(facts)}\n"
+        f"    {worst}: error {tensor.error:.1e}, limit {tensor.limit:.1e}"
+    )

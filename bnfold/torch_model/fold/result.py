@@ -1,0 +1,51 @@
+"""A folded module, with what the check and the writers need to know of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from torch import fx
+
+from bnfold.engine.edits import Edit, TensorName
+from bnfold.engine.outcome import Summary
+from bnfold.torch_model.model import TorchModel
+from bnfold.torch_model.trace.capture import Capture
+from bnfold.torch_model.trace.labels import Labels
+from bnfold.torch_model.trace.shape_guards import ShapeGuards
+
+
+@dataclass(kw_only=True)
+class ModuleFold:
+    original: TorchModel
+    result: TorchModel
+    summary: Summary
+    # None if the module could not be traced whole.
+    capture: Capture | None = None
+    # The edits, and for a graph the node that now computes each tensor.
+    edits: list[Edit] = field(default_factory=list)
+    graph_nodes: dict[TensorName, fx.Node] | None = None
+    # For a module that was folded in parts, each of those by its path.
+    parts: dict[str, ModuleFold] = field(default_factory=dict)
+
+    @property
+    def keeps_class(self) -> bool:
+        return self.graph_nodes is None
+
+    @property
+    def shape_guards(self) -> ShapeGuards | None:
+        """What the trace assumed, for a class. A graph refuses other sizes itself."""
+        if not (self.capture and self.keeps_class):
+            return None
+        names = self.original.flat.calling.nest.names
+        return ShapeGuards(self.capture.conditions, self.capture.traced_shapes, names, "anything")
+
+    def with_traces(self) -> tuple[TorchModel, TorchModel]:
+        """The original and the result, each with a graph that regions can be cut from."""
+        if not self.capture:
+            return self.original, self.result
+        labels, module = Labels(self.capture), self.result.flat.model
+        if self.graph_nodes is None:
+            trace = labels.of_class(module, self.edits)
+        else:
+            trace = labels.of_graph(module.get_submodule("folded"), self.graph_nodes)
+        return replace(self.original, trace=labels.of_original()), replace(self.result, trace=trace)

@@ -1,0 +1,72 @@
+"""How far each channel of a float tensor may be off.
+
+    limit = max(relative * size, 4 * unit * largest term, denormal) + 10 * noise
+
+At first the size and the largest term are the channel's peak and the noise is zero, which settles
+most tensors. They are only measured for one that is over that, or that no region covers.
+"""
+
+import numpy as np
+
+from bnfold.arrays import Array
+from bnfold.verification.numerics import tolerances
+from bnfold.verification.numerics.channels import channel_peaks, median_channel
+from bnfold.verification.numerics.statistics import ErrorStatistics
+from bnfold.verification.numerics.tolerances import UserTolerance
+
+
+def channel_limits(tensor: ErrorStatistics, user: UserTolerance) -> Array:
+    sizes, noise = _sizes_and_noise(tensor)
+    users_limit = (user.atol or 0) + (user.rtol or 0) * sizes
+    if user.is_given and tensor.role != "inner":
+        return users_limit
+    if tensor.role != "inner":
+        sizes = _without_shared_offset(tensor, sizes)
+    rounding = tolerances.ROUNDING_UNITS * tensor.unit * _largest_terms(tensor)
+    fixed = np.maximum(_relative(tensor, noise) * sizes, rounding)
+    limits = np.maximum(fixed, tensor.tolerance.denormal) + tolerances.NOISE_MULTIPLE * noise
+    return np.maximum(limits, users_limit)
+
+
+def _relative(tensor: ErrorStatistics, noise: Array) -> float:
+    """A region whose noise cannot be measured, as behind integer inputs, gets the wider one."""
+    is_unmeasurable = tensor.response is not None and not noise.any()
+    if tensor.role == "inner" and not is_unmeasurable:
+        return tensor.tolerance.region
+    return tensor.tolerance.output
+
+
+def _sizes_and_noise(tensor: ErrorStatistics) -> tuple[Array, Array]:
+    """A channel may be small by luck, as a logit near zero is. Then it moves far with the input."""
+    if tensor.response is None:
+        return tensor.peaks, tensor.noise
+    median = median_channel(tensor.peaks)
+    by_response = np.minimum(median, tolerances.RESPONSE_MULTIPLE * tensor.response)
+    # Where its own noise cannot be measured, the median channel stands for it.
+    is_measured = (tensor.noise > 0) & (tensor.precision in ("float32", "float64"))
+    sizes = np.maximum(tensor.peaks, np.where(is_measured, by_response, median))
+    median_noise = np.maximum(tensor.noise, median_channel(tensor.noise))
+    return sizes, np.where(is_measured, tensor.noise, median_noise)
+
+
+def _without_shared_offset(tensor: ErrorStatistics, sizes: Array) -> Array:
+    span = tensor.span
+    if tensor.response is not None:
+        span = max(span, float(tensor.response.max()))
+    return np.clip(span, tolerances.OFFSET_SHARE * sizes, sizes) if span else sizes
+
+
+def _largest_terms(tensor: ErrorStatistics) -> Array:
+    terms = np.maximum(tensor.peaks, tensor.terms)
+    if tensor.role != "output":
+        return terms
+    # Runtimes compute Sigmoid and Tanh to a rounding error of 1, however small the result.
+    return np.where(_squashed_channels(tensor), np.maximum(terms, 1), terms)
+
+
+def _squashed_channels(tensor: ErrorStatistics) -> Array:
+    """Those whose values look like a Sigmoid's, a Softmax's or a Tanh's."""
+    is_positive = channel_peaks(np.maximum(-tensor.values, 0)) == 0
+    reaches_minus_one = tensor.values.min(initial=0) < tolerances.SATURATION - 1
+    is_tanh = reaches_minus_one and tensor.peak <= 1 + 1e-6
+    return (tensor.peaks <= 1 + 1e-6) & (is_positive | is_tanh)
