@@ -1,0 +1,94 @@
+"""The judge alone, on runners that are plain functions and have no author."""
+
+import numpy as np
+import pytest
+
+from bnfold.arrays import InputSpec
+from bnfold.errors import CannotRun
+from bnfold.inputs.plan import InputPlan
+from bnfold.runtime.runner import Lineage, Runner
+from bnfold.verification.comparison import Comparison
+from bnfold.verification.judge import judge
+from bnfold.verification.numerics.tolerances import UserTolerance
+
+INPUTS = [InputSpec("x", np.dtype(np.float32), ("n", 16))]
+
+
+class Function(Runner):
+    def __init__(self, function):
+        super().__init__(INPUTS, ["y"], "NumPy")
+        self.function, self.calls = function, 0
+
+    def open(self, inner=()):
+        def run(feed):
+            self.calls += 1
+            return {"y": self.function(feed["x"])}
+
+        return run
+
+    def lineage(self, output):
+        return Lineage("float32")
+
+    def jittered(self, step, rng):
+        return None
+
+
+def comparison(reference, candidate, **settings):
+    return Comparison(Function(reference), Function(candidate), InputPlan(INPUTS), **settings)
+
+
+def verdict_of(*comparisons):
+    return judge(comparisons, UserTolerance())
+
+
+def refusing(x):
+    raise CannotRun("no such kernel")
+
+
+def out_of_memory(x):
+    raise MemoryError
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "verdict", "reason"),
+    [
+        (np.sin, np.sin, "equivalent", None),
+        (np.sin, np.cos, "different", "y differs by"),
+        (np.sin, lambda x: np.sin(x[:1]), "different", "has shape 1x16 instead of 2x16"),
+        (np.sin, refusing, "different", "the candidate does not run"),
+        (refusing, np.sin, "undecided", "the reference does not run"),
+        (np.sin, out_of_memory, "undecided", "not enough memory"),
+        (np.zeros_like, np.zeros_like, "undecided", "does not respond"),
+        (lambda x: x * np.nan, lambda x: x * np.nan, "undecided", "NaN"),
+        (lambda x: x[:0], lambda x: x[:0], "undecided", "is empty"),
+    ],
+)
+def test_one_comparison(reference, candidate, verdict, reason):
+    check = verdict_of(comparison(reference, candidate))
+    assert check.verdict == verdict
+    assert reason in check.reason if reason else check.reason is None
+
+
+def test_wiring_needs_agreement_but_no_live_output():
+    assert verdict_of(comparison(np.zeros_like, np.zeros_like, purpose="wiring"))
+    assert not verdict_of(comparison(np.zeros_like, np.ones_like, purpose="wiring"))
+
+
+def test_the_worst_verdict_counts_wherever_it_stands():
+    right, dead = comparison(np.sin, np.sin), comparison(np.zeros_like, np.zeros_like)
+    wrong = comparison(np.sin, np.cos)
+    assert verdict_of(right, right).verdict == "equivalent"
+    assert verdict_of(dead, right).verdict == verdict_of(right, dead).verdict == "undecided"
+    assert verdict_of(dead, wrong).verdict == verdict_of(wrong, dead).verdict == "different"
+
+
+def test_a_difference_ends_the_work_and_names_its_part():
+    later = comparison(np.sin, np.sin)
+    check = verdict_of(comparison(np.sin, np.cos, part="backbone"), later)
+    assert check.reason.startswith("in backbone, y differs")
+    assert later.reference.calls == 0
+
+
+def test_a_bug_in_a_runner_is_no_verdict():
+    with pytest.raises(AttributeError):
+        verdict_of(comparison(np.sin, lambda x: x.no_such_thing))
