@@ -31,7 +31,7 @@ def side_by_side(folder: Path) -> None:
     assert all(cost.succeeded for turn in turns for cost in turn.values())
     seconds = {tool: median(turn[tool].seconds for turn in turns) for tool in COMMANDS}
     memory = {tool: median(turn[tool].mebibytes for turn in turns) for tool in COMMANDS}
-    base = "onnx.load + onnx.save"
+    base = "onnxslim --model-check"
     print_table(
         ["ResNet-50", "seconds", "ratio", "MiB", "ratio"],
         (
@@ -47,7 +47,7 @@ def side_by_side(folder: Path) -> None:
     )
 
 
-def residual_stream(blocks: int, *, signed: bool) -> onnx.ModelProto:
+def residual_path(blocks: int, *, signed: bool) -> onnx.ModelProto:
     net = Net()
     x = net.conv(net.image(16), 16, 16)
     for _ in range(blocks):
@@ -59,7 +59,7 @@ def residual_stream(blocks: int, *, signed: bool) -> onnx.ModelProto:
     return net.model(net.pointwise(x, 16, 16))
 
 
-def dense_stream(layers: int, *, ends_in_bn: bool, growth: int = 4) -> onnx.ModelProto:
+def dense_block(layers: int, *, ends_in_bn: bool, growth: int = 4) -> onnx.ModelProto:
     """As in torchvision's DenseNet, each layer concatenates all that came before."""
     net = Net()
     features = [net.conv(net.image(growth), growth, growth)]
@@ -89,13 +89,13 @@ def depth(folder: Path) -> None:
         ]
         return [title, "{:,} and {:,}".format(*depths), *cells]
 
-    streams = [
-        ("residual, gammas of both signs", partial(residual_stream, signed=True), 300, 3000),
-        ("residual, positive gammas", partial(residual_stream, signed=False), 300, 3000),
-        ("dense, ending in a BN", partial(dense_stream, ends_in_bn=True), 100, 400),
-        ("dense, ending in the output", partial(dense_stream, ends_in_bn=False), 100, 400),
+    graphs = [
+        ("residual, gammas of both signs", partial(residual_path, signed=True), 300, 3000),
+        ("residual, positive gammas", partial(residual_path, signed=False), 300, 3000),
+        ("dense, ending in a BN", partial(dense_block, ends_in_bn=True), 100, 400),
+        ("dense, ending in the output", partial(dense_block, ends_in_bn=False), 100, 400),
     ]
-    print_table(["Stream", "blocks", "whole process", "`bnfold.fold` alone"], starmap(row, streams))
+    print_table(["Graph", "blocks", "whole process", "`bnfold.fold` alone"], starmap(row, graphs))
 
 
 def _seconds_to_fold(path: Path) -> float:
@@ -104,18 +104,20 @@ def _seconds_to_fold(path: Path) -> float:
     return time.perf_counter() - start
 
 
-def large(folder: Path, layers: int = 40, width: int = 4096) -> None:
-    net = Net()
-    x = net.input("n", width)
+def large(folder: Path, op: str, layers: int = 40, width: int = 4096) -> None:
+    """Of Gemm nodes, or of 1x1 convolutions, whose weights onnxruntime would reorder."""
+    net, is_conv = Net(), op == "Conv"
+    x = net.input("n", width, 4, 4) if is_conv else net.input("n", width)
     with (folder / "large.data").open("wb") as data:
         for index in range(layers):
-            weight = onnx.TensorProto(name=f"w{index}", data_type=1, dims=[width, width])
+            dims = [width, width, 1, 1] if is_conv else [width, width]
+            weight = onnx.TensorProto(name=f"w{index}", data_type=1, dims=dims)
             point_to(weight, "large.data", data.tell())
             (net.rng.standard_normal((width, width), np.float32) / width**0.5).tofile(data)
             net.initializers.append(weight)
-            # A residual stream keeps forty layers from amplifying rounding errors.
-            y = net.bn(net.Gemm(x, weight.name, transB=1), width, gamma=net.signed(width) / 4)
-            x = net.Add(x, net.Sin(y))
+            y = net.Conv(x, weight.name) if is_conv else net.Gemm(x, weight.name, transB=1)
+            # A residual path keeps forty layers from amplifying rounding errors.
+            x = net.Add(x, net.Sin(net.bn(y, width, gamma=net.signed(width) / 4)))
     onnx.save(net.model(x), folder / "large.onnx")
 
     def row(tool: str) -> list[str]:
@@ -125,13 +127,13 @@ def large(folder: Path, layers: int = 40, width: int = 4096) -> None:
 
     size = (folder / "large.data").stat().st_size / 2**30
     print_table(
-        [f"{size:.1f} GiB in {layers} layers", "seconds", "MiB"],
+        [f"{size:.1f} GiB in {layers} {op} layers", "seconds", "MiB"],
         map(row, ("bnfold --no-verify", "bnfold")),
     )
 
 
 def main() -> None:
-    for measure in side_by_side, depth, large:
+    for measure in side_by_side, depth, partial(large, op="Gemm"), partial(large, op="Conv"):
         with tempfile.TemporaryDirectory() as folder:
             measure(Path(folder))
 

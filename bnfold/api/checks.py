@@ -83,7 +83,7 @@ def check_export(export: Export, inputs: InputOptions, options: CheckOptions) ->
         plan = InputPlan.of(module.in_own_terms(inputs), module.inputs, module.example)
         comparisons = [
             Comparison(unfolded, file, plan),
-            Comparison(module, file, plan, export.shape_guards),
+            Comparison(module, file, plan, export.shape_guards, may_refuse=True),
         ]
         return judge(comparisons, _tolerance(options))
 

@@ -127,9 +127,17 @@ class _Comparer:
 
     def _run_other_signals(self, shapes: Shapes) -> None:
         for signal in SIGNALS:
-            if self._is_due(signal, shapes):
-                with suppress(CannotRun):
-                    self._run_first_of(self._plan.generated(signal, [shapes]))
+            if not self._is_due(signal, shapes):
+                continue
+            try:
+                self._run_first_of(self._plan.generated(signal, [shapes]))
+            except CannotRun:
+                continue
+            except Difference as difference:
+                has_failed = difference.reason.kind is Differs.DOES_NOT_RUN
+                if not (has_failed and self._comparison.may_refuse):
+                    raise
+                self._notes.append(Note.REFUSED(input=self._labels.pop()))
 
     def _is_due(self, signal: Signal, shapes: Shapes) -> bool:
         uncovered = self._uncovered(self._outputs.names)

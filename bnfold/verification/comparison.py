@@ -38,6 +38,8 @@ class Comparison:
     size_limits: SizeLimits | None = None
     # For "wiring", earlier comparisons cover all that differs, so an output may stay dead.
     purpose: Literal["equivalence", "wiring"] = "equivalence"
+    # The candidate is a trace, which may fail loudly on values that the user has not asked for.
+    may_refuse: bool = False
     # The submodule that is compared, if it is not the whole model.
     part: str | None = None
 
