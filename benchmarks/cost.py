@@ -19,7 +19,8 @@ from benchmarks.tools import COMMANDS, print_table, run_tool
 from bnfold.onnx_model.model import point_to
 from models.graphs import Net
 
-_TURNS = 3
+_TURNS = 5
+_DEPTH_TURNS = 3
 
 
 def side_by_side(folder: Path) -> None:
@@ -80,9 +81,9 @@ def depth(folder: Path) -> None:
             onnx.save(build(count), path)
         whole = [
             [run_tool("bnfold --no-verify", p, folder / "out.onnx").seconds for p in paths]
-            for _ in range(_TURNS)
+            for _ in range(_DEPTH_TURNS)
         ]
-        inside = [[_seconds_to_fold(path) for path in paths] for _ in range(_TURNS)]
+        inside = [[_seconds_to_fold(path) for path in paths] for _ in range(_DEPTH_TURNS)]
         cells = [
             f"{a:.2f} s, {b:.2f} s: {b / a:.1f}x"
             for a, b in (np.median(whole, 0), np.median(inside, 0))

@@ -91,7 +91,8 @@ def _fold_onnx(model: OnnxModel, job: Job, options: OnnxOptions) -> OnnxResult:
     from bnfold.api.checks import check_pair, require_onnx_providers
 
     require_onnx_providers(job.checking)
-    original = model.snapshot()
+    # Not every provider reads external data for a model that comes as bytes.
+    original = model.snapshot(may_point_to_file=job.checking.provider_of_reference == "cpu")
     summary = fold_onnx(work)
     check = check_pair(original, model, job.inputs, job.checking)
     return OnnxResult(checked_report(summary, check, job), summary.outcome, model)

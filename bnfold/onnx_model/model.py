@@ -16,7 +16,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from bnfold.errors import InputError, first_line, naming
 from bnfold.onnx_model import protos
-from bnfold.onnx_model.io.streaming import spliced
+from bnfold.onnx_model.io.streaming import spliced, without_weights
 from bnfold.report.messages import Message
 from bnfold.report.records import Size
 
@@ -65,8 +65,13 @@ class OnnxModel:
         proto.CopyFrom(self.proto)
         return OnnxModel(proto, self.folder, self.source_files, self.pending.copy())
 
-    def snapshot(self) -> OnnxModel:
-        """A copy that will not be changed, and so can go on using the bytes that were read."""
+    def snapshot(self, *, may_point_to_file: bool) -> OnnxModel:
+        """A copy that will not be changed, and so can go on using the file or the bytes read."""
+        if may_point_to_file and self.content and self.source_files:
+            file = self.source_files[0].resolve()
+            if file.is_file() and file.name.isascii():
+                proto = without_weights(self.content, file.name)
+                return OnnxModel(proto, file.parent, self.source_files)
         return replace(self.copy(), content=self.content)
 
     def array(self, tensor: TensorProto) -> NDArray[Any]:

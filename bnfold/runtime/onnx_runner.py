@@ -64,6 +64,10 @@ class OnnxRunner(Runner):
     def open_for_timing(self, threads: int) -> Run:
         return self._open((), Tuning(optimized=True, is_timed=True, threads=threads))
 
+    def close(self) -> None:
+        """A session maps the model's files, and Windows does not let those be replaced."""
+        self._opened.clear()
+
     def on_cpu(self) -> OnnxRunner:
         return OnnxRunner(self.model, CPU)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -27,8 +27,11 @@ Model: TypeAlias = "OnnxModel | TorchModel | SourceModule"
 
 @contextmanager
 def onnx_runner(model: OnnxModel, provider: str) -> Iterator[OnnxRunner]:
-    with on_disk(model) as readable:
-        yield OnnxRunner(readable, resolve_provider(provider))
+    with (
+        on_disk(model) as readable,
+        closing(OnnxRunner(readable, resolve_provider(provider))) as runner,
+    ):
+        yield runner
 
 
 def device_of(provider: str, options: CheckOptions, *, beside_onnx: bool) -> torch.device | None:

@@ -96,6 +96,7 @@ class EndToEnd:
         later = self._start(
             self._reference.open_later(), f"a later call with {label}", shuffled(feed)
         )
+        later.measure_response()
         findings = later.compare(self._results(self._candidate.open_later(), later), later.tensors)
         for name, finding in findings.items():
             if finding.difference:

@@ -1,7 +1,7 @@
-"""Serialize a model piece by piece, computing each folded weight only when its turn comes.
+"""Work on a serialized model piece by piece, so that its weights are not copied.
 
 protobuf would need all weights in the message, and then two more copies of them to write it. So
-the message is serialized without them, and they are spliced in. The bytes come out the same.
+the message is serialized without them, and each is computed and spliced in when its turn comes.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +12,12 @@ from bnfold.onnx_model import protos
 
 Chunk = bytes | memoryview
 _VARINT, _FIXED64, _SIZED = 0, 1, 2
+_PATH_TO_WEIGHTS = (
+    ModelProto.GRAPH_FIELD_NUMBER,
+    GraphProto.INITIALIZER_FIELD_NUMBER,
+    TensorProto.RAW_DATA_FIELD_NUMBER,
+)
+_MIN_WEIGHT_BYTES = 2**16
 
 
 def spliced(
@@ -41,6 +47,29 @@ def spliced(
             yield chunk
             if tensor is not None:
                 yield from data(tensor)
+
+
+def without_weights(content: bytes, location: str) -> ModelProto:
+    """A serialized model whose large initializers point into its own file, as external data."""
+
+    def pointer(offset: int, size: int) -> bytes:
+        tensor = TensorProto(data_location=TensorProto.EXTERNAL)
+        for key, value in {"location": location, "offset": offset, "length": size}.items():
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor.SerializeToString()
+
+    def pieces(message: memoryview, start: int, path: tuple[int, ...]) -> Iterator[Chunk]:
+        for number, whole, inner in _fields(message):
+            start += len(whole)
+            if number != path[0] or len(inner) < _MIN_WEIGHT_BYTES:
+                yield whole
+            elif path[1:]:
+                smaller = b"".join(pieces(inner, start - len(inner), path[1:]))
+                yield _opening(number, len(smaller)) + smaller
+            else:
+                yield pointer(start - len(inner), len(inner))
+
+    return ModelProto.FromString(b"".join(pieces(memoryview(content), 0, _PATH_TO_WEIGHTS)))
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:

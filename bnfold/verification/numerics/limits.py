@@ -38,9 +38,11 @@ def _relative(tensor: ErrorStatistics, noise: Array) -> float:
 
 def _sizes_and_noise(tensor: ErrorStatistics) -> tuple[Array, Array]:
     """A channel may be small by luck, as a logit near zero is. Then it moves far with the input."""
-    if tensor.response is None:
-        return tensor.peaks, tensor.noise
     median = median_channel(tensor.peaks)
+    if tensor.response is None:
+        # An output that has not been measured is one that regions cover.
+        sizes = tensor.peaks if tensor.role == "inner" else np.maximum(tensor.peaks, median)
+        return sizes, tensor.noise
     by_response = np.minimum(median, tolerances.RESPONSE_MULTIPLE * tensor.response)
     # Where its own noise cannot be measured, the median channel stands for it.
     is_measured = (tensor.noise > 0) & (tensor.precision in ("float32", "float64"))

@@ -122,7 +122,7 @@ class OnnxGraph(GraphAdapter):
         for name in dict.fromkeys([*(name for node in nodes for name in node.reads), *writes]):
             tensor = self._stored.get(name)
             if isinstance(tensor, TensorProto):
-                graph.initializer.append(tensor)
+                graph.initializer.add().CopyFrom(tensor)
                 graph.initializer[-1].name = name
             elif tensor is not None:
                 graph.sparse_initializer.append(tensor)
@@ -200,8 +200,8 @@ class OnnxGraph(GraphAdapter):
     def _digest(self, message: Any) -> bytes:
         """Of an attribute or a body, with any data that it keeps in a file."""
         digest = hashlib.sha256(message.SerializeToString())
-        if self._model.folder:
-            for tensor in protos.tensors_in(message):
+        for tensor in protos.tensors_in(message) if self._model.folder else ():
+            if tensor.data_location == TensorProto.EXTERNAL:
                 for chunk in self._model.chunks(tensor):
                     digest.update(chunk)
         return digest.digest()
