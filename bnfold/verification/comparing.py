@@ -149,13 +149,17 @@ class _Comparer:
             has_integers = any(spec.dtype.kind in "ib" for spec in self._plan.specs)
             if signal in INTEGER_SIGNALS and has_integers and not self._plan.example:
                 return True
-            if signal is LOUD and uncovered and self._user.atol is None:
+            if signal is LOUD and (uncovered or self._has_near_miss) and self._user.atol is None:
                 return True
         if (signal, shapes) in self._signals:
             return False
         if self._regions and self._regions.wants_more_inputs:
             return True
         return any(map(self._outputs.may_gain_from_more_inputs, uncovered))
+
+    @property
+    def _has_near_miss(self) -> bool:
+        return bool(self._regions and self._regions.has_near_miss)
 
     # Running one input
 
@@ -204,7 +208,7 @@ class _Comparer:
         self._labels.append(choice.label)
         if with_regions:
             self._run_regions(reference)
-        must_exercise = bool(self._uncovered(_output_names(reference)))
+        must_exercise = self._has_near_miss or bool(self._uncovered(_output_names(reference)))
         self._outputs.record(self._whole.compare(reference, must_exercise=must_exercise), reference)
         if len(self._labels) == 1:
             self._whole.compare_later_calls(choice.label, feed)

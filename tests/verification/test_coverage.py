@@ -159,3 +159,12 @@ def test_float16_activations_set_the_precision_of_a_float32_module(tmp_path, job
         assert bnfold.export(model, modules.image(), tmp_path / "m.onnx").check
     else:
         assert bnfold.fold(model, modules.image(), keep_class=job == "class").report.check
+
+
+def test_a_near_miss_in_a_region_is_followed_to_the_outputs():
+    def make(n, factor):
+        y = n.Mul(n.Sin(n.image()), np.array(factor))
+        return n.Sin(n.Mul(y, np.array(4.0)))
+
+    assert len(by_regions(make, 1.0, 1 + 2e-6).inputs) == 2
+    assert "loud noise 1x4x8x8" in by_regions(make, 1.0, 1 + 8e-6).inputs

@@ -60,6 +60,11 @@ def _without_shared_offset(tensor: ErrorStatistics, sizes: Array) -> Array:
 
 def _largest_terms(tensor: ErrorStatistics) -> Array:
     terms = np.maximum(tensor.peaks, tensor.terms)
+    if tensor.role != "inner":
+        # Those of a deep model add up to far more than it rounds by, so they only serve to give a
+        # small channel the limit of the largest.
+        most = tensor.tolerance.output * tensor.peak / (tolerances.ROUNDING_UNITS * tensor.unit)
+        terms = np.maximum(tensor.peaks, np.minimum(terms, most))
     if tensor.role != "output":
         return terms
     # Runtimes compute Sigmoid and Tanh to a rounding error of 1, however small the result.

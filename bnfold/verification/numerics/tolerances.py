@@ -42,6 +42,9 @@ class UserTolerance:
 # Relative: an offset that all values share counts for this share of itself towards their size.
 OFFSET_SHARE = 0.1
 
+# After a region has used this share of its limit, the outputs are compared as if none covered them.
+NEAR_MISS = 0.5
+
 # Largest term: a value may be off by this many units in the last place of its largest term.
 ROUNDING_UNITS = 4
 # The terms are measured in this many runs with jittered constants.

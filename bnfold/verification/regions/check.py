@@ -113,6 +113,12 @@ class RegionCheck:
         return any(self._result(region).inconclusive for region in self._to_run)
 
     @property
+    def has_near_miss(self) -> bool:
+        """A fault just under a region's limit may still show at the outputs."""
+        shares = (finding.error.share_of_limit for finding in self.findings().values())
+        return any(share > tolerances.NEAR_MISS for share in shares)
+
+    @property
     def wants_more_inputs(self) -> bool:
         results = [self._result(region) for region in self._to_run]
         return any(result.inconclusive or result.unexercised for result in results)
