@@ -46,6 +46,18 @@ class CannotRun(Exception):
     """The runtime refused a model, or one input to it. The check makes a verdict of that."""
 
 
+class GuardError(InputError):
+    """A folded module was called in a way that it was not folded for."""
+
+
+class GuardTripped(CannotRun):
+    """A model has refused an input by a guard of bnfold's."""
+
+
+# The name of a guard's node in an ONNX file starts so.
+GUARD_PREFIX = "bnfold guard"
+
+
 def reraise_own_bug(error: Exception) -> None:
     """For a handler around a library or the user's code, which may raise anything.
 

@@ -60,6 +60,7 @@ class OnnxOptions:
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
     fold: bool = True
+    guards: bool = True
     opset: int | None = None
     dynamic: Dynamic = "batch"
     input_names: tuple[str, ...] = ()
@@ -80,6 +81,10 @@ class InputOptions:
     # An image becomes `(pixels - mean) / std`.
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+
+    @property
+    def normalizes(self) -> bool:
+        return self.mean is not None or self.std is not None
 
 
 @dataclass(frozen=True, kw_only=True)

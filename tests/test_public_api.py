@@ -19,7 +19,7 @@ FUNCTIONS = {
     "fold": ("model example_inputs", f"{FOLDING} freeze_initializers keep_class"),
     "export": (
         "module example_inputs path",
-        f"{FOLDING} fold dynamic input_names output_names outputs metadata "
+        f"{FOLDING} fold guards dynamic input_names output_names outputs metadata "
         "dtype raw_input mean std",
     ),
     "verify": ("reference candidate inputs", f"{CHECKING} by_position"),
@@ -62,7 +62,7 @@ JUDGING = "--provider --reference-provider --rtol --atol --report"
 FLAGS = {
     "fold": f"-o --no-verify {PLANNING} {JUDGING} --freeze-initializers",
     "export": f"-o --no-verify {PLANNING} {JUDGING} --dynamic --input-name --output-name "
-    "--only-output --raw-input --dtype --metadata --no-fold",
+    "--only-output --raw-input --dtype --metadata --no-fold --no-guards",
     "verify": f"{JUDGING} --by-position",
     "inspect": f"{PLANNING} --freeze-initializers --report",
     "bench": "--provider --threads --runs",
@@ -94,7 +94,10 @@ def test_report_keys(cli):
     assert report == bnfold.fold("m.onnx").report.to_dict()
     assert report["format"] == timings["format"] == 1
     for record, keys in [
-        (report, "format layers arithmetic before after check warnings parts exporter equalized"),
+        (
+            report,
+            "format layers arithmetic before after check warnings parts exporter equalized guards",
+        ),
         (report["layers"][0], "name kind status reason form"),
         (report["before"], "nodes convolutions bytes"),
         (

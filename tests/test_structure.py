@@ -40,7 +40,7 @@ IMPORTS = {name: set(imports(tree)) & TREES.keys() for name, tree in TREES.items
 # Any package may import these.
 PLAIN = "arrays errors files options report"
 MAY_IMPORT = {
-    "cli": "api",
+    "cli": "api onnx_model",
     "api": "engine exporter inputs onnx_model runtime torch_model verification",
     "report": "engine",
     "engine": "",

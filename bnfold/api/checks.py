@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ from bnfold.verification.numerics.tolerances import UserTolerance
 if TYPE_CHECKING:
     from bnfold.exporter.stages import Export
     from bnfold.torch_model.fold.result import ModuleFold
+    from bnfold.torch_model.trace.shape_guards import ShapeGuards
 
 
 def require_onnx_providers(options: CheckOptions) -> None:
@@ -52,7 +54,7 @@ def check_module_fold(fold: ModuleFold, inputs: InputOptions, options: CheckOpti
 
         def comparison_of(one: ModuleFold, given: InputOptions) -> Comparison:
             runners, plan = stack.enter_context(paired_runners(one.with_traces(), given, options))
-            return Comparison(runners[0], runners[1], plan, one.shape_guards)
+            return Comparison(runners[0], runners[1], plan, is_traced=True)
 
         parts = [
             replace(comparison_of(part, InputOptions()), part=path)
@@ -65,27 +67,54 @@ def check_module_fold(fold: ModuleFold, inputs: InputOptions, options: CheckOpti
 
 
 def check_export(export: Export, inputs: InputOptions, options: CheckOptions) -> Check:
-    """The ONNX model before the fold against the file, by regions. Then the module against it."""
+    """The ONNX model before the fold against that after it, then the module against the file."""
+    with ExitStack() as stack:
+        unfolded = _runner_of(export, export.unfolded, options.provider_of_reference, stack)
+        folded = file = _runner_of(export, export.folded, options.provider, stack)
+        if export.file is not export.folded:
+            file = _runner_of(export, export.file, options.provider, stack)
+        whole = _module_against(file, export, inputs, options)
+        of_fold = Comparison(unfolded, folded, whole.inputs, export.shape_guards)
+        if export.value_guards and not export.request.options.guards:
+            # Nothing tells which other inputs take the traced branch.
+            whole = Comparison(whole.reference, file, whole.inputs.only_requested())
+        return judge([of_fold, whole], _tolerance(options))
+
+
+def needed_shape_guards(export: Export, inputs: InputOptions, options: CheckOptions) -> ShapeGuards:
+    """Those past which the file differs from the module."""
+    guards, by_verdict = export.shape_guards, defaultdict(list)
+    with ExitStack() as stack:
+        file = _runner_of(export, export.file, options.provider, stack)
+        whole = _module_against(file, export, inputs, options)
+        for choices in guards.sizes_to_run():
+            for shapes in (shapes for shapes in choices if not guards.is_guarded(shapes)):
+                one = Comparison(whole.reference, file, whole.inputs.only(shapes), purpose="wiring")
+                verdict = judge([one], _tolerance(options)).verdict
+                by_verdict[verdict].append(shapes)
+                if verdict != "undecided":
+                    break
+    return guards.guarding(by_verdict["different"], by_verdict["equivalent"])
+
+
+def _runner_of(export: Export, model: OnnxModel, provider: str, stack: ExitStack) -> Runner:
+    runner = stack.enter_context(onnx_runner(model, provider))
+    raw_input = export.request.raw_input
+    return RawInputRunner(runner, raw_input) if raw_input else runner
+
+
+def _module_against(
+    file: Runner, export: Export, inputs: InputOptions, options: CheckOptions
+) -> Comparison:
     from bnfold.runtime.torch_runner import TorchRunner
 
-    with ExitStack() as stack:
-
-        def runner_of(model: OnnxModel, provider: str) -> Runner:
-            runner = stack.enter_context(onnx_runner(model, provider))
-            raw_input = export.request.raw_input
-            return RawInputRunner(runner, raw_input) if raw_input else runner
-
-        unfolded = runner_of(export.unfolded, options.provider_of_reference)
-        file = runner_of(export.result, options.provider)
-        device = device_of(options.provider_of_reference, options, beside_onnx=True)
-        module = TorchRunner(export.module, device)
-        module.take_names_from(file, by_position=True)
-        plan = InputPlan.of(module.in_own_terms(inputs), module.inputs, module.example)
-        comparisons = [
-            Comparison(unfolded, file, plan),
-            Comparison(module, file, plan, export.shape_guards, may_refuse=True),
-        ]
-        return judge(comparisons, _tolerance(options))
+    device = device_of(options.provider_of_reference, options, beside_onnx=True)
+    module = TorchRunner(export.module, device)
+    module.take_names_from(file, by_position=True)
+    # State has been refused by now, unless the user wants it frozen.
+    module.shows_state = False
+    plan = InputPlan.of(module.in_own_terms(inputs), module.inputs, module.example)
+    return Comparison(module, file, plan, export.shape_guards, is_traced=True)
 
 
 def _tolerance(options: CheckOptions) -> UserTolerance:

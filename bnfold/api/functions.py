@@ -11,6 +11,7 @@ from bnfold.api.result import FoldResult, Model, StrPath
 from bnfold.api.sources import open_model
 from bnfold.errors import InputError, require_extra
 from bnfold.files import require_writable
+from bnfold.onnx_model.io.saving import require_binary_suffix
 from bnfold.options import (
     CheckOptions,
     Dynamic,
@@ -115,6 +116,7 @@ def export(
     path: StrPath,
     *,
     fold: bool = True,
+    guards: bool = True,
     opset: int | None = None,
     dynamic: Dynamic = "batch",
     input_names: Sequence[str] = (),
@@ -143,6 +145,8 @@ def export(
 
     Args:
         fold: With False, every BN stays in place.
+        guards: With False, the file is what the example's trace gives. It then does not raise for
+            inputs that take another branch, and numbers and state that the trace froze stay so.
         opset: The default is torch's.
         dynamic: "batch", "all", "none", the dynamic axes of every input, or those by input name.
         input_names, output_names: The defaults come from `forward` and from what it returns.
@@ -163,6 +167,7 @@ def export(
         (2, 1, 'equivalent')
     """
     require_writable(Path(path))
+    require_binary_suffix(Path(path))
     checking = CheckOptions(
         provider=provider, reference_provider=reference_provider, rtol=rtol, atol=atol
     )
@@ -180,6 +185,7 @@ def export(
     )
     options = ExportOptions(
         fold=fold,
+        guards=guards,
         opset=opset,
         dynamic=dynamic,
         input_names=as_names(input_names),

@@ -13,6 +13,7 @@ from bnfold.api.reporting import Job, checked_report
 from bnfold.api.result import FoldResult, OnnxResult
 from bnfold.api.sources import Source, exclusive_if
 from bnfold.errors import InputError, UndecidedError
+from bnfold.inputs.samples import require_use_of_normalization
 from bnfold.onnx_model.fold.reader import read
 from bnfold.onnx_model.folding import Folding, fold_onnx
 from bnfold.onnx_model.model import OnnxModel
@@ -29,6 +30,7 @@ __all__ = ["Job", "bench", "export", "fold", "verify"]
 def fold(
     source: Source, example: Any, job: Job, options: OnnxOptions, *, keep_class: bool = False
 ) -> FoldResult[Any]:
+    require_use_of_normalization(job.inputs)
     if not isinstance(source, OnnxModel):
         from bnfold.api.module_jobs import fold_module
 
@@ -43,6 +45,8 @@ def fold(
 def export(source: Source, example: Any, job: Job, options: ExportOptions) -> OnnxResult:
     if isinstance(source, OnnxModel):
         raise InputError(Refuse.ALREADY_ONNX())
+    if not options.raw_input:
+        require_use_of_normalization(job.inputs)
     from bnfold.api.module_jobs import export_source
 
     return export_source(source, example, job, options)
@@ -58,6 +62,7 @@ def verify(
 ) -> Check:
     from bnfold.api.checks import check_pair
 
+    require_use_of_normalization(inputs)
     with exclusive_if([reference, candidate]):
         check = check_pair(reference, candidate, inputs, checking, by_position=by_position)
     has_run = any(tensor.live for tensor in check.tensors)
@@ -76,6 +81,7 @@ def bench(
 ) -> list[Timing]:
     from bnfold.runtime.timing import time_models
 
+    require_use_of_normalization(inputs)
     try:
         return time_models(sources, titles, inputs, provider, threads, runs)
     except UndecidedError:

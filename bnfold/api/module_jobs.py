@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bnfold.api.checks import check_export, check_module_fold
+from bnfold.api.checks import check_export, check_module_fold, needed_shape_guards
 from bnfold.api.reporting import Job, checked_report
 from bnfold.api.result import FoldResult, OnnxResult, StrPath
 from bnfold.inputs.images import ImageFormat
-from bnfold.options import ExportOptions
-from bnfold.report.messages import Differs, Message, Warn
-from bnfold.report.records import Report
+from bnfold.options import CheckOptions, ExportOptions, InputOptions
+from bnfold.report.messages import Message, Warn
+from bnfold.report.records import Check, Report
 from bnfold.runtime.providers import resolve_provider
 from bnfold.runtime.torch_runner import device_for
 from bnfold.torch_model.compat.process import exclusive
@@ -23,10 +23,12 @@ from bnfold.torch_model.fold.parts import fold_whole_or_in_parts
 from bnfold.torch_model.fold.result import ModuleFold
 from bnfold.torch_model.model import SourceModule, TorchModel
 from bnfold.torch_model.save.program import save_module
-from bnfold.torch_model.trace.shape_guards import ShapeGuards
+from bnfold.torch_model.trace.rebinding import share_hooks
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from bnfold.exporter.stages import Export
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +61,7 @@ def fold_module(
     with exclusive():
         fold = fold_whole_or_in_parts(model, job.folding, keep_class=keep_class)
         check = check_module_fold(fold, job.inputs, job.checking) if job.checking else None
-    fold.summary.warnings[:0] = source.warnings
-    if check is None:
-        fold.summary.warnings += _unchecked_limits(fold.shape_guards)
+    share_hooks(fold.result.flat.model, source.module)
     return ModuleResult(checked_report(fold.summary, check, job), fold, job, opset)
 
 
@@ -72,7 +72,7 @@ def export_source(
         if job.checking.reference_provider is not None:
             device_for(job.checking.reference_provider)
         resolve_provider(job.checking.provider)
-    warnings = list(source.warnings)
+    warnings = []
     if options.dtype is None and (precision := source.unexpected_precision):
         warnings.append(Warn.HALF_WEIGHTS(dtype=precision))
     return _export(_private_copy(source, example, job, options.dtype), job, options, warnings)
@@ -81,30 +81,49 @@ def export_source(
 def _export(
     model: TorchModel, job: Job, options: ExportOptions, warnings: Sequence[Message]
 ) -> OnnxResult:
-    from bnfold.exporter.attempts import again_with_fixed_batch, export_module
+    from bnfold.exporter.attempts import export_module
 
     with exclusive():
         export = export_module(model, options, job.folding, ImageFormat.of(job.inputs))
-        check = check_export(export, job.inputs, job.checking) if job.checking else None
-        has_differed = check is not None and check.verdict == "different" and check.inputs
-        if job.checking and has_differed and options.dynamic == "batch" and export.has_free_batch:
-            export = again_with_fixed_batch(export)
-            check = check_export(export, job.inputs, job.checking)
-    export.summary.warnings[:0] = warnings
-    if check is None:
-        export.summary.warnings += _unchecked_limits(export.shape_guards)
-    elif check.verdict == "different" and export.dropped:
-        suspects = "; ".join(map(str, export.dropped))
-        check = replace(check, reason=str(Differs.SUSPECTS(reason=check.reason, suspects=suspects)))
-    report = checked_report(export.summary, check, job, normalizes=bool(options.raw_input))
-    return OnnxResult(report, export.summary.outcome, export.result)
+        if job.checking:
+            export, check = _checked_and_guarded(export, job.inputs, job.checking)
+        else:
+            # Only a run can show that a condition is harmless.
+            export, check = replace(export, shape_guards=export.shape_guards.guarding_all()), None
+    summary = replace(export.summary, after=export.file.size())
+    summary.warnings[:0] = warnings
+    if options.guards:
+        summary.guards = [guard.words for guard in export.guards]
+    else:
+        summary.warnings += [Warn.UNGUARDED(condition=guard.words) for guard in export.guards]
+    if check is not None:
+        check = replace(check, holds_for=tuple(export.shape_guards.needed.values()))
+    return OnnxResult(checked_report(summary, check, job), summary.outcome, export.file)
+
+
+def _checked_and_guarded(
+    export: Export, inputs: InputOptions, options: CheckOptions
+) -> tuple[Export, Check]:
+    """A file that is wrong at other sizes gets guards for them, or else a fixed batch."""
+    from bnfold.exporter.attempts import again_with_fixed_batch
+
+    check = check_export(export, inputs, options)
+    if _has_differed(check):
+        guards = needed_shape_guards(export, inputs, options)
+        if guards.needed != export.shape_guards.needed:
+            export = replace(export, shape_guards=guards)
+            check = check_export(export, inputs, options)
+    if _has_differed(check) and export.request.options.dynamic == "batch" and export.has_free_batch:
+        export = again_with_fixed_batch(export)
+        check = check_export(export, inputs, options)
+    return export, check
+
+
+def _has_differed(check: Check) -> bool:
+    return check.verdict == "different" and bool(check.inputs)
 
 
 def _private_copy(source: SourceModule, example: Any, job: Job, dtype: object) -> TorchModel:
     if example is None:
         example = implied_example(source, job.inputs)
     return TorchModel.of(source.module, example, dtype)
-
-
-def _unchecked_limits(guards: ShapeGuards | None) -> list[Message]:
-    return [Warn.TRACED_FOR(sizes=sizes) for sizes in guards.notable()] if guards else []

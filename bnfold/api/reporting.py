@@ -24,13 +24,8 @@ class Job:
     checking: CheckOptions | None
 
 
-def checked_report(
-    summary: Summary, check: Check | None, job: Job, *, normalizes: bool = False
-) -> Report:
-    """`normalizes` says that the model itself applies the given mean and deviation."""
-    warnings = [*summary.warnings, *_hints(summary, check, job.folding)]
-    if not normalizes:
-        warnings += idle_option_warnings(job.inputs)
+def checked_report(summary: Summary, check: Check | None, job: Job) -> Report:
+    warnings = [*summary.warnings, *_hints(summary, job.folding)]
     layers = [as_layer(status) for status in summary.statuses]
     equalized = summary.outcome.weight_ranges("equalize") if job.folding.equalize else []
     report = Report(
@@ -42,6 +37,7 @@ def checked_report(
         warnings=tuple(map(str, warnings)),
         parts=summary.parts,
         exporter=summary.exporter,
+        guards=tuple(map(str, summary.guards)),
         equalized=tuple(equalized),
     )
     if check is not None and check.verdict == "different":
@@ -51,14 +47,7 @@ def checked_report(
     return report
 
 
-def idle_option_warnings(inputs: InputOptions) -> list[Message]:
-    is_given = inputs.mean is not None or inputs.std is not None
-    return [Warn.IDLE_NORMALIZATION()] if is_given and inputs.samples is None else []
-
-
-def _hints(summary: Summary, check: Check | None, options: FoldOptions) -> Iterator[Message]:
-    if check is not None:
-        yield from (Warn.HOLDS_FOR(sizes=sizes) for sizes in check.holds_for)
+def _hints(summary: Summary, options: FoldOptions) -> Iterator[Message]:
     for pattern in summary.outcome.unmatched(options.keep):
         yield Warn.UNMATCHED_KEEP(pattern=pattern)
     if not options.equalize:

@@ -77,7 +77,7 @@ def main() -> None:
            | package.module:factory | file.py:factory, with --weights CHECKPOINT
     exit   0 done or equivalent, 1 not equivalent, 2 bad usage or input, 3 undecided
     """
-    # onnxruntime reads this when it is imported.
+    # A model's own code may import onnxruntime first, which reads this then.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
@@ -176,13 +176,12 @@ def verify(
 ) -> None:
     """Check that two models, from any tool, compute the same."""
     from bnfold.api import jobs
-    from bnfold.api.reporting import idle_option_warnings
 
     first, second = _named_models([reference, candidate], loading)
     _turn_off_tensorrts_tf32(checking)
     with Output(printing, [first, second], inputs) as out:
         check = jobs.verify(first.open(), second.open(), inputs, checking, by_position=by_position)
-        out.show(Report(check=check, warnings=tuple(map(str, idle_option_warnings(inputs)))))
+        out.show(Report(check=check))
     if not check:
         status = DIFFERENT if check.verdict == "different" else UNDECIDED
         if printing.quiet:

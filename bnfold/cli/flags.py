@@ -11,6 +11,7 @@ import click
 from click import Option
 
 from bnfold.cli.output import Printing
+from bnfold.errors import InputError
 from bnfold.options import (
     CheckOptions,
     ExportOptions,
@@ -20,8 +21,15 @@ from bnfold.options import (
     OnnxOptions,
     parse_shapes,
 )
+from bnfold.report.messages import Refuse
 
 Command = Callable[..., None]
+# What other languages and configuration files write.
+_MEANT = {
+    **dict.fromkeys(["true", "yes", "on"], "True"),
+    **dict.fromkeys(["false", "no", "off"], "False"),
+    **dict.fromkeys(["none", "null"], "None"),
+}
 PATH = click.Path(path_type=Path, readable=False)
 
 
@@ -73,6 +81,9 @@ def _pairs(context: click.Context, option: click.Parameter, texts: tuple[str, ..
 def _literals(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Any:
     arguments = _pairs(context, option, texts)
     for name, text in arguments.items():
+        literal = _MEANT.get(text.strip().lower())
+        if literal and text.strip() != literal:
+            raise InputError(Refuse.AMBIGUOUS_ARGUMENT(name=name, text=text, literal=literal))
         with suppress(SyntaxError, TypeError, ValueError):
             arguments[name] = ast.literal_eval(text)
     return arguments
@@ -191,6 +202,7 @@ exporting = _group(
         help="Store this text in the file.",
     ),
     _switch_off("fold", "Leave every BN in place."),
+    _switch_off("guards", "Write what the trace gives, though it is wrong for other inputs."),
 )
 printing = _group("printing", Printing, *_PRINTING)
 reporting = _group(

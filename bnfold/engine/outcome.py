@@ -1,7 +1,7 @@
 """What became of each layer, read off a folded view."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -78,6 +78,7 @@ class Summary:
     parts: tuple[str, ...] | None = None
     # For an export, which of torch's exporters ran.
     exporter: str | None = None
+    guards: list[Message] = field(default_factory=list)
 
 
 def _start_of(stage: Stage, node: Linear) -> tuple[Linear, Absorbed] | None:

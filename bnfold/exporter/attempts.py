@@ -6,7 +6,7 @@ import torch
 
 from bnfold.errors import InputError
 from bnfold.exporter.dynamo import FixesLength
-from bnfold.exporter.fake_quantizers import with_frozen_quantizers
+from bnfold.exporter.fake_quantizers import with_frozen_quantizers, without_observing
 from bnfold.exporter.interface import Interface
 from bnfold.exporter.stages import Attempt, Export, Request, run_attempt
 from bnfold.inputs.images import ImageFormat
@@ -25,11 +25,13 @@ DYNAMO_WITH_FIXED_LENGTH = Attempt("torch.export", may_fix_length=True)
 def export_module(
     model: TorchModel, options: ExportOptions, folding: FoldOptions, images: ImageFormat
 ) -> Export:
-    model, warnings = with_frozen_quantizers(model)
+    original, warnings = without_observing(model)
+    model = with_frozen_quantizers(original)
     raw_input = None
     if options.raw_input:
         raw_input = RawInput.of(options.raw_input, images, to_numpy(model.example[0]))
     request = Request(
+        original=original,
         model=model,
         interface=Interface.of(model, options),
         options=options,
@@ -37,7 +39,14 @@ def export_module(
         raw_input=raw_input,
         warnings=tuple(warnings),
     )
-    if isinstance(model.flat.model, torch.jit.ScriptModule):
+    export = _first_that_works(request)
+    if export.has_frozen_sizes and options.dynamic == "batch" and export.has_free_batch:
+        return again_with_fixed_batch(export)
+    return export
+
+
+def _first_that_works(request: Request) -> Export:
+    if isinstance(request.model.flat.model, torch.jit.ScriptModule):
         return run_attempt(request, TORCHSCRIPT)
     failures: list[NotTraceable] = []
     for attempt in DYNAMO, TORCHSCRIPT:
@@ -46,19 +55,15 @@ def export_module(
         except NotTraceable as failure:
             failures.append(failure)
     first, second = failures
-    if isinstance(first, FixesLength) and options.dynamic == "all":
+    if isinstance(first, FixesLength) and request.options.dynamic == "all":
         return run_attempt(request, DYNAMO_WITH_FIXED_LENGTH)
     raise InputError(Refuse.NO_EXPORTER(dynamo=first, torchscript=second)) from first
 
 
 def again_with_fixed_batch(export: Export) -> Export:
-    """ONNX cannot refuse a size, so code that treats some batches differently needs this."""
+    """For a trace that holds for the example's batch alone."""
     request = export.request
-    batch, limits = len(request.model.example[0]), export.shape_guards.notable()
-    if limits:
-        warning = Warn.FIXED_BATCH_FOR(batch=batch, sizes=" and ".join(limits))
-    else:
-        warning = Warn.FIXED_BATCH(batch=batch)
+    warning = Warn.FIXED_BATCH(batch=len(request.model.example[0]))
     options = replace(request.options, dynamic="none")
     request = replace(request, options=options, warnings=(*request.warnings, warning))
     return run_attempt(request, export.attempt)

@@ -56,7 +56,6 @@ def export_with_dynamo(
         traced_shapes=captured.traced_shapes,
         state=list(dict.fromkeys(scope.program.state + captured.state)),
         decomposed_norms=[LayerStatus(norm.name, norm.kind, norm.reason) for norm in norms],
-        dropped=[],
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from bnfold.report.messages import Message, Warn, some
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.model import TorchModel
+from bnfold.torch_model.trace.capture import run_example
 from bnfold.torch_model.trace.copies import eval_copy
 
 
@@ -21,18 +22,25 @@ class FrozenQuantizer(nn.Module):
         self.limits = observer.quant_min, observer.quant_max
         self.axis = quantizer.ch_axis
         self.scales = quantizer.scale.detach().clone()
-        self.zero_points = quantizer.zero_point.int()
+        self.zero_points = quantizer.zero_point.detach().clone()
+        # ONNX has no zero point between two integers.
+        self.is_arithmetic = bool((self.zero_points != self.zero_points.int()).any())
+        if not self.is_arithmetic:
+            self.zero_points = self.zero_points.int()
         self.per_tensor: tuple[float, int] | None = None
         if not quantizer.is_per_channel:
             self.per_tensor = float(self.scales), int(self.zero_points)
 
     def forward(self, x: Tensor) -> Tensor:
         low, high = self.limits
+        shape = [-1 if axis == self.axis % x.dim() else 1 for axis in range(x.dim())]
+        if self.is_arithmetic:
+            scales, zero_points = self.scales.view(shape), self.zero_points.view(shape)
+            return ((x / scales + zero_points).round().clamp(low, high) - zero_points) * scales
         # ONNX has only the whole range of a byte, so a narrower one is clipped to beforehand.
         whole = (-128, 127) if low < 0 else (0, 255)
         limits = whole if whole[0] <= low and high <= whole[1] else self.limits
         if limits != self.limits:
-            shape = [-1 if axis == self.axis % x.dim() else 1 for axis in range(x.dim())]
             floor, ceiling = (
                 ((n - self.zero_points) * self.scales).view(shape) for n in self.limits
             )
@@ -44,23 +52,42 @@ class FrozenQuantizer(nn.Module):
         )
 
 
-def with_frozen_quantizers(model: TorchModel) -> tuple[TorchModel, list[Message]]:
-    """Also returns a warning if any quantizer was still observing."""
+def without_observing(model: TorchModel) -> tuple[TorchModel, list[Message]]:
+    """The module with its observers off, and a warning if any was on."""
     if not any(map(_is_fake_quantizer, model.flat.modules())):
         return model, []
-    module = eval_copy(model.flat.model)
+    flat = Flat(eval_copy(model.flat.model), model.flat.calling)
     observing = []
-    for path, inner in list(module.named_modules(remove_duplicate=False)):
-        quantizer: Any = inner
-        if path and _is_fake_quantizer(inner):
-            if quantizer.observer_enabled[0]:
-                observing.append(path)
-            frozen = (
-                FrozenQuantizer(quantizer) if quantizer.fake_quant_enabled[0] else nn.Identity()
-            )
-            module.set_submodule(path, frozen.eval())
+    for path, quantizer in _quantizers(flat.model):
+        if quantizer.observer_enabled[0]:
+            observing.append(path)
+            quantizer.disable_observer()
     warnings = [Warn.STILL_OBSERVING(quantizers=some(observing, most=1))] if observing else []
-    return replace(model, flat=Flat(module, model.flat.calling)), warnings
+    return replace(model, flat=flat), warnings
+
+
+def with_frozen_quantizers(model: TorchModel) -> TorchModel:
+    if not any(map(_is_fake_quantizer, model.flat.modules())):
+        return model
+    module, frozen = eval_copy(model.flat.model), dict[nn.Module, nn.Module]()
+
+    def freeze(quantizer: Any, *_: object) -> None:
+        is_on = quantizer.fake_quant_enabled[0]
+        frozen[quantizer] = FrozenQuantizer(quantizer) if is_on else nn.Identity()
+
+    # A fused quantizer only computes its scales from the observed range when it runs.
+    for _, quantizer in _quantizers(module):
+        freeze(quantizer)
+        quantizer.register_forward_hook(freeze)
+    run_example(Flat(module, model.flat.calling), model.example)
+    for path, quantizer in _quantizers(module):
+        module.set_submodule(path, frozen[quantizer].eval())
+    return replace(model, flat=Flat(module, model.flat.calling))
+
+
+def _quantizers(module: nn.Module) -> list[tuple[str, Any]]:
+    inner = module.named_modules(remove_duplicate=False)
+    return [(path, each) for path, each in inner if path and _is_fake_quantizer(each)]
 
 
 def _is_fake_quantizer(module: nn.Module) -> bool:

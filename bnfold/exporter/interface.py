@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnx import ModelProto
 
 from bnfold.engine.outcome import LayerStatus
 from bnfold.errors import InputError
+from bnfold.exporter.guards import Guard
 from bnfold.options import Dynamic, ExportOptions
-from bnfold.report.messages import Message, Refuse
+from bnfold.report.messages import Refuse
 from bnfold.torch_model.calling import output_names
 from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.model import TorchModel
@@ -52,8 +53,11 @@ class Unfolded:
     state: list[str]
     # Normalizations that torch writes as plain arithmetic.
     decomposed_norms: list[LayerStatus]
-    # The branches that the trace has dropped.
-    dropped: list[Message]
+    # For the conditions that are further outputs of the graph.
+    guards: list[Guard] = field(default_factory=list)
+    # The lines of those that hold for one number alone: one from values, or one from sizes.
+    frozen: list[str] = field(default_factory=list)
+    frozen_sizes: list[str] = field(default_factory=list)
 
 
 def dynamic_axes(model: TorchModel, dynamic: Dynamic, names: list[str]) -> list[Axes]:

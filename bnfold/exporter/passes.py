@@ -34,6 +34,8 @@ class Exporting:
     interface: Interface
     options: ExportOptions
     raw_input: RawInput | None
+    # The further outputs that guards will read.
+    conditions: list[str]
     # The TorchScript exporter declares the example's shapes, which an optimizer would rely on.
     has_true_shapes: bool
 
@@ -42,7 +44,7 @@ def keep_wanted_outputs(work: Exporting) -> None:
     graph = work.proto.graph
     by_name = {value.name: value for value in graph.output}
     del graph.output[:]
-    graph.output.extend(by_name[name] for name in work.interface.outputs)
+    graph.output.extend(by_name[name] for name in (*work.interface.outputs, *work.conditions))
 
 
 def clean_up(work: Exporting) -> None:

@@ -1,6 +1,9 @@
 """One attempt at an export: trace, clean up, fold, clean up."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -8,16 +11,18 @@ import torch
 from bnfold.arrays import format_shape
 from bnfold.engine.ir.reasons import Cause
 from bnfold.engine.outcome import LayerStatus, Summary
+from bnfold.errors import InputError
 from bnfold.exporter.dynamo import export_with_dynamo
+from bnfold.exporter.guards import Guard, with_guards
 from bnfold.exporter.interface import Interface, Unfolded, model_batch_axes
-from bnfold.exporter.passes import AFTER_FOLD, BEFORE_FOLD, Exporting
+from bnfold.exporter.passes import AFTER_FOLD, BEFORE_FOLD, Exporting, clean_up, keep_wanted_outputs
 from bnfold.exporter.torchscript import export_with_torchscript
 from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.folding import Folding, fold_onnx
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import ExportOptions, FoldOptions
-from bnfold.report.messages import Message, Warn
+from bnfold.report.messages import Holds, Message, Refuse, Warn
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names
 from bnfold.torch_model.trace.shape_guards import ShapeGuards
@@ -27,6 +32,8 @@ from bnfold.torch_model.trace.shape_guards import ShapeGuards
 class Request:
     """What stays the same from one attempt to the next."""
 
+    # The user's own module, and the one to trace.
+    original: TorchModel
     model: TorchModel
     interface: Interface
     options: ExportOptions
@@ -41,25 +48,53 @@ class Attempt:
     may_fix_length: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Export:
     request: Request
     attempt: Attempt
-    # The ONNX model before the fold, and in the end.
+    # The ONNX model before the fold and after it. Conditions on values are its last outputs.
     unfolded: OnnxModel
-    result: OnnxModel
+    folded: OnnxModel
+    value_guards: list[Guard]
     shape_guards: ShapeGuards
     summary: Summary
     has_free_batch: bool
-    # The branches that the trace has dropped.
-    dropped: list[Message]
+    # The trace has made a constant of a free size.
+    has_frozen_sizes: bool
 
     @property
     def module(self) -> TorchModel:
         """With the names that its outputs have in the file."""
         interface = self.request.interface
         names = [name if name in interface.outputs else None for name in interface.returned]
-        return replace(self.request.model, output_names=names)
+        return replace(self.request.original, output_names=names)
+
+    @property
+    def guards(self) -> list[Guard]:
+        needed = self.shape_guards.needed.items()
+        on_sizes = [Guard(Holds.SIZES(sizes=words), source=source) for source, words in needed]
+        return self.value_guards + on_sizes
+
+    @cached_property
+    def file(self) -> OnnxModel:
+        """What is written."""
+        if not self.guards:
+            return self.folded
+        work = Exporting(
+            proto=self.folded.copy().native(),
+            interface=self.request.interface,
+            options=self.request.options,
+            raw_input=self.request.raw_input,
+            conditions=[],
+            has_true_shapes=False,
+        )
+        if work.options.guards:
+            is_channels_last = bool(work.raw_input and work.raw_input.is_channels_last)
+            with_guards(work.proto, self.guards, is_channels_last=is_channels_last)
+        else:
+            keep_wanted_outputs(work)
+            clean_up(work)
+        return OnnxModel(work.proto)
 
 
 def run_attempt(request: Request, attempt: Attempt) -> Export:
@@ -72,8 +107,11 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
         )
     else:
         traced = export_with_torchscript(model, interface, options)
+    if options.guards:
+        _require_nothing_frozen(traced)
     work = Exporting(
         proto=traced.proto,
+        conditions=[guard.output for guard in traced.guards if guard.output],
         interface=interface,
         options=options,
         raw_input=request.raw_input,
@@ -98,16 +136,13 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
         run_pass(work)
     result = OnnxModel(work.proto)
 
-    tolerated: Literal["wide_batches", "bounds"]
-    tolerated = "wide_batches" if options.dynamic == "batch" else "bounds"
     return Export(
         request=request,
         attempt=attempt,
         unfolded=unfolded,
-        result=result,
-        shape_guards=ShapeGuards(
-            traced.conditions, traced.traced_shapes, interface.inputs, tolerated
-        ),
+        folded=result,
+        value_guards=traced.guards,
+        shape_guards=ShapeGuards(traced.conditions, traced.traced_shapes, interface.inputs),
         summary=Summary(
             outcome=summary.outcome,
             statuses=_statuses(request, traced, summary.statuses, is_dynamo),
@@ -117,8 +152,15 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
             exporter=attempt.exporter,
         ),
         has_free_batch=not traced.conditions.has_fixed_batch,
-        dropped=traced.dropped,
+        has_frozen_sizes=bool(traced.frozen_sizes),
     )
+
+
+def _require_nothing_frozen(traced: Unfolded) -> None:
+    if traced.state:
+        raise InputError(Refuse.FROZEN_STATE(names=", ".join(traced.state)))
+    if traced.frozen:
+        raise InputError(Refuse.FROZEN_NUMBER(site=traced.frozen[0]))
 
 
 def _runnable_copy(model: OnnxModel) -> OnnxModel:
@@ -144,7 +186,7 @@ def _statuses(
 
 def _warnings(request: Request, traced: Unfolded) -> list[Message]:
     model, dynamic = request.model, request.options.dynamic
-    warnings = Names(model.flat.model).untrained_warnings() + traced.dropped
+    warnings = Names(model.flat.model).untrained_warnings()
     if dynamic == "batch" and traced.conditions.has_fixed_batch and model_batch_axes(model)[0]:
         warnings.append(Warn.FIXED_BATCH(batch=len(model.example[0])))
     if dynamic == "all":

@@ -39,6 +39,8 @@ class ImageFormat:
         has_other_length = not {len(self.mean), len(self.std)} <= {1, channels}
         if has_other_length or 0 in self.std or not np.isfinite([*self.mean, *self.std]).all():
             raise InputError(Refuse.BAD_NORMALIZATION(channels=channels))
+        if too_large := [n for n in self.mean if n > 1] or [n for n in self.std if n > 2]:
+            raise InputError(Refuse.NORMALIZATION_IN_BYTES(given=f"{too_large[0]:g}"))
 
 
 def image_suffixes() -> set[str]:
@@ -70,6 +72,8 @@ def read_image(path: Path, specs: list[InputSpec], wanted: ImageFormat) -> Array
     values = _pixels(image, channels, (width, height))
     if is_float(spec.dtype):
         values = (values - np.array(wanted.mean)) / np.array(wanted.std)
+    elif any(wanted.mean) or set(wanted.std) != {1}:
+        raise InputError(Refuse.IDLE_NORMALIZATION())
     else:
         values = np.round(values * (65535 if spec.dtype == np.uint16 else 255))
     if not is_channels_last:

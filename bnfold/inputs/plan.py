@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from bnfold.arrays import Arrays, InputSpec, Shapes, format_shape
 from bnfold.errors import CannotRun
 from bnfold.inputs.images import ImageFormat
@@ -64,12 +66,31 @@ class InputPlan:
                 signal = SIGNALS[1] if index else SIGNALS[0]
                 yield self.generated(signal, first_choices(self.specs, given))
 
+    def only_requested(self) -> InputPlan:
+        """A plan for the samples or else the example, and nothing generated."""
+        assert self.example is not None
+        return replace(self, samples=self.samples or [Sample("example", self.example)])
+
+    def only(self, shapes: Sequence[tuple[int, ...]]) -> InputPlan:
+        """A plan for one generated input."""
+        by_name = dict(zip((spec.name for spec in self.specs), shapes, strict=True))
+        (one,) = self.generated(SIGNALS[0], [by_name])
+        return replace(self, samples=[Sample(one.source, one.feed)])
+
     def other_shapes(self, first: Shapes) -> list[Shapes]:
         return list(second_choices(self.specs, first))
 
     def generated(self, signal: Signal, choices: Iterable[Shapes]) -> Iterator[Input]:
         for shapes in choices:
             yield Input(signal.name, generate(self.specs, shapes, signal, self.example), signal)
+
+    def resized(self, signal: Signal, choices: Sequence[Shapes]) -> Iterator[Input]:
+        """Generated inputs, and for a model that refuses those, the user's values repeated."""
+        yield from self.generated(signal, choices)
+        if given := self.samples[0].feed if self.samples else self.example:
+            for shapes in choices:
+                feed = {name: np.resize(x, shapes[name]) for name, x in given.items()}
+                yield Input("the given values as", feed)
 
     def best_guess(self) -> Arrays:
         """An input for a model that cannot run whole, if one can be made at all."""

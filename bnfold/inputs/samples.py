@@ -15,6 +15,8 @@ from google.protobuf.message import DecodeError
 from bnfold.arrays import Array, Arrays, InputSpec, format_shape, is_float
 from bnfold.errors import InputError, first_line, naming, reraise_own_bug
 from bnfold.inputs.images import ImageFormat, image_suffixes, read_image
+from bnfold.options import InputOptions
+from bnfold.report.messages import Refuse
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,25 @@ def read_samples(given: Any, specs: list[InputSpec], images: ImageFormat) -> lis
     return read_samples(found, specs, images)
 
 
+def require_use_of_normalization(options: InputOptions) -> None:
+    if options.normalizes and not _has_images(options.samples):
+        raise InputError(Refuse.IDLE_NORMALIZATION())
+
+
+def _has_images(given: Any) -> bool:
+    if isinstance(given, list):
+        return any(map(_has_images, given))
+    if not isinstance(given, str | os.PathLike):
+        return False
+    path = Path(given)
+    if not path.is_dir():
+        return path.suffix.lower() in image_suffixes()
+    with naming(path):
+        return any(
+            file.suffix.lower() in image_suffixes() for file in _samples_among(_entries(path))
+        )
+
+
 def first_arrays(given: Any, images: ImageFormat) -> Arrays | tuple[Array, ...]:
     """The first sample as it is stored, for a model that does not declare its inputs."""
     feed = read_samples(given, [], images)[0].feed
@@ -72,11 +93,15 @@ def _samples_among(entries: list[Path]) -> list[Path]:
     folders = [entry for entry in entries if entry.is_dir()]
     if test_data := [folder for folder in folders if folder.name.startswith("test_data_set_")]:
         return test_data
-    if files := _sample_files(entries):
-        return files
+    files = _sample_files(entries)
     # A data set keeps one folder for each class.
-    if files := _sample_files([entry for folder in folders for entry in _entries(folder)]):
-        return files
+    deeper = _sample_files([entry for folder in folders for entry in _entries(folder)])
+    if files and deeper:
+        raise InputError(
+            Refuse.FILES_BESIDE_FOLDERS(file=files[0].name, folder=deeper[0].parent.name)
+        )
+    if files or deeper:
+        return files or deeper
     raise InputError("this folder has no images, arrays or test_data_set_N folders")
 
 

@@ -50,7 +50,7 @@ def freeze_initializers(work: Folding) -> None:
 
 def raise_opset(work: Folding) -> None:
     if work.onnx_options.opset is not None:
-        work.warnings += upgrading.raise_opset(work.model, work.onnx_options.opset)
+        upgrading.raise_opset(work.model, work.onnx_options.opset)
 
 
 def inline_functions(work: Folding) -> None:

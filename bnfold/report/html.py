@@ -29,6 +29,7 @@ svg { width: 100% } svg text { font-size: 12px; fill: currentColor } .grid { str
 def render_page(title: str, report: Report, ranges: Sequence[WeightRange]) -> str:
     parts = [f"<h1>bnfold: {_text(title)}</h1>", _verdict(report.check)]
     parts += [f"<p>Warning: {_text(warning)}</p>" for warning in report.warnings]
+    parts += [f"<p>Guard: {_text(guard)}</p>" for guard in report.guards]
     if report.before and report.after:
         norms = [layer for layer in report.layers if layer.kind == "batch_norm"]
         rows = [

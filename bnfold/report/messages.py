@@ -41,24 +41,12 @@ class Warn(Wording):
         "{layers}: spatial=0 with one parameter for each channel, as old MXNet wrote it, was read "
         "as spatial=1; onnxruntime refuses the file as it came"
     )
-    OTHER_WEIGHTS = "{used} was used, but {path} also holds {others}; <weights_key> chooses"
-    TRANSFORM_INPUT = (
-        "{name} was built with transform_input=False, and its pretrained weights imply True: "
-        "if you started from those, pass <model_args> transform_input=True"
-    )
-    OTHER_EPSILON = (
-        "{name} was built with an epsilon of 1e-5 in its BNs, and its COCO_V1 weights imply 0: "
-        "if you started from those, name a factory that builds it as you trained it"
-    )
     HALF_WEIGHTS = (
         "the weights are {dtype}, and so is the graph; export's <dtype='float32'> converts it"
     )
     UNTRAINED = (
         "the statistics of {layers} were never trained (mean 0, variance 1); "
         "load the trained weights first"
-    )
-    IDLE_NORMALIZATION = (
-        "<mean> and <std> did nothing: they are for images in <inputs>, or export's <raw_input>"
     )
 
     # Folding
@@ -71,36 +59,30 @@ class Warn(Wording):
         "opset {opset} has no HardSwish, so it stays decomposed at {nodes}; with <opset=14> it is "
         "one operator, which is faster in onnxruntime and ncnn"
     )
-    RESIZE_GUESS = (
-        "{node} gets its scales at run time, and in the new opset is right only where they enlarge"
-    )
     IN_PARTS = "folded in parts, since {cause}"
     CHANGED_RETURNS = (
         "only the whole model computes the same: {modules} now return something else; "
         "name those that you use with <keep>"
     )
-    LOST_HOOKS = (
-        "the hooks of {modules} no longer run, though what they returned is kept; "
-        "<keep_class=True> keeps them"
-    )
+    KEPT_FOR_HOOKS = "the class was kept, so that the hooks of {modules} go on running"
 
     # Tracing
     FIXED_BATCH = "the batch is fixed at {batch}, because the model's code depends on it"
-    FIXED_BATCH_FOR = (
-        "the batch is fixed at {batch}, because the model's code depends on it; "
-        "a trace holds for {sizes}"
-    )
     FIXED_AXES = (
         "not all axes of {name} can be dynamic: the model's code, a value that it has cached, or "
         "an example size of one fixes its shape at {shape}"
     )
-    HOLDS_FOR = "the result holds for {sizes}"
-    SIZES_OF_PART = "{sizes} (of what {part} is given)"
-    TRACED_FOR = "the result was traced for {sizes}, and not checked beyond"
-    BRANCH_ON_VALUES = "the export keeps only the traced branch of {line}"
-    BRANCH_ON_SIZES = "the export holds for sizes that take the traced branch of{lines}"
+    UNGUARDED = "with <guards=False>, the file is only right for {condition}"
     STILL_OBSERVING = "{quantizers} still observed; the export keeps the scales that they have now"
     FROZEN_STATE = "forward changes {name}, which ONNX holds constant"
+
+
+class Holds(Wording):
+    """The inputs that a guard lets through."""
+
+    SIZES = "{sizes}"
+    BRANCH = "inputs that take the example's side of {site}"
+    NUMBER = "inputs that give the example's number in {site}"
 
 
 class Refuse(Wording):
@@ -163,7 +145,64 @@ class Refuse(Wording):
         "pass <keep_class=True>"
     )
 
+    USES_ORIGINAL = (
+        "a copy of the model still uses the original's {name}, by way of a global or an object "
+        "that cannot be copied; have forward reach its layers through self"
+    )
+
+    USED_APART = (
+        "{first} and {second} were folded together, and this call uses them apart; fold again "
+        "with either in <keep>"
+    )
+    OTHER_INPUT_TYPE = (
+        "this model was captured for {name} of type {wanted}, not {found}; fold it again with an "
+        "example of that type"
+    )
+    OTHER_INPUT_SHAPE = (
+        "this model was not captured for the shape {shapes}, which breaks {condition}; fold it "
+        "again with an example of that shape"
+    )
+
+    # Exports
+    FROZEN_STATE = (
+        "forward keeps state in {names}, which ONNX would hold constant; pass it in and out of "
+        "forward, or pass <guards=False> to freeze it"
+    )
+    FROZEN_NUMBER = (
+        "the trace would freeze a number that follows from the input's values, in {site}\n"
+        "Keep it a tensor, or pass <guards=False> to freeze it"
+    )
+    GUARD_OPSET = "the file holds only for {guard}, and a guard needs <opset={opset}> or later"
+    NO_GUARD = "the file holds only for {guard}, which no guard can test; make fewer axes dynamic"
+    SUM_OPSET = "{op} sums over repeated indices, which needs <opset={opset}> or later, in {site}"
+    INDEXED_SUM = "it writes {op} as an overwrite, in {site}; use scatter_add"
+
+    # Questions
+    OTHER_WEIGHTS = "{path} holds several sets of weights, {keys}: choose one with <weights_key>"
+    IMPLIED_ARGUMENT = (
+        "no checkpoint records {argument}, and {name} has another value for its pretrained "
+        "weights: with <model_args>, pass {argument}={pretrained} if you started from those, and "
+        "else {argument}={default}"
+    )
+    AMBIGUOUS_ARGUMENT = (
+        "<model_args> {name}={text} would be text: write {name}={literal}, "
+        "or {name}=\"'{text}'\" for the text"
+    )
+    IDLE_NORMALIZATION = (
+        "<mean> and <std> would do nothing: they are for image files in <inputs> that go to an "
+        "input of floats, or for export's <raw_input>"
+    )
+    NORMALIZATION_IN_BYTES = (
+        "<mean> and <std> are for pixels between 0 and 1, and {given} looks like 0 to 255: "
+        "divide them by 255"
+    )
+    FILES_BESIDE_FOLDERS = (
+        "it has samples such as {file}, and also folders of them such as {folder}: move the "
+        "first into a folder, or name one folder with <inputs>"
+    )
+
     # Outputs
+    OTHER_ONNX_FORMAT = "cannot write {path}: {suffix} names another format than binary ONNX"
     ALSO_READ = "cannot write {path}: this command also uses it otherwise"
     TRAINED_WEIGHTS = (
         "cannot write {path}: it is a checkpoint that bnfold did not write, and that the model "
@@ -198,9 +237,8 @@ class Differs(Wording):
     STARTS_AT = "{name} {how}; it starts where {origin}"
     WHEN_OPTIMIZED = "with onnxruntime's optimizations on, {reason}"
     BY_STATE = "{reason}; forward keeps state in {names}"
-    AT_A_SIZE = "{reason}; {cause}: make fewer axes dynamic"
+    AT_A_SIZE = "{reason}; the result depends on a size, so make fewer axes dynamic"
     BY_PROVIDER = "{reason}; on the CPU the models agree, so this comes from {providers}"
-    SUSPECTS = "{reason}; {suspects}"
     IN_PART = "in {part}, {reason}"
 
     # How a tensor differs
@@ -244,6 +282,7 @@ class Note(Wording):
     IN_REFERENCE = "in the reference, {note}"
     REGIONS_ONLY = "only the regions that differ were run, since {cause}"
     REFUSED = "the candidate raises an error on {input}, which the reference takes"
+    SATURATED_SCORES = "{input} does not count: it may saturate the scores that choose the outputs"
     ONE_SHAPE = "no second shape was found that runs; pass one with <shape>"
     COARSER_CANDIDATE = "the candidate computes in {precision}; <rtol> allows for that"
     FLOAT32_COPY = "onnxruntime cannot run this {precision} model, so float32 copies ran"

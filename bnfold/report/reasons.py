@@ -67,6 +67,10 @@ WORDS: dict[CauseKind, str] = {
     "in_code": "which is written out in a forward method" + _STAYS,
     "called_again": "which is called more than once" + _STAYS,
     "hooked": "which has hooks" + _STAYS,
+    "crosses_modules": "its fold would change what other modules of the kept class return; "
+    "<fold_all=True> folds it",
+    "crosses_branches": "its fold would change what other modules of the kept class return, "
+    "which another branch, flag or size may use",
     "recurrent": "which is recurrent" + _STAYS,
     "shared": "whose {} is shared or computed" + _STAYS,
     "as_a_whole": "which can only be removed as a whole in a kept class",

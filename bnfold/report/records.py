@@ -108,7 +108,7 @@ class Check:
     tensors: tuple[TensorError, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
     regions: Regions | None = None
-    # The sizes outside which the candidate is, or may be, wrong.
+    # The sizes outside which an exported file raises an error or, without guards, is wrong.
     holds_for: tuple[str, ...] = ()
     reference_provider: str | None = None
 
@@ -132,6 +132,8 @@ class Report:
     # For a module that could not be traced whole, the submodules that were folded.
     parts: tuple[str, ...] | None = None
     exporter: str | None = None
+    # The conditions outside which an exported file raises an error.
+    guards: tuple[str, ...] = ()
     # The layers that were equalized, before and after that.
     equalized: tuple[WeightRange, ...] = ()
 

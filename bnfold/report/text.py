@@ -77,6 +77,8 @@ def _totals(report: Report) -> Iterator[str]:
         )
     if report.exporter:
         yield f"exporter   {report.exporter}"
+    for guard in report.guards:
+        yield f"guard      {guard}"
 
 
 def _tally(layers: Sequence[Layer]) -> str:

@@ -13,12 +13,13 @@ from typing import Any
 from onnx import parser
 
 from bnfold.errors import CannotRun, InputError, first_line, require_extra, reraise_own_bug
+from bnfold.onnx_model.telemetry import import_onnxruntime
 from bnfold.report.messages import Message, Note
 from bnfold.runtime import nvidia
 from bnfold.runtime.runner import failure
 
 try:
-    import onnxruntime as ort
+    ort = import_onnxruntime()
     from onnxruntime import InferenceSession
 except ImportError as error:
     raise nvidia.import_failure(error) from error

@@ -10,7 +10,7 @@ from typing import Literal
 from numpy.random import Generator
 
 from bnfold.arrays import Arrays, InputSpec, coarsest
-from bnfold.errors import CannotRun
+from bnfold.errors import GUARD_PREFIX, CannotRun, GuardError, GuardTripped
 from bnfold.report.messages import Message
 
 Run = Callable[[Arrays], Arrays]
@@ -120,4 +120,6 @@ def failure(error: Exception, cause: str) -> Exception:
     signs = "bad_alloc|failed to allocate|can't allocate|out ?of ?memory|alloc_failed|memoryalloc"
     if isinstance(error, MemoryError) or re.search(signs, repr(error), re.IGNORECASE):
         return MemoryError()
+    if isinstance(error, GuardError) or f"'{GUARD_PREFIX} " in str(error):
+        return GuardTripped(cause)
     return CannotRun(cause)

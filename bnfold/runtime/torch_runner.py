@@ -66,6 +66,8 @@ class TorchRunner(Runner):
         # The outputs of the ONNX model that it is compared with.
         self._partner_outputs: list[str] = []
         self._is_by_position = False
+        # False where only its first call counts.
+        self.shows_state = True
 
     def take_names_from(self, other: Runner, *, by_position: bool) -> None:
         """Tensors are paired by name where both sides have the same ones, and else by position."""
@@ -138,6 +140,8 @@ class TorchRunner(Runner):
         return True
 
     def state(self) -> list[str]:
+        if not self.shows_state:
+            return []
         with full_precision():
             return carried_state(self._flat, self._tensors)
 

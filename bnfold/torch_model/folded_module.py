@@ -3,16 +3,19 @@
 Pickles name this class, `Calling`, `Nest` and `Conditions`, so each must stay where it is.
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from bnfold.errors import InputError
+from bnfold.errors import GuardError, InputError
+from bnfold.report.messages import Refuse
 from bnfold.torch_model.calling import Calling, Nest
 from bnfold.torch_model.conditions import Conditions
 
-_FORMAT = 1
+_FORMAT = 2
 # An empty buffer that follows the module's .to(), and tells the graph its type and device.
 ANCHOR = "_anchor"
 
@@ -21,24 +24,40 @@ class FoldedModule(nn.Module):
     """Runs the folded graph. It is called like the original, and computes as in eval mode."""
 
     def __init__(
-        self, graph: fx.GraphModule, calling: Calling, returns: Nest, conditions: Conditions
+        self,
+        graph: fx.GraphModule,
+        calling: Calling,
+        returns: Nest,
+        conditions: Conditions,
+        types: tuple[tuple[torch.dtype, ...], ...],
     ) -> None:
+        """`types` are those that each input may have."""
         super().__init__()
         self.folded = graph
         self._calling, self._returns, self._conditions = calling, returns, conditions
+        self._types = types
         self._holds = conditions.all_at_once()
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self._calling.gather(args, kwargs)
+        for name, tensor, types in zip(
+            self._calling.nest.names, tensors, self._types, strict=False
+        ):
+            if tensor.dtype not in types:
+                wanted = " or ".join(map(str, types))
+                raise GuardError(
+                    Refuse.OTHER_INPUT_TYPE(name=name, wanted=wanted, found=tensor.dtype)
+                )
         if not torch.jit.is_tracing() and not self.takes(tensors):
             shapes = [tuple(tensor.shape) for tensor in tensors]
-            raise InputError(
-                f"this model was not captured for the shape {', '.join(map(str, shapes))}, which "
-                f"breaks {self._conditions.broken_by(shapes)[0]}; "
-                "fold it again with an example of that shape"
-            )
+            listed, broken = ", ".join(map(str, shapes)), self._conditions.broken_by(shapes)
+            raise GuardError(Refuse.OTHER_INPUT_SHAPE(shapes=listed, condition=broken[0]))
         return self._returns.filled(self.folded(*tensors))
+
+    def train(self, mode: bool = True) -> FoldedModule:
+        """It stays in eval mode, since its dropout and its BNs are gone for good."""
+        return super().train(False)
 
     def takes(self, tensors: list[Tensor]) -> bool:
         try:
@@ -53,7 +72,9 @@ class FoldedModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["_format"] > _FORMAT:
             raise InputError("this folded model was pickled by a later release of bnfold")
-        super().__setstate__(state)
+        # Format 1 has no types, and takes any.
+        super().__setstate__({"_types": ()} | state)
+        self.eval()
         # torch 2.9 puts every buffer of a copied graph into the state dict.
         if (anchor := getattr(self.folded, ANCHOR, None)) is not None:
             self.folded.register_buffer(ANCHOR, anchor, persistent=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,14 @@ import torch
 from torch import Tensor, fx, nn
 
 from bnfold.errors import InputError
-from bnfold.report.messages import Message, Refuse
+from bnfold.report.messages import Refuse
 from bnfold.torch_model.arrays import from_numpy, type_name
 from bnfold.torch_model.calling import Calling, Flat
 from bnfold.torch_model.compat.internals import pytree
+from bnfold.torch_model.compat.tf32 import full_precision
+from bnfold.torch_model.trace.capture import ModelFails, run_example
 from bnfold.torch_model.trace.copies import eval_copy, typical_tensor
+from bnfold.torch_model.trace.rebinding import OriginalUntouched
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,6 @@ class SourceModule:
     # What the model itself says about its input, if anything.
     shape: tuple[int, ...] | None = None
     example: Any = None
-    warnings: tuple[Message, ...] = ()
     # It came from a file or a hub, so its user may not know its type.
     is_loaded: bool = False
     # Its library has put the checkpoint into it already.
@@ -70,7 +73,7 @@ class TorchModel:
     @staticmethod
     def of(module: nn.Module, example: Any, dtype: Any = None) -> TorchModel:
         """A private copy in eval mode. Arrays in the example become tensors that suit it."""
-        module = eval_copy(module)
+        original, module = module, eval_copy(module)
         if dtype is not None:
             wanted = getattr(torch, type_name(dtype), None)
             if wanted not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
@@ -86,4 +89,8 @@ class TorchModel:
         calling, tensors = Calling.of(module, pytree.tree_map_only(np.ndarray, as_tensor, example))
         if dtype is not None:
             tensors = [x.to(wanted) if x.is_floating_point() else x for x in tensors]
-        return TorchModel(Flat(module, calling), tensors)
+        flat = Flat(module, calling)
+        # Whoever runs it next says why it fails, if that is not the reason.
+        with suppress(ModelFails), full_precision():
+            run_example(flat, tensors, OriginalUntouched(original))
+        return TorchModel(flat, tensors)

@@ -67,11 +67,10 @@ class Names:
                 merged[status.name] = replace(status, kind="batch_norm")
         return list(merged.values())
 
-    def lost_hook_warnings(self) -> list[Message]:
-        paths = [
+    def with_hooks(self) -> list[str]:
+        return [
             path or "the model" for path, module in self.modules.items() if _has_own_hooks(module)
         ]
-        return [Warn.LOST_HOOKS(modules=", ".join(paths))] if paths else []
 
     def untrained_warnings(self) -> list[Message]:
         paths = [
@@ -81,8 +80,9 @@ class Names:
 
 
 def _has_own_hooks(module: nn.Module) -> bool:
-    """torch's own hooks compute a weight, which the trace has done for good."""
-    return any(not type(hook).__module__.startswith("torch.nn.utils") for hook in hooks_of(module))
+    """torch's hooks compute a weight or a quantization, and ours guard a pair. A trace does too."""
+    makers = (str(getattr(hook, "__module__", "")) for hook in hooks_of(module))
+    return any(not maker.startswith(("torch.", "bnfold.")) for maker in makers)
 
 
 def _is_untrained(module: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """Carry out one comparison: run inputs until the verdict is clear."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -47,7 +47,6 @@ class _Comparer:
         self._labels: list[str] = []
         self._signals: list[tuple[Signal | None, Shapes]] = []
         self._notes: list[Message] = []
-        self._holds_for: list[str] = []
 
     def check(self) -> Check:
         try:
@@ -72,8 +71,9 @@ class _Comparer:
         if first is None:
             return
         self._run_size_limits()
-        if not self._plan.samples:
+        if self._comparison.is_traced or not self._plan.samples:
             self._run_second_shape(first)
+        if not self._plan.samples:
             self._run_other_signals(first)
 
     def _run_requested(self) -> Shapes | None:
@@ -85,7 +85,8 @@ class _Comparer:
         except CannotRun as error:
             return self._run_regions_alone(error)
         try:
-            ran = [self._run_first_of(choices) for choices in self._plan.requested()]
+            requested = self._plan.requested()
+            ran = [self._run_first_of(choices, self._run_with_regions) for choices in requested]
         except CannotRun as error:
             if self._plan.is_specific:
                 raise
@@ -103,14 +104,13 @@ class _Comparer:
 
     def _run_size_limits(self) -> None:
         limits = self._comparison.size_limits
-        if not limits:
+        if not (limits and self._comparison.is_traced):
             return
-        self._holds_for += limits.beyond_reach()
         names = [spec.name for spec in self._plan.specs]
         for choices in limits.sizes_to_run():
             shapes = [dict(zip(names, choice, strict=True)) for choice in choices]
             with suppress(CannotRun):
-                self._run_first_of(self._plan.generated(SIGNALS[0], shapes), is_other_size=True)
+                self._run_first_of(self._plan.resized(SIGNALS[0], shapes), self._run_other_size)
 
     def _run_second_shape(self, first: Shapes) -> None:
         choices = self._plan.other_shapes(first)
@@ -121,23 +121,17 @@ class _Comparer:
             return
         for signal in SIGNALS[1], SIGNALS[0]:
             with suppress(CannotRun):
-                self._run_first_of(self._plan.generated(signal, choices), is_other_size=True)
+                self._run_first_of(self._plan.resized(signal, choices), self._run_other_size)
                 return
         self._notes.append(Note.ONE_SHAPE())
 
     def _run_other_signals(self, shapes: Shapes) -> None:
         for signal in SIGNALS:
-            if not self._is_due(signal, shapes):
-                continue
-            try:
-                self._run_first_of(self._plan.generated(signal, [shapes]))
-            except CannotRun:
-                continue
-            except Difference as difference:
-                has_failed = difference.reason.kind is Differs.DOES_NOT_RUN
-                if not (has_failed and self._comparison.may_refuse):
-                    raise
-                self._notes.append(Note.REFUSED(input=self._labels.pop()))
+            if self._is_due(signal, shapes):
+                with suppress(CannotRun):
+                    self._run_first_of(
+                        self._plan.generated(signal, [shapes]), self._run_other_values
+                    )
 
     def _is_due(self, signal: Signal, shapes: Shapes) -> bool:
         uncovered = self._uncovered(self._outputs.names)
@@ -163,15 +157,12 @@ class _Comparer:
 
     # Running one input
 
-    def _run_first_of(self, choices: Iterable[Input], *, is_other_size: bool = False) -> Shapes:
+    def _run_first_of(self, choices: Iterable[Input], run: Callable[[Input], None]) -> Shapes:
         """The first that the reference takes is enough. Raises CannotRun if it takes none."""
         errors: list[CannotRun] = []
         for choice in choices:
             try:
-                if is_other_size:
-                    self._run_other_size(choice)
-                else:
-                    self._run(choice, with_regions=True)
+                run(choice)
             except CannotRun as error:
                 errors.append(error)
             else:
@@ -181,23 +172,45 @@ class _Comparer:
             raise errors[0]
         raise CannotRun(Undecided.NO_USUAL_SIZE(cause=errors[0] if errors else "no size was found"))
 
+    def _run_with_regions(self, choice: Input) -> None:
+        self._run(choice, with_regions=True)
+
+    def _run_other_values(self, choice: Input) -> None:
+        """The user has not asked for these, so a guard may refuse them, and a trace fail loudly."""
+        try:
+            self._run(choice, with_regions=True)
+        except Difference as difference:
+            has_failed = difference.reason.kind is Differs.DOES_NOT_RUN
+            if difference.is_by_guard or (has_failed and self._comparison.is_traced):
+                self._notes.append(Note.REFUSED(input=self._labels.pop()))
+            elif self._may_be_saturated_scores(choice, difference):
+                self._notes.append(Note.SATURATED_SCORES(input=self._labels.pop()))
+            else:
+                raise
+
+    def _may_be_saturated_scores(self, choice: Input, difference: Difference) -> bool:
+        """Loud inputs make scores exactly equal, and each runtime breaks such ties its own way."""
+        finding = difference.findings.get(difference.tensor or "")
+        if not (finding and finding.error.role == "output" and choice.signal):
+            return False
+        is_chosen = "choose" in self._reference.lineage(finding.error.name).effects
+        return is_chosen and choice.signal.high >= LOUD.high
+
     def _run_other_size(self, choice: Input) -> None:
-        """The user has not asked for this size, so the candidate may refuse it, or say so."""
-        if not self._candidate.accepts(choice.feed):
-            raise CannotRun(f"the candidate was not captured for {choice.label}")
+        """The user has not asked for this size, so a guard may refuse it."""
+        limits, shapes = self._comparison.size_limits, list(shapes_of(choice.feed).values())
+        if not self._candidate.accepts(choice.feed) or (limits and limits.is_guarded(shapes)):
+            raise CannotRun(f"the candidate was not made for {choice.label}")
         if choice.label in self._labels:
             return
         try:
             self._run(choice, with_regions=False)
         except Difference as difference:
-            limits, shapes = self._comparison.size_limits, list(shapes_of(choice.feed).values())
-            if not limits:
-                raise
-            if not (limit := limits.broken_limit(shapes)):
-                cause = limits.suspected_cause(shapes)
-                reason = Differs.AT_A_SIZE(reason=difference.reason, cause=cause)
-                raise difference.because(reason) from None
-            self._holds_for.append(limit)
+            if difference.is_by_guard:
+                raise CannotRun(Note.REFUSED(input=self._labels.pop())) from None
+            if limits:
+                raise difference.because(Differs.AT_A_SIZE(reason=difference.reason)) from None
+            raise
 
     def _run(self, choice: Input, *, with_regions: bool) -> None:
         log.info("Comparing on %s", choice.label)
@@ -298,7 +311,6 @@ class _Comparer:
             tensors=(*(finding.error for finding in inner.values()), *self._outputs.errors()),
             notes=tuple(dict.fromkeys(map(str, self._all_notes(verdict)))),
             regions=self._regions.summary(self._skipped_regions()) if self._regions else None,
-            holds_for=tuple(dict.fromkeys(self._holds_for)),
             reference_provider=self._reference.provider,
         )
 

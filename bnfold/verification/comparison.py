@@ -13,19 +13,13 @@ InputShapes = list[tuple[int, ...]]
 
 
 class SizeLimits(Protocol):
-    """The sizes that a candidate was traced for, where it cannot refuse others itself."""
+    """The sizes that a candidate was traced for."""
 
     def sizes_to_run(self) -> Iterator[list[InputShapes]]:
         """Lists of shapes, of each of which the first that the reference takes is enough."""
 
-    def beyond_reach(self) -> list[str]:
-        """The limits that only sizes too large to run would break."""
-
-    def broken_limit(self, shapes: InputShapes) -> str | None:
-        """The limit that these shapes are past, if the candidate is worth having within it."""
-
-    def suspected_cause(self, shapes: InputShapes) -> str:
-        """Why the candidate may be wrong for shapes that break no such limit."""
+    def is_guarded(self, shapes: InputShapes) -> bool:
+        """The candidate does not claim to hold for these shapes."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +32,9 @@ class Comparison:
     size_limits: SizeLimits | None = None
     # For "wiring", earlier comparisons cover all that differs, so an output may stay dead.
     purpose: Literal["equivalence", "wiring"] = "equivalence"
-    # The candidate is a trace, which may fail loudly on values that the user has not asked for.
-    may_refuse: bool = False
+    # The candidate rests on a trace of one example. So other sizes are run even beside samples,
+    # and it may fail loudly on values that the user has not asked for.
+    is_traced: bool = False
     # The submodule that is compared, if it is not the whole model.
     part: str | None = None
 

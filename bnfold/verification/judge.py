@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnfold.report.messages import Differs, Warn
+from bnfold.report.messages import Differs
 from bnfold.report.records import Check, Regions
 from bnfold.runtime.providers import CPU
 from bnfold.verification.comparing import compare
@@ -40,7 +40,6 @@ def combined(checks: list[Check]) -> Check:
         tensors=(*inner, *last.tensors),
         notes=tuple(dict.fromkeys(note for check in checks for note in check.notes)),
         regions=_total(regions) if regions else None,
-        holds_for=tuple(sizes for check in checks for sizes in check.holds_for),
     )
 
 
@@ -59,8 +58,7 @@ def _with_provider_blamed(check: Check, comparison: Comparison, user: UserTolera
 
 def _in_part(check: Check, part: str) -> Check:
     reason = check.reason and str(Differs.IN_PART(part=part, reason=check.reason))
-    holds_for = (Warn.SIZES_OF_PART(sizes=sizes, part=part) for sizes in check.holds_for)
-    return replace(check, reason=reason, holds_for=tuple(map(str, holds_for)))
+    return replace(check, reason=reason)
 
 
 def _total(regions: list[Regions]) -> Regions:

@@ -255,3 +255,8 @@ def test_a_constant_lookup_is_stored(options, left):
 
     counts = ops(fold(build(make), **options).model)
     assert (counts["Gather"], counts["Constant"]) == (left, left)
+
+
+def test_a_float64_bn_stays_as_arithmetic_since_no_convolution_would_load():
+    result = bnfold.fold(build(lambda n: n.Tanh(n.bn(n.image())), dtype=np.float64), kept_as="conv")
+    assert (result.report.layers[0].form, result.report.check.notes) == ("arithmetic", ())

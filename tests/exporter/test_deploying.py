@@ -1,7 +1,5 @@
 """An exported file that is ready to deploy."""
 
-import json
-
 import numpy as np
 import onnx
 import pytest
@@ -68,12 +66,6 @@ def test_bad_options_are_named(options, message, tmp_path):
         bnfold.export(conv(), image(), tmp_path / "m.onnx", **options)
 
 
-def test_a_mean_that_does_nothing_is_warned_of(cli):
-    command = "export", "tests.modules:network", "--shape=1x3x8x8", "--mean=0.5", "--json"
-    assert "--raw-input" in json.loads(cli(*command).stdout)["warnings"][-1]
-    assert "--raw-input" in cli("verify", *["network.folded.onnx"] * 2, "--std=2").stdout
-
-
 def test_a_choice_of_outputs_and_metadata(tmp_path):
     def forward(m, x):
         return {"aux": m.aux(x), "maps": (y := m.body(x)), "scores": y.mean((2, 3))}
@@ -113,3 +105,18 @@ def test_dynamic_dimensions_have_short_names(tmp_path):
     ]
     assert names[0] == ["batch", "", "output_dim2", "output_dim3"]
     assert all(name.isidentifier() for shape in names for name in shape if name)
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ("--mean=0.5", "would do nothing"),
+        ("--mean=0.5 --inputs=x.npy", "would do nothing"),
+        ("--mean=124 --raw-input=uint8", "124 looks like 0 to 255"),
+        ("--std=58 --raw-input=uint8", "58 looks like 0 to 255"),
+    ],
+)
+def test_a_normalization_that_cannot_be_meant_is_refused(cli, more, cause):
+    np.save("x.npy", np.zeros((1, 3, 8, 8), np.float32))
+    words = "export", "tests.modules:network", "--shape=1x3x8x8", *more.split()
+    assert cause in cli(*words, status=2).stderr

@@ -139,32 +139,9 @@ def test_a_wrong_export_is_not_written(path):
     assert not path.exists()
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda m, x: m.conv(x) * (2 if x.shape[0] > 4 else 1),
-        lambda m, x: m.head(m.conv(x).mean((2, 3)).squeeze()),
-    ],
-)
-def test_code_that_depends_on_the_batch_gets_a_fixed_one(forward, path):
-    report = bnfold.export(Custom(forward, conv=conv(), head=nn.Linear(4, 3)), image(), path)
-    assert (dims(path)[0], "batch is fixed at 2" in report.warnings[0]) == (2, True)
-
-
-def test_code_that_depends_on_a_dynamic_size_is_not_written(path):
-    model = Custom(lambda m, x: m.conv(x) + (1 if x.shape[-1] % 2 else 0), conv=conv())
-    with pytest.raises(bnfold.NotEquivalentError, match=r"2x4x8x9.*fewer axes"):
-        bnfold.export(model, image(), path, dynamic="all")
-    assert bnfold.export(model, image(), path, dynamic="all", verify=False).warnings
-
-
-def test_state_is_exported_as_it_was_only_without_the_check(path):
-    model = Custom(lambda m, x: m.conv(x) + m.calls.add_(1), conv=conv())
-    model.register_buffer("calls", torch.zeros(()))
-    with pytest.raises(bnfold.NotEquivalentError, match="state in calls"):
-        bnfold.export(model, image(), path)
-    report = bnfold.export(model, image(), path, verify=False)
-    assert (report.warnings, model.calls) == (
-        ("forward changes calls, which ONNX holds constant",),
-        0,
+def test_code_that_holds_for_one_batch_gets_a_fixed_one(path):
+    model = Custom(
+        lambda m, x: m.head(m.conv(x).mean((2, 3)).squeeze()), conv=conv(), head=nn.Linear(4, 3)
     )
+    report = bnfold.export(model, image(), path)
+    assert (dims(path)[0], "batch is fixed at 2" in report.warnings[0]) == (2, True)

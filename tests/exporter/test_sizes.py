@@ -1,4 +1,4 @@
-"""An export is right at all sizes that it declares, or says at which it is not."""
+"""An export is right at all sizes that it declares, or raises for them."""
 
 import pytest
 import torch
@@ -37,27 +37,28 @@ def export(tmp_path):
         ),
     ],
 )
-def test_a_bound_is_named_and_run_on_both_sides(export, forward, dynamic, words):
+def test_a_bound_gets_a_guard(export, forward, dynamic, words):
     _, report = export(forward, image(size=32), dynamic=dynamic)
     (holds_for,) = report.check.holds_for
     assert sorted(holds_for) == sorted(words)
-    assert report.warnings == (f"the result holds for {holds_for}",)
+    assert (report.guards, report.warnings) == ((holds_for,), ())
 
 
-def test_a_branch_on_two_sizes_is_found(export):
+@pytest.mark.parametrize("width", [20, 500])
+def test_a_branch_on_two_sizes_is_found(export, width):
     _, report = export(
-        lambda f, x: f(x) * (2 if x.shape[2] > 20 and x.shape[3] > 20 else 1), dynamic="all"
+        lambda f, x: f(x) * (2 if x.shape[2] > 20 and x.shape[3] > width else 1), dynamic="all"
     )
     assert report.check.holds_for == ("a height of 20 or less",)
 
 
-def test_a_condition_that_does_no_harm_gets_no_warning(export):
+def test_a_condition_that_does_no_harm_gets_no_guard(export):
     _, report = export(lambda f, x: f(x) * 2 if x.shape[-1] < 20 else f(x) + f(x), dynamic="all")
-    assert not report.warnings
+    assert not report.guards
     assert {"2x4x8x19", "2x4x8x20"} <= {label.split()[-1] for label in report.check.inputs}
 
 
-def test_a_size_too_large_to_run_is_named(export):
+def test_a_size_too_large_to_run_gets_a_guard(export):
     _, report = export(lambda f, x: f(x) * (2 if x.shape[0] > 50_000 else 1))
     assert report.check.holds_for == ("a batch of 50000 or less",)
 

@@ -157,3 +157,17 @@ def test_deep_images_are_read_at_their_real_range(tmp_path):
     np.testing.assert_allclose(read("b.tif", 0.3, np.float32), 0.3, rtol=1e-6)
     with pytest.raises(bnfold.BnfoldError, match="not clear what is white"):
         read("c.tif", 812.5, np.float32)
+
+
+def test_a_stray_image_beside_class_folders_is_asked_about(tmp_path):
+    (tmp_path / "cat").mkdir()
+    for name in "cat/1.png", "preview.png":
+        Image.new("RGB", (4, 4)).save(tmp_path / name)
+    with pytest.raises(bnfold.BnfoldError, match=r"preview.png, and also folders .* cat"):
+        read_samples(tmp_path, [], ImageFormat())
+
+
+def test_a_mean_is_refused_for_an_input_of_bytes(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    with pytest.raises(bnfold.BnfoldError, match="would do nothing"):
+        read_samples(tmp_path, [InputSpec("x", np.dtype(np.uint8), None)], ImageFormat((0.5,)))

@@ -188,14 +188,24 @@ import bnfold, bnfold.cli
         ("bnfold.cli.main(['fold', 'm.onnx'])", {"ORT_DISABLE_TELEMETRY": "0"}, ("0", None)),
         ("bnfold.cli.main(['fold', 'm.onnx', '--provider', 'tensorrt'])", {}, ("1", "0")),
         ("bnfold.cli.main(['bench', 'm.onnx', '--provider', 'tensorrt'])", {}, ("1", None)),
-        ("bnfold.fold('m.onnx', provider='tensorrt')", {}, (None, None)),
+        ("bnfold.fold('m.onnx', provider='tensorrt')", {}, ("1", None)),
+        ("bnfold.fold('m.onnx')", {"ORT_DISABLE_TELEMETRY": "0"}, ("0", None)),
     ],
 )
-def test_only_the_command_changes_the_environment(tmp_path, monkeypatch, call, environment, read):
+def test_the_environment_that_onnxruntime_finds(tmp_path, monkeypatch, call, environment, read):
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     onnx.save(block(), tmp_path / "m.onnx")
     done = python(SAYS_WHAT_ONNXRUNTIME_WOULD_READ + call, tmp_path, **environment)
     assert done.stdout == str(read)
+
+
+def test_telemetry_is_turned_off_in_an_onnxruntime_that_was_imported_before(tmp_path):
+    onnx.save(block(), tmp_path / "m.onnx")
+    script = (
+        "import os, onnxruntime, bnfold; del os.environ['ORT_DISABLE_TELEMETRY']; "
+        "onnxruntime.disable_telemetry_events = lambda: print('off'); bnfold.fold('m.onnx')"
+    )
+    assert python(script, tmp_path, ORT_DISABLE_TELEMETRY="1").stdout == "off\n"
 
 
 @pytest.mark.parametrize(("override", "is_noted"), [("0", False), ("1", True)])

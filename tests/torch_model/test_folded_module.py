@@ -2,8 +2,11 @@
 
 import copy
 import io
+import os
 import pickle
 import threading
+import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -139,8 +142,43 @@ def test_attributes_that_cannot_be_copied_are_no_obstacle(keep_class, tmp_path):
         fold(model, keep_class=keep_class)
 
 
-def test_hooks_that_no_longer_run_are_named():
-    model = trained(nn.Sequential(nn.Sequential(conv(), bn()), nn.Tanh()))
-    model[0].register_forward_hook(lambda *arguments: None)
-    assert "hooks of 0 no longer run" in fold(model).report.warnings[0]
-    assert not fold(model, keep_class=True).report.warnings
+def test_a_graph_does_not_say_that_it_trains():
+    folded = fold(trained(nn.Sequential(conv(), bn(), nn.Dropout()))).model
+    assert not any(module.training for module in nn.Sequential(folded).train()[0].modules())
+
+
+@pytest.mark.parametrize("other", [torch.uint8, torch.float64])
+def test_a_branch_on_the_type_raises_also_in_a_pt2(other, tmp_path):
+    model = of(lambda m, x: m.bn(m.conv((x / 255 if x.dtype == other else x).float())))
+    result = fold(trained(model))
+    with pytest.raises(bnfold.BnfoldError, match=f"not {other}"):
+        result.model(image().to(other))
+    result.save(tmp_path / "m.pt2")
+    loaded = torch.export.load(tmp_path / "m.pt2").module()
+    torch.testing.assert_close(loaded(image()), result.model(image()))
+    with pytest.raises(RuntimeError, match="dtype"):
+        loaded(image().to(other))
+
+
+def test_a_pt2_holds_neither_the_example_nor_a_local_path(tmp_path):
+    def forward(m, x):
+        with torch.autocast("cpu", enabled=False):
+            return m.bn(m.conv(x)) * (2 if x.shape[-1] % 2 else 1)
+
+    bnfold.fold(trained(of(forward)), x := image()).save(path := tmp_path / "m.pt2")
+    with zipfile.ZipFile(path) as archive:
+        content = b"".join(map(archive.read, archive.namelist()))
+    folders = [
+        os.fsencode(Path(file).parent) for file in (bnfold.__file__, torch.__file__, __file__)
+    ]
+    assert [found for found in (x.numpy().tobytes()[:32], *folders) if found in content] == []
+    with pytest.raises(Exception, match="% 2"):
+        torch.export.load(path).module()(image(size=9))
+
+
+def test_a_report_holds_no_local_path(tmp_path):
+    model = trained(of(lambda m, x: m.bn(m.conv(x)) if x.max() < 100 else x))
+    result = bnfold.fold(model, image())
+    for report in result.report, result.save(tmp_path / "m.onnx"):
+        assert "test_folded_module.py" in report.to_json()
+        assert str(Path(__file__).parent) not in report.to_json()

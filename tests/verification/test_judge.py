@@ -94,18 +94,18 @@ def test_a_bug_in_a_runner_is_no_verdict():
         verdict_of(comparison(np.sin, lambda x: x.no_such_thing))
 
 
-def test_only_a_trace_may_refuse_further_inputs_and_none_may_be_wrong_on_them():
+def test_only_a_trace_is_traced_further_inputs_and_none_may_be_wrong_on_them():
     def refusing_loud(x):
         return refusing(x) if np.abs(x).max() > 10 else np.sin(x)
 
     def wrong_on_loud(x):
         return np.sin(np.clip(x, -10, 10))
 
-    check = verdict_of(comparison(np.sin, refusing_loud, may_refuse=True))
+    check = verdict_of(comparison(np.sin, refusing_loud, is_traced=True))
     assert (check.verdict, "raises an error on loud noise" in check.notes[0]) == (
         "equivalent",
         True,
     )
     assert not verdict_of(comparison(np.sin, refusing_loud))
-    assert not verdict_of(comparison(np.sin, wrong_on_loud, may_refuse=True))
-    assert not verdict_of(comparison(np.sin, refusing, may_refuse=True))
+    assert not verdict_of(comparison(np.sin, wrong_on_loud, is_traced=True))
+    assert not verdict_of(comparison(np.sin, refusing, is_traced=True))

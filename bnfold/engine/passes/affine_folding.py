@@ -106,6 +106,8 @@ def change_forms(graph: Graph, options: FoldOptions) -> bool:
     for node in norms:
         # A convolution has one to three axes besides the batch and the channels.
         fits = len(node.inputs[0].shape or ()) in (3, 4, 5)
+        # onnxruntime has no convolution in these types.
+        fits &= node.precision.dtype.name not in ("float64", "bfloat16")
         node.form = options.kept_as if fits else "arithmetic"
         node.rewritten = True
     return bool(norms)

@@ -11,6 +11,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from bnfold.arrays import Array, Arrays
 from bnfold.errors import InputError, first_line, reraise_own_bug
+from bnfold.onnx_model.telemetry import import_onnxruntime
 
 _MAX_VALUES_FOR_INFERENCE = 64
 
@@ -49,8 +50,7 @@ class _OnnxruntimeRefuses(Exception):
 
 
 def _run_in_onnxruntime(model: ModelProto, operands: Arrays) -> list[Array]:
-    import onnxruntime as ort
-
+    ort = import_onnxruntime()
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4

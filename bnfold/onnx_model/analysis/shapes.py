@@ -143,6 +143,8 @@ class _SkeletonBuilder:
                 copy.attribute.add(name=item.name, type=item.type, t=_light(item.t))
             else:
                 copy.attribute.append(item)
+        if protos.op_of(node).endswith("Pool") and protos.attributes(node).get("ceil_mode"):
+            _round_down_instead(copy)
         if protos.op_of(node) in _SHAPED_BY_OPERANDS:
             for index, name in enumerate(node.input):
                 if index and name in constants:
@@ -158,6 +160,22 @@ class _SkeletonBuilder:
                 if dim.dim_value <= 0:
                     dim.dim_param = next(self._symbols)
         return copy
+
+
+def _round_down_instead(pool: NodeProto) -> None:
+    """Runtimes drop a window that starts in the padding, which onnx counts before opset 22."""
+    given = protos.attributes(pool)
+    count = len(given.get("kernel_shape", ()))
+    pads = list(given.get("pads", [0] * 2 * count))
+    strides, dilations = (given.get(name, [1] * count) for name in ("strides", "dilations"))
+    is_well_formed = len(pads) == 2 * count and len(strides) == len(dilations) == count > 0
+    if not is_well_formed or given.get("auto_pad", b"").startswith(b"SAME"):
+        return
+    for axis, taps in enumerate(given["kernel_shape"]):
+        end = count + axis
+        pads[end] = min(pads[end] + strides[axis] - 1, (taps - 1) * dilations[axis])
+    protos.remove_named(pool.attribute, {"auto_pad", "ceil_mode", "pads"})
+    pool.attribute.append(helper.make_attribute("pads", pads))
 
 
 def _light(tensor: TensorProto) -> TensorProto:

@@ -9,11 +9,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from onnx import serialization
+
 from bnfold.errors import InputError
 from bnfold.files import is_same_place, replacing, require_writable, scratch_beside, turn_in
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.io.loading import load
 from bnfold.onnx_model.model import MIN_EXTERNAL_BYTES, OnnxModel, point_to
+from bnfold.report.messages import Refuse
 
 # Runtimes can map a tensor into memory if it starts on such a boundary.
 _ALIGNMENT = 2**16
@@ -21,7 +24,16 @@ _MIN_ALIGNED_BYTES = 2**20
 _DIGITS = 12
 
 
+def require_binary_suffix(path: Path) -> None:
+    """onnx and onnxruntime choose a parser by the suffix."""
+    suffix = path.suffix.lower()
+    named = serialization.registry.get_format_from_file_extension(suffix)
+    if suffix == ".ort" or named not in (None, "protobuf"):
+        raise InputError(Refuse.OTHER_ONNX_FORMAT(path=path, suffix=suffix))
+
+
 def save(model: OnnxModel, path: Path) -> None:
+    require_binary_suffix(path)
     if any(is_same_place(path, file) for file in model.source_files[1:]):
         raise InputError(f"cannot write {path}: it holds the weights of {model.source_files[0]}")
     require_writable(path)
@@ -41,7 +53,7 @@ def _replace(model: OnnxModel, path: Path) -> None:
             stream.writelines(model.pieces())
     for file in earlier:
         # The model being saved may still read from it, and so may a copy of the earlier one.
-        models = [other for other in path.parent.iterdir() if other.suffix.lower() == ".onnx"]
+        models = filter(_may_be_a_model, path.parent.iterdir())
         is_read = file.resolve() in model.source_files
         if not is_read and not any(_mentions(other, file.name) for other in models):
             # The output is complete by now, so a file that cannot be removed is no failure.
@@ -108,6 +120,17 @@ def _write_data(model: OnnxModel, path: Path) -> tuple[Path | None, bool]:
 def _data_prefix(path: Path) -> str:
     """A location in a model has to be UTF-8, and a file name does not."""
     return os.fsencode(path.name).decode(errors="replace")
+
+
+def _may_be_a_model(file: Path) -> bool:
+    """Under any name. Protobuf holds less than 2 GiB, and a model starts with its IR version."""
+    try:
+        if not file.is_file() or file.stat().st_size >= 2**31:
+            return False
+        with file.open("rb") as stream:
+            return stream.read(1) == b"\x08" or file.suffix.lower() == ".onnx"
+    except OSError:
+        return False
 
 
 def _mentions(model_file: Path, name: str) -> bool:

@@ -12,7 +12,6 @@ from bnfold.errors import InputError
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.shapes import TensorType
-from bnfold.report.messages import Message, Warn
 
 # Attributes that opset 11 has made operands, in their order.
 _NOW_OPERANDS = {"Clip": ("min", "max"), "Pad": ("pads", "value")}
@@ -35,17 +34,18 @@ class Rewriter:
             return self._by_channel(node)
         return None
 
-    def after_converter(self, new: NodeProto, old: NodeProto) -> list[Message]:
-        """Keep the way that an old Resize samples. Returns warnings.
+    def after_converter(self, new: NodeProto, old: NodeProto) -> None:
+        """Keep the way that an old Resize samples.
 
         Before opset 11, onnxruntime rounds down along an axis that grows, and up if it shrinks.
         """
         if old.op_type not in ("Resize", "Upsample") or not self._crosses(11):
-            return []
+            return
         is_nearest = protos.attributes(old).get("mode", b"nearest") == b"nearest"
         may_shrink = old.op_type == "Resize" and is_nearest
-        is_known = not may_shrink or old.input[1] in self.constants
-        scales = self.constants[old.input[1]] if may_shrink and is_known else np.ones(1)
+        if may_shrink and old.input[1] not in self.constants:
+            raise _unreachable(old, "how it rounds depends on scales that it gets at run time")
+        scales = self.constants[old.input[1]] if may_shrink else np.ones(1)
         if scales.min() < 1 < scales.max():
             raise _unreachable(old, "it shrinks one axis and enlarges another, which round apart")
         settings = {
@@ -54,7 +54,6 @@ class Rewriter:
         }
         protos.remove_named(new.attribute, set(settings))
         new.attribute.extend(helper.make_attribute(*item) for item in settings.items())
-        return [] if is_known else [Warn.RESIZE_GUESS(node=old.name or old.output[0])]
 
     def _crosses(self, opset: int) -> bool:
         return self.current < opset <= self.opset

@@ -26,33 +26,29 @@ from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.io.validation import validate
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.old_operators import Rewriter
-from bnfold.report.messages import Message, Refuse
+from bnfold.report.messages import Refuse
 
 # Marks the end of each node's answer.
 _MARK = "bnfold.end"
 
 
-def raise_opset(model: OnnxModel, opset: int) -> list[Message]:
-    """Returns warnings."""
+def raise_opset(model: OnnxModel, opset: int) -> None:
     current, newest = protos.opset_of(model.proto), defs.onnx_opset_version()
     if opset < current:
         raise InputError(Refuse.LOWER_OPSET(current=current, opset=opset))
     if opset == current:
-        return []
+        return
     if opset > newest:
         cause = f"onnx {onnx.__version__} ends at {newest}"
         raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=cause))
     # A function's body has an opset of its own.
     model.proto = proto = Functions(model.proto).inlined(everything=True)
     validate(proto)
-    warnings = []
     # A Softmax of unknown rank gets reshapes around it. Newer opsets know more ranks, so it waits.
     for of_softmax in (False, True):
         constants = Constants(model, proto.graph)
         inferred = shapes.infer(model, constants, trust_declared=False)
-        upgrader = _Upgrader(model, current, opset, of_softmax)
-        upgrader.upgrade(proto.graph, inferred, constants, {})
-        warnings += upgrader.warnings
+        _Upgrader(model, current, opset, of_softmax).upgrade(proto.graph, inferred, constants, {})
         for entry in proto.opset_import:
             entry.version = opset if entry.domain in protos.STANDARD_DOMAINS else entry.version
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
@@ -61,7 +57,6 @@ def raise_opset(model: OnnxModel, opset: int) -> list[Message]:
         for graph in protos.graphs(proto.graph):
             protos.remove_named(graph.input, {tensor.name for tensor in graph.initializer})
     proto.ir_version = max(proto.ir_version, needed)
-    return warnings
 
 
 def converted(model: ModelProto, opset: int) -> ModelProto:
@@ -79,7 +74,6 @@ class _Upgrader:
         self._model, self._current, self._opset = model, current, opset
         self._of_softmax = of_softmax
         self._fresh = FreshNames(model.proto)
-        self.warnings: list[Message] = []
 
     def upgrade(
         self,
@@ -100,7 +94,7 @@ class _Upgrader:
         answers |= zip(shown, self._convert([graph.node[i] for i in shown], types), strict=True)
         for index in reversed(places):
             old, answer = graph.node[index], answers[index]
-            self.warnings += rewriter.after_converter(answer[-1], old)
+            rewriter.after_converter(answer[-1], old)
             if list(map(_meaning, answer)) != [_meaning(old)]:
                 if all(node.name != old.name for node in answer):
                     answer[-1].name = old.name

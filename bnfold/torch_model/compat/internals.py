@@ -40,9 +40,26 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if compiled is None else unwrapped(compiled)
 
 
-def hooks_of(module: nn.Module) -> list[Any]:
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Each has hooks by a number that is unique in the process, and that a copy keeps."""
     kinds = "forward", "forward_pre", "backward", "backward_pre"
-    return [hook for kind in kinds for hook in getattr(module, f"_{kind}_hooks").values()]
+    return [getattr(module, f"_{kind}_hooks") for kind in kinds]
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    return [hook for table in hook_tables(module) for hook in table.values()]
+
+
+def require_type(graph: torch.fx.Graph, node: torch.fx.Node) -> None:
+    """Have a graph raise if an input has another type than it was traced with."""
+    first = next(other for other in graph.nodes if other.op != "placeholder")
+    with graph.inserting_before(first):
+        check = graph.call_function(
+            torch.ops.aten._assert_tensor_metadata.default,
+            (node,),
+            {"dtype": node.meta["val"].dtype},
+        )
+    check.meta.update(val=None, nn_module_stack=first.meta.get("nn_module_stack", {}))
 
 
 def forget_compilation(module: nn.Module) -> None:
@@ -119,6 +136,24 @@ def leaves_with_paths(tree: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
     for path, leaf in pytree.tree_leaves_with_path(tree, is_leaf=lacks_keys):
         inner = leaves_with_paths(dict(leaf)) if lacks_keys(leaf) else [((), leaf)]
         yield from ((path + rest, value) for rest, value in inner)
+
+
+def traced_operations(module: nn.Module, example: tuple[Tensor, ...]) -> list[object]:
+    """What TorchScript's trace computes, in a form that is equal for equal graphs."""
+    graph, _ = torch.jit._get_trace_graph(module, example, strict=False)
+    torch._C._jit_pass_inline(graph)
+    torch._C._jit_pass_dce(graph)
+    places = {value.unique(): index for index, value in enumerate(graph.inputs())}
+    operations: list[object] = []
+    for node in (*graph.nodes(), graph.return_node()):
+        constant = node.output().toIValue() if node.kind() == "prim::Constant" else None
+        if isinstance(constant, Tensor):
+            constant = constant.shape, constant.flatten().view(torch.uint8).cpu().numpy().tobytes()
+        operands = [places[value.unique()] for value in node.inputs()]
+        operations.append((node.kind(), repr(constant), operands))
+        for value in node.outputs():
+            places[value.unique()] = len(places)
+    return operations
 
 
 @contextmanager

@@ -8,8 +8,8 @@ import torch
 from torch import fx, nn
 
 from bnfold.engine.edits import Edit, Remove, Rename, Replace, Reweigh
-from bnfold.engine.ir.graph import Capabilities
-from bnfold.engine.ir.reasons import Cause
+from bnfold.engine.ir.graph import Capabilities, Value
+from bnfold.engine.ir.reasons import Cause, Obstacle
 from bnfold.engine.ops.affine import Affine
 from bnfold.engine.ops.linear import Linear, Table
 from bnfold.engine.passes.chains import join_chains
@@ -18,6 +18,7 @@ from bnfold.torch_model.compat.internals import hooks_of
 from bnfold.torch_model.fold.context import Scope, arguments, is_variable
 from bnfold.torch_model.fold.read_layers import NORM_PARAMETERS, is_product, layer_arguments
 from bnfold.torch_model.names import module_calls, module_path
+from bnfold.torch_model.seals import Pair
 from bnfold.torch_model.trace.aliasing import Memory
 from bnfold.torch_model.write_back import Copy
 
@@ -63,6 +64,25 @@ class ClassWriter:
             if len(left := [node for node in nodes if not node.removed and not node.locked]) > 1:
                 for node in left:
                     node.locked = Cause("as_a_whole")
+
+    def fix_borders(self, pairs: set[Pair]) -> dict[Pair, Value]:
+        """Fix every tensor that a caller could see. Returns those between the two of a pair."""
+        between = {}
+        for value in self._scope.view.values.values():
+            if value.fixed or not value.producer or not value.users:
+                continue
+            ends = [value.producer, *value.users]
+            if len(ends) == 2 and all(isinstance(node, Linear | Affine) for node in ends):
+                first = module_path(ends[0].sources[-1])
+                second = module_path(ends[1].sources[0])
+                if (first, second) in pairs and any(isinstance(node, Linear) for node in ends):
+                    between[first, second] = value
+                    continue
+                # A layer may call its own BN, and a BN may be several operations.
+                if first in (second, second.rpartition(".")[0]):
+                    continue
+            value.fixed = Obstacle(Cause("crosses_modules"))
+        return between
 
     def write(self, model: nn.Module, edits: list[Edit]) -> None:
         """Change `model`, a fresh copy of the one that was captured."""

@@ -15,13 +15,14 @@ from bnfold.engine.ir.reasons import Cause
 from bnfold.engine.outcome import LayerStatus, Outcome, Summary
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions
-from bnfold.report.messages import Refuse, Warn
+from bnfold.report.messages import Refuse, Warn, some
 from bnfold.report.records import Size
 from bnfold.torch_model.calling import Call, Calling, Flat
 from bnfold.torch_model.fold.result import ModuleFold
 from bnfold.torch_model.fold.whole import byte_count, fold_into_class, fold_into_graph
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names
+from bnfold.torch_model.seals import seal
 from bnfold.torch_model.trace.capture import NotTraceable
 from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.trace.recording import record
@@ -34,13 +35,21 @@ def fold_whole_or_in_parts(
 ) -> ModuleFold:
     if isinstance(model.flat.model, torch.jit.ScriptModule):
         raise InputError(Refuse.TORCHSCRIPT())
+    names = Names(model.flat.model)
+    # A graph would hold what a hook computes, and lose all else that it does.
+    hooked = [] if keep_class else names.with_hooks()
     try:
-        fold = fold_into_class(model, options) if keep_class else fold_into_graph(model, options)
+        if keep_class or hooked:
+            fold = fold_into_class(model, options)
+        else:
+            fold = fold_into_graph(model, options)
     except NotTraceable as error:
         if options.kept_as:
             raise InputError(Refuse.KEPT_AS_IN_PARTS(cause=error)) from error
         fold = _fold_in_parts(model, options, str(error))
-    fold.summary.warnings[:0] = Names(model.flat.model).untrained_warnings()
+    if hooked:
+        fold.summary.warnings.append(Warn.KEPT_FOR_HOOKS(modules=some(hooked)))
+    fold.summary.warnings[:0] = names.untrained_warnings()
     return fold
 
 
@@ -75,6 +84,8 @@ def _fold_in_parts(model: TorchModel, options: FoldOptions, cause: str) -> Modul
     for paths, part in parts.items():
         for path in paths:
             module.set_submodule(path, part.result.flat.model.get_submodule(path))
+    # The parts have sealed their own pairs.
+    seal(module, [])
     summaries = [part.summary for part in parts.values()]
     statuses = [status for summary in summaries for status in summary.statuses]
     statuses += finder.statuses_of_others({status.name for status in statuses})
@@ -99,18 +110,20 @@ def _total(sizes: list[Size], whole: nn.Module) -> Size:
 class _PartFinder:
     def __init__(self, model: TorchModel, options: FoldOptions) -> None:
         self.names, self._options = Names(model.flat.model), options
-        self.recording = record(model.flat, model.example)
+        self.recording = record(model.flat, model.example, with_arguments=True)
+        self._sources = {second: first for first, second in self.recording.pairs}
         self._holders = _holders(model.flat.model)
 
     def within(self, parent: str) -> Iterator[tuple[tuple[str, ...], ModuleFold]]:
         for name, _ in self.names.modules[parent].named_children():
             path = f"{parent}.{name}".removeprefix(".")
             if path in self.names.batch_norms:
-                source = self.recording.sole_sources.get(path)
+                source = self._sources.get(path)
                 is_single = source and all(
                     len(self.recording.calls[p]) == 1 for p in (source, path)
                 )
-                if source and is_single and (part := self._fold(source, path)):
+                is_layer = source not in self.names.batch_norms
+                if source and is_single and is_layer and (part := self._fold(source, path)):
                     yield (source, path), part
             elif any(norm.startswith(f"{path}.") for norm in self.names.batch_norms):
                 if part := self._fold(path):
@@ -135,7 +148,7 @@ class _PartFinder:
             # Other plain arguments may take it down another path.
             if len({_form(part, call) for call in calls}) > 1:
                 return None
-            return fold_into_class(TorchModel.of(part, calls[0]), self._options)
+            return fold_into_class(TorchModel.of(part, calls[0]), self._options, is_part=True)
         except InputError:
             return None
 

@@ -11,7 +11,6 @@ from bnfold.engine.outcome import Summary
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.trace.capture import Capture
 from bnfold.torch_model.trace.labels import Labels
-from bnfold.torch_model.trace.shape_guards import ShapeGuards
 
 
 @dataclass(kw_only=True)
@@ -24,20 +23,14 @@ class ModuleFold:
     # The edits, and for a graph the node that now computes each tensor.
     edits: list[Edit] = field(default_factory=list)
     graph_nodes: dict[TensorName, fx.Node] | None = None
+    # Its code looks at types, so a trace holds for the example's alone.
+    reads_types: bool = False
     # For a module that was folded in parts, each of those by its path.
     parts: dict[str, ModuleFold] = field(default_factory=dict)
 
     @property
     def keeps_class(self) -> bool:
         return self.graph_nodes is None
-
-    @property
-    def shape_guards(self) -> ShapeGuards | None:
-        """What the trace assumed, for a class. A graph refuses other sizes itself."""
-        if not (self.capture and self.keeps_class):
-            return None
-        names = self.original.flat.calling.nest.names
-        return ShapeGuards(self.capture.conditions, self.capture.traced_shapes, names, "anything")
 
     def with_traces(self) -> tuple[TorchModel, TorchModel]:
         """The original and the result, each with a graph that regions can be cut from."""

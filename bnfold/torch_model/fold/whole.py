@@ -1,12 +1,14 @@
 """Capture a module, fold its view, and write the result as a graph or into the user's class."""
 
+import inspect
 import logging
 from dataclasses import replace
 
 from torch import nn
 
 from bnfold.engine.edits import Remove, Replace
-from bnfold.engine.outcome import Outcome, Summary
+from bnfold.engine.ir.reasons import Cause
+from bnfold.engine.outcome import LayerStatus, Outcome, Summary
 from bnfold.engine.passes.schedule import fold_graph
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions
@@ -20,11 +22,15 @@ from bnfold.torch_model.fold.result import ModuleFold
 from bnfold.torch_model.fold.writer import write
 from bnfold.torch_model.folded_module import FoldedModule
 from bnfold.torch_model.model import TorchModel
+from bnfold.torch_model.seals import seal
 from bnfold.torch_model.trace.aliasing import op_name
 from bnfold.torch_model.trace.capture import Capture, all_axes, batch_axes, capture, no_axes
 from bnfold.torch_model.trace.copies import eval_copy
+from bnfold.torch_model.trace.input_types import input_types
 from bnfold.torch_model.trace.passes import runnable_module
 from bnfold.torch_model.trace.program import Program
+from bnfold.torch_model.trace.recording import record
+from bnfold.torch_model.trace.shape_guards import ShapeGuards
 
 log = logging.getLogger(__name__)
 
@@ -34,35 +40,95 @@ def fold_into_graph(model: TorchModel, options: FoldOptions) -> ModuleFold:
     program, before = scope.program, _size(scope.program, model.flat.model)
     if lost := [name for name in captured.state if name not in program.state]:
         raise InputError(Refuse.STATE_IN_GRAPH(names=", ".join(lost)))
+    reads_types = record(model.flat, model.example).reads_types
     edits = fold_graph(scope.view, options)
     nodes = write(program, edits)
     module = FoldedModule(
-        runnable_module(program), model.flat.calling, captured.traced_returns, captured.conditions
+        runnable_module(program),
+        model.flat.calling,
+        captured.traced_returns,
+        captured.conditions,
+        input_types(model, reads_types=reads_types),
     )
     summary = _summary(scope, before, _size(program, module))
     if captured.has_fixed_batch:
         summary.warnings.append(Warn.FIXED_BATCH(batch=len(model.example[0])))
-    summary.warnings += scope.names.lost_hook_warnings()
-    return replace(_result(model, module, captured, summary), graph_nodes=nodes)
+    return replace(
+        _result(model, module, captured, summary), graph_nodes=nodes, reads_types=reads_types
+    )
 
 
-def fold_into_class(model: TorchModel, options: FoldOptions) -> ModuleFold:
+def fold_into_class(
+    model: TorchModel, options: FoldOptions, *, is_part: bool = False
+) -> ModuleFold:
+    """Only neighbours are folded, so that all other modules return what they did.
+
+    `fold_all` and `equalize` lift that where the code has just one way to go.
+    """
     if options.kept_as:
         raise InputError(Refuse.KEPT_AS_IN_CLASS())
     captured, scope = _read(model)
-    before = _size(scope.program, model.flat.model)
+    before, recording = _size(scope.program, model.flat.model), record(model.flat, model.example)
+    tests_sizes = recording.reads_sizes and _has_size_conditions(captured)
+    has_branches = is_part or tests_sizes or _has_flags(model)
+    may_cross = (options.fold_all or options.equalize) and not has_branches
+
     writer = ClassWriter(scope)
+    between = {} if may_cross else writer.fix_borders(recording.pairs)
     writer.restrict()
     edits = fold_graph(scope.view, options)
     module = eval_copy(model.flat.model)
     writer.write(module, edits)
+    if (
+        has_branches
+        or recording.reads_types
+        or (recording.reads_sizes and _has_fixed_sizes(captured))
+    ):
+        seal(module, [pair for pair, value in between.items() if value.altered])
+
     removed = sum(len(edit.sources) for edit in edits if isinstance(edit, Remove | Replace))
     added = sum(isinstance(edit, Replace) for edit in edits)
     after = replace(before, nodes=before.nodes - removed + added, bytes=byte_count(module))
     summary = _summary(scope, before, after)
-    if changed := writer.changed_returns(edits):
+    if not may_cross and any(status.reason for status in summary.statuses):
+        cause = Cause("crosses_branches" if has_branches else "crosses_modules")
+        summary.statuses = _with_true_reasons(summary.statuses, captured, options, cause)
+    if may_cross and (changed := writer.changed_returns(edits)):
         summary.warnings.append(Warn.CHANGED_RETURNS(modules=", ".join(changed)))
-    return replace(_result(model, module, captured, summary), edits=edits)
+    result = _result(model, module, captured, summary)
+    return replace(result, edits=edits, reads_types=recording.reads_types)
+
+
+def _has_flags(model: TorchModel) -> bool:
+    """`forward` takes more than the example's tensors."""
+    calling = model.flat.calling
+    declared = inspect.signature(model.flat.model.forward).parameters
+    return bool(calling.nest.plain) or not declared.keys() <= set(calling.arguments)
+
+
+def _has_size_conditions(captured: Capture) -> bool:
+    names = captured.flat.calling.nest.names
+    return bool(ShapeGuards(captured.conditions, captured.traced_shapes, names).notable())
+
+
+def _has_fixed_sizes(captured: Capture) -> bool:
+    """Besides the channels. A branch on such a size records no condition."""
+    return any(sum(isinstance(size, int) for size in shape) > 1 for shape in captured.shapes)
+
+
+def _with_true_reasons(
+    statuses: list[LayerStatus], captured: Capture, options: FoldOptions, cause: Cause
+) -> list[LayerStatus]:
+    """A border is only the reason where a fold across borders would have done better."""
+    scope = read(Program(captured))
+    ClassWriter(scope).restrict()
+    fold_graph(scope.view, options)
+    freely = scope.names.by_module(Outcome([scope.view]).statuses)
+    reasons = {status.name: status.reason for status in freely}
+    return [
+        replace(status, reason=reasons.get(status.name) or cause) if status.reason else status
+        for status in statuses
+    ]
 
 
 def byte_count(module: nn.Module) -> int:

@@ -20,7 +20,7 @@ from bnfold.errors import (
     require_extra,
     reraise_own_bug,
 )
-from bnfold.report.messages import Message, Refuse, Warn, some
+from bnfold.report.messages import Refuse, some
 from bnfold.torch_model.compat.internals import COMPILED_CHILD
 from bnfold.torch_model.compat.process import quietly
 
@@ -110,15 +110,13 @@ def _is_torchscript(path: Path) -> bool:
         return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
-def choose(
-    content: Any, key: str | None, path: Path, *, as_module: bool = False
-) -> tuple[Any, list[Message]]:
-    """One set of weights in a checkpoint, or a whole module, and a warning if there are more."""
+def choose(content: Any, key: str | None, path: Path, *, as_module: bool = False) -> Any:
+    """One set of weights in a checkpoint, or a whole module."""
     sets = dict(_sets_in(content, "", _MAX_DEPTH))
     if as_module:
         sets = {name: found for name, found in sets.items() if isinstance(found, nn.Module)}
     if key is not None:
-        return _named(sets, key, path, as_module), []
+        return _named(sets, key, path, as_module)
     if as_module and not sets:
         raise InputError(Refuse.WEIGHTS_AS_MODEL(path=path))
     if not sets:
@@ -129,8 +127,8 @@ def choose(
     if others and ranks[others[0]] == ranks[best]:
         raise InputError(Refuse.WHICH_WEIGHTS(path=path, keys=list(sets)))
     if alike := [other for other in others if _are_alike(sets[best], sets[other])]:
-        return sets[best], [Warn.OTHER_WEIGHTS(used=best, path=path, others=", ".join(alike))]
-    return sets[best], []
+        raise InputError(Refuse.OTHER_WEIGHTS(path=path, keys=", ".join([best, *alike])))
+    return sets[best]
 
 
 def _named(sets: dict[str, Any], key: str, path: Path, as_module: bool) -> Any:

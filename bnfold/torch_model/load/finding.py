@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from bnfold.errors import BnfoldError, InputError, first_line, naming, reraise_own_bug
 from bnfold.options import LoadOptions
-from bnfold.report.messages import Message, Refuse
+from bnfold.report.messages import Refuse
 from bnfold.torch_model.calling import Call
 from bnfold.torch_model.compat.process import quietly
 from bnfold.torch_model.load.checkpoints import State, as_state, choose, load_state, read_file
@@ -32,15 +32,13 @@ def find(name: str, options: LoadOptions) -> SourceModule:
     if has_no_checkpoint or (is_file and options.model_args):
         raise InputError(Refuse.MISPLACED_LOAD_OPTION())
     state: State | None = None
-    warnings: list[Message] = []
     if weights:
         content = read_file(weights, trust=options.trust)
-        chosen, warnings = choose(content, options.weights_key, weights)
-        state = as_state(chosen)
+        state = as_state(choose(content, options.weights_key, weights))
     found = _build(name, state, options)
     if weights and state and not found.has_given_weights:
         load_state(found.module, state, weights)
-    return replace(found, warnings=(*warnings, *found.warnings), is_loaded=True)
+    return replace(found, is_loaded=True)
 
 
 def _build(name: str, state: State | None, options: LoadOptions) -> SourceModule:
@@ -70,9 +68,9 @@ def _from_file(path: Path, trust: bool, key: str | None) -> SourceModule:
             program = torch.export.load(stream)
         example = program.example_inputs and Call(*program.example_inputs)
         return SourceModule(program.module(), example=example)
-    module, warnings = choose(read_file(path, trust=trust), key, path, as_module=True)
+    module = choose(read_file(path, trust=trust), key, path, as_module=True)
     module = module.module if isinstance(module, AveragedModel) else module
-    return replace(SourceModule.of(module), warnings=tuple(warnings))
+    return SourceModule.of(module)
 
 
 def _from_factory(name: str, arguments: dict[str, Any]) -> SourceModule:

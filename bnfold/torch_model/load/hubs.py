@@ -1,12 +1,15 @@
 """Models by name from timm, torchvision and Hugging Face, built to fit any given weights."""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from bnfold.errors import InputError, require_extra
-from bnfold.report.messages import Warn
+from bnfold.report.messages import Refuse
 from bnfold.torch_model.load.checkpoints import State
 from bnfold.torch_model.model import SourceModule
 
@@ -25,6 +28,12 @@ def _timm(name: str, state: State | None, arguments: Arguments) -> SourceModule:
     require_extra("hub", "timm")
     import timm
 
+    architecture = name.partition(".")[0]
+    if state and "bn_eps" not in arguments and timm.is_model(architecture):
+        # Given its own weights, a builder may change the model in a way that no checkpoint records.
+        source = inspect.getsource(timm.model_entrypoint(architecture))
+        if re.search(r"if pretrained:(\s*#.*)*\s*kwargs.*bn_eps", source):
+            raise _question(name, "bn_eps", pretrained="1e-3", default="1e-5")
     module = timm.create_model(name, **{"pretrained": not state} | arguments)
     # A fine-tuned checkpoint has its own number of classes.
     head = f"{module.pretrained_cfg.get('classifier')}.weight"
@@ -46,19 +55,38 @@ def _torchvision(name: str, state: State | None, arguments: Arguments) -> Source
         options["aux_loss"] = True
     # Given its own weights, a builder changes the model in ways that no checkpoint records.
     source = inspect.getsource(build) if state else ""
-    warnings = []
     if state and "aux_logits" in source:
         options["aux_logits"] = any(".aux" in f".{key.lower()}" for key in state)
         options["init_weights"] = False
     if "transform_input" in source and "transform_input" not in arguments:
-        warnings.append(Warn.TRANSFORM_INPUT(name=name))
-    if "overwrite_eps" in source:
-        warnings.append(Warn.OTHER_EPSILON(name=name))
+        raise _question(name, "transform_input", pretrained="True", default="False")
+    # The builders have no argument for it.
+    epsilon = arguments.pop("bn_eps", None) if "overwrite_eps" in source else None
+    if "overwrite_eps" in source and epsilon is None:
+        raise _question(name, "bn_eps", pretrained="0", default="1e-5")
+    module = call_factory(build, options | arguments, name)
+    if epsilon is not None:
+        _set_epsilon(module, epsilon)
     crop = getattr(trained.transforms(), "crop_size", [224])
     frames = (16,) if ".video." in build.__module__ else ()
     shape = 1, 3, *frames, crop[0], crop[-1]
-    return SourceModule(
-        call_factory(build, options | arguments, name), shape, warnings=tuple(warnings)
+    return SourceModule(module, shape)
+
+
+def _set_epsilon(model: nn.Module, epsilon: object) -> None:
+    if not isinstance(epsilon, int | float) or epsilon < 0:
+        raise InputError(f"bn_eps is a number, zero or more, not {epsilon!r}")
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            # torch refuses zero, and this changes no float32.
+            layer.eps = max(epsilon, 1e-30)
+
+
+def _question(name: str, argument: str, *, pretrained: str, default: str) -> InputError:
+    return InputError(
+        Refuse.IMPLIED_ARGUMENT(
+            name=name, argument=argument, pretrained=pretrained, default=default
+        )
     )
 
 

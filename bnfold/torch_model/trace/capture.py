@@ -39,6 +39,10 @@ class NotTraceable(InputError):
     """A tracer cannot take the model whole."""
 
 
+class ModelFails(InputError):
+    """Its own code has raised an error."""
+
+
 @dataclass
 class Capture:
     flat: Flat
@@ -113,16 +117,20 @@ def capture(flat: Flat, example: list[Tensor], choices: Sequence[Axes]) -> Captu
     raise NotTraceable(f"the model cannot be captured: {cause}") from failure
 
 
-def run_example(flat: Flat, example: list[Tensor]) -> tuple[Nest, list[Tensor]]:
+def run_example(
+    flat: Flat, example: list[Tensor], watcher: TorchFunctionMode | None = None
+) -> tuple[Nest, list[Tensor]]:
     try:
         with repeatable(flat.model):
-            returns, outputs = flat.run([tensor.clone() for tensor in example])
+            tensors = [tensor.clone() for tensor in example]
+            with watcher or nullcontext():
+                returns, outputs = flat.run(tensors)
             return returns, [output.clone() for output in outputs]
     except InputError:
         raise
     except Exception as error:
         reraise_own_bug(error)
-        raise InputError(f"the model fails on the example: {explain(error)}") from error
+        raise ModelFails(f"the model fails on the example: {explain(error)}") from error
 
 
 @contextmanager
@@ -233,5 +241,7 @@ def explain(error: BaseException) -> str:
         and frame.name not in ("inner", "wrapper", "run_path", "_run_code", "_run_module_code")
     ]
     cause = _ON_VALUES if depends_on_values(error) else first_line(error)
-    where = [f"\n  {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:]]
+    where = [
+        f"\n  {Path(frame.filename).name}:{frame.lineno}: {frame.line}" for frame in frames[-1:]
+    ]
     return cause + "".join(where)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bnfold.errors import InputError, first_line, reraise_own_bug
 from bnfold.torch_model.compat.internals import forget_compilation, unwrapped
 from bnfold.torch_model.compat.recurrent import flatten_recurrent_weights
+from bnfold.torch_model.trace.rebinding import rebind_functions
 
 _PLAIN = (type(None), bool, int, float, str, bytes, type, FunctionType, nn.Module)
 _MAX_DEPTH = 6
@@ -41,14 +42,19 @@ def eval_copy(module: nn.Module, device: torch.device | None = None) -> nn.Modul
         raise InputError(f"the module cannot be copied: {first_line(error)}") from error
     for inner in duplicate.modules():
         forget_compilation(inner)
-    try:
-        duplicate.eval()
-    except NotImplementedError:
-        # A module from torch.export has its mode built in, and refuses to be told one.
-        for inner in duplicate.modules():
-            inner.training = False
+    rebind_functions(duplicate, memo)
+    _set_eval_mode(duplicate)
     flatten_recurrent_weights(duplicate.to(device) if device else duplicate)
     return duplicate
+
+
+def _set_eval_mode(module: nn.Module) -> None:
+    try:
+        module.eval()
+    except NotImplementedError:
+        # A module from torch.export has its mode built in, and refuses to be told one.
+        for inner in module.modules():
+            inner.training = False
 
 
 def _share_uncopyable(value: Any, memo: dict[int, Any], seen: set[int], depth: int) -> None:

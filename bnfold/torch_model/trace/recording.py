@@ -1,26 +1,31 @@
 """Run a module once, and record what its submodules are called with and what its code does."""
 
-import traceback
+from __future__ import annotations
+
+import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from bnfold.torch_model.calling import Call, Flat
 from bnfold.torch_model.compat.internals import pytree
 from bnfold.torch_model.names import is_batch_norm
+from bnfold.torch_model.seals import METADATA, Pair
 from bnfold.torch_model.trace.capture import run_example
 
-_CHOOSING = {"topk", "sort", "argsort", "nms", "nonzero", "argwhere", "unique", "masked_select"}
-_TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy"}
+_TYPE_READERS = {"dtype", "element_size", "is_complex", "is_floating_point", "type"}
+_SIZE_READERS = {"__len__", "nelement", "numel", "shape", "size"}
+_DISPATCH = {"__len__", "__torch_function__", "handle_torch_function"}
+_LIBRARIES = (torch.__path__[0], str(Path(__file__).parents[2]))
 
 
 @dataclass
@@ -29,71 +34,125 @@ class Recording:
     calls: dict[str, list[tuple[Call, tuple[str, ...]]]] = field(
         default_factory=lambda: defaultdict(list)
     )
-    # For each BN, the layer whose result went to it and was let go, so that no branch can use it.
-    sole_sources: dict[str, str] = field(default_factory=dict)
-    # The lines that turn a tensor's values into Python's.
-    value_lines: set[tuple[str, int]] = field(default_factory=set)
-    chooses: bool = False
+    # Layers and BNs with one caller, of which the second is all that sees the first's result.
+    pairs: set[Pair] = field(default_factory=set)
+    # The model's own code has looked at the type of a tensor, or at its sizes.
+    reads_types: bool = False
+    reads_sizes: bool = False
+    # Each operation with its plain arguments, apart from types.
+    operations: list[str] = field(default_factory=list)
 
 
-def record(flat: Flat, example: list[Tensor]) -> Recording:
-    recorder = _Recorder()
+def record(flat: Flat, example: list[Tensor], *, with_arguments: bool = False) -> Recording:
+    recorder = _Recorder(with_arguments)
     with ExitStack() as stack:
         for path, module in flat.model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 enter, leave = recorder.hooks(path)
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(leave))
-        stack.enter_context(recorder)
-        run_example(flat, example)
+        run_example(flat, example, recorder)
     return recorder.found
 
 
+@dataclass
+class _Result:
+    """What a layer or a BN has returned."""
+
+    path: str
+    callers: tuple[str, ...]
+    tensor: weakref.ref[Tensor]
+    # The modules that were called with it, and "" if anything else has read it.
+    readers: list[str] = field(default_factory=list)
+
+
 class _Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, with_arguments: bool) -> None:
         super().__init__()
         self.found = Recording()
+        self._with_arguments = with_arguments
         self._running: list[str] = []
-        # The layer that has just returned, with no operation since, and its result.
-        self._latest: tuple[str, weakref.ref[Tensor]] | None = None
-        # A BN that got such a result.
-        self._pair: tuple[str, str, weakref.ref[Tensor]] | None = None
+        self._results: list[_Result] = []
+        self._by_tensor = WeakIdKeyDictionary()
+        self._is_in_hook = False
 
     def hooks(self, path: str) -> tuple[Callable[..., None], Callable[..., None]]:
         def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-            latest = self._latest
-            self._settle()
-            if is_batch_norm(module) and latest and len(args) == 1 and args[0] is latest[1]():
-                self._pair = path, *latest
+            callers = tuple(self._running)
+            for index, operand in enumerate(pytree.tree_leaves((args, kwargs))):
+                result = self._result_of(operand)
+                if result and not self._is_inside_reader(result):
+                    is_direct = bool(args) and args[0] is operand and index == 0
+                    is_pair = is_direct and callers == result.callers and _is_layer(module)
+                    result.readers.append(path if is_pair else "")
             self._running.append(path)
-            # Only a module that holds a BN, or may stand before one, can become a part.
-            is_wanted = any(map(is_batch_norm, module.modules())) or hasattr(module, "weight")
-            call = Call((), {})
-            if is_wanted:
-                call = Call(*pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
-            self.found.calls[path].append((call, tuple(self._running[:-1])))
+            self.found.calls[path].append((self._call(module, args, kwargs), callers))
 
-        def leave(module: nn.Module, args: Any, result: Any) -> None:
+        def leave(module: nn.Module, args: Any, returned: Any) -> None:
             self._running.pop()
-            if isinstance(result, Tensor) and hasattr(module, "weight"):
-                self._latest = path, weakref.ref(result)
+            if not self._running:
+                self._find_pairs()
+            elif isinstance(returned, Tensor) and _is_layer(module):
+                result = _Result(path, tuple(self._running), weakref.ref(returned))
+                self._by_tensor[returned] = result
+                self._results.append(result)
 
         return enter, leave
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._settle()
-        name = getattr(func, "__name__", "")
-        self.found.chooses |= name in _CHOOSING or (name == "where" and len(args) == 1)
-        if name in _TO_PYTHON:
-            frames = traceback.extract_stack(limit=8)[-2::-1]
-            own = (f for f in frames if not Path(f.filename).is_relative_to(torch.__path__[0]))
-            self.found.value_lines.update((f.filename, f.lineno or 0) for f in islice(own, 1))
+        if not self._is_in_hook:
+            self._note(_name_of(func), pytree.tree_leaves((args, kwargs)))
         return func(*args, **(kwargs or {}))
 
-    def _settle(self) -> None:
-        self._latest = None
-        if self._pair and self._pair[0] not in self._running:
-            norm, layer, result = self._pair
-            self._pair = None
-            if result() is None:
-                self.found.sole_sources[norm] = layer
+    def _note(self, name: str, operands: list[Any]) -> None:
+        if name in _TYPE_READERS:
+            self.found.reads_types |= _is_called_by_the_model()
+        elif name in _SIZE_READERS:
+            self.found.reads_sizes |= _is_called_by_the_model()
+        elif name not in METADATA:
+            plain = [x for x in operands if isinstance(x, int | float | str | slice)]
+            self.found.operations.append(f"{name}{plain}")
+            for result in filter(None, map(self._result_of, operands)):
+                if not self._is_inside_reader(result):
+                    result.readers.append("")
+
+    def _result_of(self, operand: Any) -> _Result | None:
+        return self._by_tensor.get(operand) if isinstance(operand, Tensor) else None
+
+    def _is_inside_reader(self, result: _Result) -> bool:
+        return any(reader and reader in self._running for reader in result.readers)
+
+    def _call(self, module: nn.Module, args: Any, kwargs: Any) -> Call:
+        # Only a module that holds a BN, or may stand before one, can become a part.
+        is_wanted = any(map(is_batch_norm, module.modules())) or hasattr(module, "weight")
+        if not (self._with_arguments and is_wanted):
+            return Call((), {})
+        self._is_in_hook = True
+        try:
+            return Call(*pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
+        finally:
+            self._is_in_hook = False
+
+    def _find_pairs(self) -> None:
+        """A result that is still alive has been stored or returned."""
+        for result in self._results:
+            if result.tensor() is None and len(result.readers) == 1 and result.readers[0]:
+                self.found.pairs.add((result.path, result.readers[0]))
+
+
+def _is_called_by_the_model() -> bool:
+    """Rather than by one of torch's own layers."""
+    frame: Any = inspect.currentframe()
+    while frame.f_code.co_filename == __file__ or frame.f_code.co_name in _DISPATCH:
+        frame = frame.f_back
+    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return is_batch_norm(module) or hasattr(module, "weight")
+
+
+def _name_of(func: Any) -> str:
+    """A property comes as the `__get__` of its descriptor."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", "") if name == "__get__" else name

@@ -1,32 +1,35 @@
 """What a trace assumed of its free sizes: in words, and as sizes to run on either side.
 
-ONNX has no guards, and nor has a user's class, so a result may be silently wrong where one of the
-conditions fails. Many of them are harmless, and only a run can tell which.
+An exported file may be wrong where one of the conditions fails, and then needs a guard. Many of
+them are harmless, and only a run can tell which.
 """
 
+from __future__ import annotations
+
+import copy
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Literal
 
-from bnfold.arrays import format_shape
 from bnfold.torch_model.conditions import Conditions, holds
 
 InputShapes = list[tuple[int, ...]]
 
 # Conditions on remainders show within this many sizes of the example.
 _NEAR = 64
-_FARTHEST = 2**16
+_FARTHEST = 2**24
 # A size is run if it has at most this many values, or this many times the example's.
 _MAX_VALUES, _MAX_GROWTH = 2**21, 16
 _MAX_RUNS_PER_SIZE = 12
 # What torch assumes of any size, and of those that a kernel must fit into.
 _ROUTINE = re.compile(r"(!=|>=|>) [01]\b")
 _SMALL = 8
-# A batch that must stay under this is not worth calling dynamic.
-_USEFUL_BATCH = 128
+# For the other sides of an input, the first of these that fits.
+_LARGE = (2048, 1024, 512, 256, 128)
+# Just past a bound, a crop or a remainder may still do nothing.
+_FURTHER = (33, 32, 64)
 # The step to ONNX can assume more than the trace did, as adaptive pooling does.
 _OTHER_REMAINDERS = ((1, 1), (2, 3))
 
@@ -46,17 +49,8 @@ class Edge:
 
 
 class ShapeGuards:
-    def __init__(
-        self,
-        conditions: Conditions,
-        example: InputShapes,
-        names: Sequence[str],
-        tolerates: Literal["bounds", "wide_batches", "anything"],
-    ) -> None:
-        """`tolerates` says under which conditions a result is worth having, with a warning."""
+    def __init__(self, conditions: Conditions, example: InputShapes, names: Sequence[str]) -> None:
         self._conditions, self._example, self._names = conditions, example, names
-        self._tolerates = tolerates
-        self._wrong_at: dict[str, str] = {}
         self._places = {
             symbol: (index, axis)
             for index, shape in reversed(list(enumerate(conditions.shapes)))
@@ -71,6 +65,31 @@ class ShapeGuards:
             for step in (1, -1)
             if (edge := self._edge(source, symbol, step) or self._edge(source, symbol, step, True))
         ]
+        # The words for each condition that needs a guard, by its source. What cannot be run
+        # cannot be shown harmless.
+        self.needed = {e.source: self._words(e) for e in self._edges if not self._can_run(e)}
+
+    def guarding_all(self) -> ShapeGuards:
+        """For when nothing is run: all but what torch assumes of any size."""
+        return self._with_needed({edge.source: self._words(edge) for edge in self.notable()})
+
+    def guarding(self, wrong: list[InputShapes], right: list[InputShapes]) -> ShapeGuards:
+        """Against the shapes at which a file was wrong. A bound may move past a right one."""
+        needed = {}
+        for edge in (edge for shapes in wrong for edge in self._edges_towards(shapes)):
+            index, axis = self._places[edge.symbol]
+            is_spared = self._outside(edge) in right and all(
+                shapes[index][axis] != edge.size for shapes in wrong
+            )
+            if is_spared and edge.is_bound and self._symbols_of(edge) == [edge.symbol]:
+                wider = f"({edge.source}) or shapes[{index}][{axis}] == {edge.size}"
+                needed[wider] = self._words(replace(edge, size=edge.size + edge.step))
+            else:
+                needed.setdefault(edge.source, self._words(edge))
+        return self._with_needed(needed)
+
+    def is_guarded(self, shapes: InputShapes) -> bool:
+        return not all(holds(source, shapes) for source in self.needed)
 
     def sizes_to_run(self) -> Iterator[list[InputShapes]]:
         """Lists of shapes, of each of which the first that the original takes is enough."""
@@ -83,45 +102,42 @@ class ShapeGuards:
                 beyond = (self._with({symbol: size}) for size in sizes)
                 valid = (s for s in beyond if self._conditions.broken_by(s) == [edge.source])
                 yield [self._outside(edge), *islice(valid, 1)]
-                # A test of two sizes stops at the first that decides it, and records only that.
-                if symbol in sides and sides[1:] and not self._is_routine(edge):
-                    yield [
-                        s for s in [self._with(dict.fromkeys(sides, edge.size))] if self._fits(s)
-                    ]
-                if edge.is_bound and not self._is_routine(edge):
-                    yield [self._with({symbol: edge.size - edge.step})]
-        if sides and self._tolerates != "anything":
+                if not self._is_routine(edge):
+                    if edge.is_bound:
+                        yield [self._with({symbol: edge.size - edge.step})]
+                    yield from self._far_side(edge)
+        if sides:
             for more in _OTHER_REMAINDERS:
                 yield [self._with({s: self._size(s) + more[i % 2] for i, s in enumerate(sides)})]
 
-    def beyond_reach(self) -> list[str]:
-        """Conditions that fail only at sizes too large to run."""
-        return [self._words(edge) for edge in self._edges if not self._can_run(edge)]
+    def notable(self) -> list[Edge]:
+        """Where conditions fail that go beyond what torch assumes of any size."""
+        return [edge for edge in self._edges if not self._is_routine(edge)]
 
-    def notable(self) -> list[str]:
-        return list(dict.fromkeys(self._words(e) for e in self._edges if not self._is_routine(e)))
+    def _with_needed(self, more: dict[str, str]) -> ShapeGuards:
+        other = copy.copy(self)
+        other.needed = more | self.needed
+        return other
 
-    def broken_limit(self, shapes: InputShapes) -> str | None:
-        edges = self._edges_towards(shapes)
-        words = self._all_words(edges)
-        if self._tolerates == "anything" and self._conditions.broken_by(shapes):
-            sizes = self._wrong_at.setdefault(words, " and ".join(map(format_shape, shapes)))
-            return f"{words or 'some sizes'}, and is wrong at others such as {sizes}"
-        is_wide = self._tolerates == "bounds" or all(e.size > _USEFUL_BATCH for e in edges)
-        are_bounds = all(edge.is_bound or self._is_routine(edge) for edge in edges)
-        return words if edges and is_wide and are_bounds else None
+    def _far_side(self, edge: Edge) -> Iterator[list[InputShapes]]:
+        """A test of two sizes stops at the first that decides it, and records only that."""
+        others = [s for s, (_, axis) in self._places.items() if axis and s != edge.symbol]
+        if others and self._places[edge.symbol][1]:
+            at_edge = {edge.symbol: edge.size}
+            for sizes in [edge.size], _LARGE if edge.is_bound else []:
+                choices = (self._with(dict.fromkeys(others, n) | at_edge) for n in sizes)
+                yield list(filter(self._fits, choices))
+        if edge.is_bound:
+            further = (max(edge.size + edge.step * n, _SMALL) for n in _FURTHER)
+            yield [self._with(dict.fromkeys((edge.symbol, *edge.others), n)) for n in further]
 
-    def suspected_cause(self, shapes: InputShapes) -> str:
-        words = self._all_words(self._edges_towards(shapes))
-        return f"the trace holds for {words}" if words else "the result depends on a size"
+    def _symbols_of(self, edge: Edge) -> list[str]:
+        return [symbol for symbol in self._places if self._reads(edge.source, symbol)]
 
     def _edges_towards(self, shapes: InputShapes) -> list[Edge]:
         broken = self._conditions.broken_by(shapes)
         edges = [e for e in self._edges if e.source in broken and self._is_towards(e, shapes)]
         return [edge for edge in edges if not self._is_routine(edge)] or edges[:1]
-
-    def _all_words(self, edges: list[Edge]) -> str:
-        return " and ".join(dict.fromkeys(map(self._words, edges)))
 
     def _reads(self, source: str, symbol: str) -> bool:
         places = re.findall(r"shapes\[(\d+)\]\[(\d+)\]", source)
@@ -137,7 +153,7 @@ class ShapeGuards:
             return not holds(source, self._with(dict.fromkeys((symbol, *others), size)))
 
         named = (int(n) + off for n in re.findall(r"\d+", source) for off in (-1, 0, 1))
-        far = (round(start * 2 ** (step * power / 2)) for power in range(1, 32))
+        far = (round(start * 2 ** (step * power / 2)) for power in range(1, 48))
         sizes = {*range(start - _NEAR, start + _NEAR + 1), *named, *far}
         sizes = {n for n in sizes if 0 < n < _FARTHEST and (n - start) * step > 0}
         inside = start
@@ -181,8 +197,7 @@ class ShapeGuards:
         return edge.step < 0 and (edge.size < _SMALL or bool(_ROUTINE.search(edge.source)))
 
     def _words(self, edge: Edge) -> str:
-        others = [symbol for symbol in self._places if self._reads(edge.source, symbol)]
-        if (edge.is_bound or self._is_routine(edge)) and others == [edge.symbol]:
+        if (edge.is_bound or self._is_routine(edge)) and self._symbols_of(edge) == [edge.symbol]:
             side = "less" if edge.step > 0 else "more"
             return (
                 f"a {self._title(*self._places[edge.symbol])} of {edge.size - edge.step} or {side}"

@@ -14,18 +14,23 @@ from torch import Tensor, nn
 
 from bnfold.errors import reraise_own_bug
 from bnfold.torch_model.calling import Flat
-from bnfold.torch_model.compat.internals import slots, version
+from bnfold.torch_model.compat.internals import hooks_of, slots, version
+from bnfold.torch_model.trace.rebinding import references
 
 _CONTAINERS = (list, dict, set, deque)
 # What nn.Module keeps for itself: hooks, children and flags.
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _MAX_DEPTH = 3
 _SMALL = 2**12
-_MANY_CALLS = 10**6
+# It is a multiple of every number up to 16, of 1,000 and of 1,024, and fits into 32 bits.
+_MANY_CALLS = 720720 * 25 * 64
+# State that shows on every tenth call shows within these.
+_NEXT_CALLS = 10
+_LATE_CALLS = 4
 
 
 class Snapshot:
-    """Attributes, buffers, and what the containers and plain objects among them hold."""
+    """Attributes, buffers, what hooks hold, and the contents of containers and plain objects."""
 
     def __init__(self, model: nn.Module) -> None:
         # Each container with a copy of it, and each tensor with its version and values.
@@ -41,6 +46,9 @@ class Snapshot:
                 self._containers.append((prefix, held, dict(held)))
                 for name in held.keys() - _BOOKKEEPING:
                     self._remember(prefix + name, held[name], _MAX_DEPTH)
+            for hook in hooks_of(module):
+                for held in (getattr(hook, "__dict__", None), *references(hook)):
+                    self._remember(f"a hook of {path or 'the model'}", held, _MAX_DEPTH)
 
     def changed(self) -> list[str]:
         names = [
@@ -70,21 +78,18 @@ class Snapshot:
             if self._has_changed(tensor, seen, values):
                 tensor.copy_(values)
 
-    def skip_ahead(self) -> None:
-        """Move each counter that a call has changed to where it would be after very many."""
+    def skip_ahead(self, calls_so_far: int) -> None:
+        """Move each counter to just before where it would be after very many calls."""
         for _, now, then in self._containers:
             if not isinstance(now, dict):
                 continue
             for key, value in now.items():
                 if type(value) is int and type(then.get(key)) is int and value != then[key]:
-                    now[key] = value + (value - then[key]) * _MANY_CALLS
+                    now[key] = (value - then[key]) // calls_so_far * (_MANY_CALLS - 2)
         for _, tensor, seen, values in self._tensors:
-            if (
-                tensor.numel() == 1
-                and tensor.dtype != torch.bool
-                and self._has_changed(tensor, seen, values)
-            ):
-                tensor += (tensor - values) * _MANY_CALLS
+            is_counter = tensor.numel() == 1 and tensor.dtype != torch.bool
+            if is_counter and self._has_changed(tensor, seen, values):
+                tensor.copy_((tensor - values).double() / calls_so_far * (_MANY_CALLS - 2))
 
     @staticmethod
     def _has_changed(tensor: Tensor, seen: int, values: Tensor) -> bool:
@@ -92,6 +97,7 @@ class Snapshot:
         is_small = (
             tensor.numel() <= _SMALL
             and tensor.layout == torch.strided
+            and not tensor.is_meta
             and tensor.shape == values.shape
         )
         return version(tensor) != seen or (
@@ -157,13 +163,23 @@ def carried_state(flat: Flat, example: Sequence[Tensor]) -> list[str]:
             names = snapshot.changed()
             if names:
                 warm_up(flat, example)
-                torch.testing.assert_close(_results(flat, example), first, equal_nan=True)
-                snapshot.skip_ahead()
-                torch.testing.assert_close(_results(flat, example), first, equal_nan=True)
+                later = Snapshot(flat.model)
+                _require_the_same(flat, example, first, calls=1)
+                if later.changed():
+                    _require_the_same(flat, example, first, _NEXT_CALLS)
+                    snapshot.skip_ahead(calls_so_far=4 + _NEXT_CALLS)
+                    _require_the_same(flat, example, first, _LATE_CALLS)
     except Exception as error:
         reraise_own_bug(error)
         return names
     return []
+
+
+def _require_the_same(
+    flat: Flat, example: Sequence[Tensor], first: list[Tensor], calls: int
+) -> None:
+    for _ in range(calls):
+        torch.testing.assert_close(_results(flat, example), first, equal_nan=True)
 
 
 def _results(flat: Flat, example: Sequence[Tensor]) -> list[Tensor]:

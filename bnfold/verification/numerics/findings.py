@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bnfold.arrays import Array, format_shape
+from bnfold.errors import GuardTripped
 from bnfold.report.messages import Differs, Message
 from bnfold.report.records import TensorError
 from bnfold.verification.numerics import tolerances
@@ -52,6 +53,10 @@ class Difference(Exception):
         finding = findings[name]
         reason = Differs.TENSOR(name=name, how=finding.difference, input=finding.error.input)
         return Difference(reason, name, findings)
+
+    @property
+    def is_by_guard(self) -> bool:
+        return isinstance(self.reason.facts.get("cause"), GuardTripped)
 
     def because(self, reason: Message) -> "Difference":
         return Difference(reason, self.tensor, self.findings)

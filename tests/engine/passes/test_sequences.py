@@ -5,7 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from tests.nets import build, fold, ops
+import bnfold
+from tests.nets import assert_same, build, fold, ops
 
 POINT = {"kernel": (1, 1)}
 
@@ -100,3 +101,17 @@ def test_a_bn_ahead_is_folded_rather_than_shut_out_by_the_padding():
 def test_they_stay_on_request(options):
     model = build(MERGED["expanded"])
     assert fold(model, **options).model == model
+
+
+@pytest.mark.parametrize("size", [6, 7, 8])
+@pytest.mark.parametrize(("kernel", "stride", "pad"), [(2, 2, 1), (3, 2, 1), (2, 3, 0), (3, 2, 0)])
+def test_a_size_after_ceil_mode_is_the_runtimes(size, kernel, stride, pad):
+    def make(n):
+        window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [pad] * 4}
+        y = n.pointwise(n.MaxPool(n.input(1, 4, size, size), ceil_mode=1, **window))
+        return [n.info(n.conv(y, auto_pad="SAME_UPPER", strides=[2, 2]))]
+
+    model = build(make)
+    model.graph.ClearField("value_info")
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    assert_same(model, bnfold.fold(model, verify=False).model)

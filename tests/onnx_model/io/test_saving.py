@@ -17,7 +17,7 @@ import bnfold
 from bnfold.onnx_model import model as model_module
 from bnfold.onnx_model.io import loading
 from bnfold.onnx_model.model import OnnxModel
-from tests.nets import assert_same, block, ops
+from tests.nets import assert_same, block, build, ops
 from tests.onnx_model.files import python, save_external, snapshot, wide
 
 
@@ -29,7 +29,7 @@ def test_paths_that_cannot_be_used(cli):
     assert "does not exist" in cli("fold", "m.onnx", "-o", "no/out.onnx", status=2).stderr
     assert "not a regular file" in cli("fold", "m.onnx", "-o", "folder", status=2).stderr
     assert (
-        "also uses it"
+        "another format"
         in cli("fold", "m.onnx", "-o", "a.json", "--report", "a.json", status=2).stderr
     )
     assert "too long" in cli("fold", "m.onnx", "-o", "x" * 300, status=2).stderr
@@ -199,3 +199,23 @@ def test_two_writers_leave_one_whole_model(cli):
         for _ in range(150):
             list(pool.map(lambda result: result.save("out.onnx"), results))
             assert len(onnx.load("out.onnx").graph.node) == 3
+
+
+@pytest.mark.parametrize("name", ["o.json", "o.textproto", "o.onnxtxt", "o.ORT"])
+def test_a_suffix_of_another_format_gets_no_binary_onnx(tmp_path, name):
+    with pytest.raises(bnfold.BnfoldError, match="another format"):
+        bnfold.fold(block()).save(tmp_path / name)
+
+
+def test_a_backup_under_any_name_keeps_its_data_file(tmp_path):
+    def save(seed):
+        model = build(lambda n: n.bn(n.conv(n.image(16), 16, 16), 16), seed=seed)
+        onnx.save(model, tmp_path / f"{seed}.onnx", save_as_external_data=True, location=f"{seed}")
+        bnfold.fold(tmp_path / f"{seed}.onnx").save(tmp_path / "out.onnx")
+
+    save(0)
+    (tmp_path / "out.onnx.bak").write_bytes((tmp_path / "out.onnx").read_bytes())
+    save(1)
+    save(2)
+    assert bnfold.verify(tmp_path / "0.onnx", tmp_path / "out.onnx.bak")
+    assert len(list(tmp_path.glob("*.data"))) == 2

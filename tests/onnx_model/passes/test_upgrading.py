@@ -138,8 +138,9 @@ def test_a_group_norm_gets_parameters_for_each_channel():
     assert "BatchNormalization" not in ops(folded)
 
 
-def test_a_resize_that_no_newer_one_equals_is_refused_or_warned_of():
+def test_a_resize_that_no_newer_one_equals_is_refused():
     with pytest.raises(bnfold.BnfoldError, match="shrinks one axis"):
         bnfold.fold(build(lambda n: n.Resize(n.image(), scales(0.7, 1.5)), opset=10), opset=11)
     model = build(lambda n: n.Resize(n.image(), n.input(4)), opset=10)
-    assert "only where they enlarge" in str(bnfold.fold(model, opset=11, verify=False).report)
+    with pytest.raises(bnfold.BnfoldError, match="scales that it gets at run time"):
+        bnfold.fold(model, opset=11, verify=False)

@@ -97,7 +97,7 @@ AWKWARD = {
         "not linear",
     ),
     "hook on conv": (lambda: nn.Sequential(hooked(conv()), bn()), "sin", "sin"),
-    "hook on bn": (lambda: nn.Sequential(conv(), hooked(bn())), None, "hooks"),
+    "hook on bn": (lambda: nn.Sequential(conv(), hooked(bn())), "hooks", "hooks"),
     "weight norm": (
         lambda: nn.Sequential(parametrizations.weight_norm(conv()), bn()),
         None,
@@ -130,7 +130,7 @@ AWKWARD = {
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(("make", "in_graph", "in_class"), AWKWARD.values(), ids=AWKWARD)
 def test_awkward_code_is_right_or_kept_with_a_reason(make, in_graph, in_class, keep_class):
-    reasons = list(kept(fold(trained(make()), keep_class=keep_class)).values())
+    reasons = list(kept(fold(trained(make()), keep_class=keep_class, fold_all=True)).values())
     expected = in_class if keep_class else in_graph
     assert [expected in reason for reason in reasons] == [True] if expected else not reasons
 
@@ -146,10 +146,10 @@ def test_a_second_norm_on_the_tensor_makes_up_for_the_fold(keep_class):
     model = Custom(
         lambda m, x: m.a(y := m.conv(x)).relu() * m.b(y).relu(), conv=conv(), a=bn(), b=bn()
     )
-    assert list(kept(fold(trained(model), keep_class=keep_class))) == ["b"]
+    assert list(kept(fold(trained(model), keep_class=keep_class, fold_all=True))) == ["b"]
 
 
-def test_carriers_of_every_kind():
+def test_pass_through_ops_of_every_kind():
     def forward(m, x):
         y = F.interpolate(F.avg_pool2d(torch.cat([m.a(x), m.b(x)], 1), 2), scale_factor=2.0)
         y = y.view(y.shape[0], 2, 4, 8, 8).transpose(1, 2).reshape(-1, 8, 8, 8)
@@ -173,7 +173,7 @@ MOVES = {
 @pytest.mark.parametrize(("move", "channels"), MOVES.values(), ids=MOVES)
 def test_channels_are_followed_wherever_they_move(move, channels, keep_class):
     model = Custom(lambda m, x: m.bn(move(m.conv(x))), conv=conv(4, 8), bn=bn(channels))
-    assert not kept(fold(trained(model), keep_class=keep_class))
+    assert not kept(fold(trained(model), keep_class=keep_class, fold_all=keep_class))
 
 
 def test_a_sum_carries_a_scale_and_no_shift():

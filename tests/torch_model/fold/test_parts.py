@@ -60,18 +60,9 @@ def pair_then_branch(m, x):
     return y.tanh() if x.mean() > 0 else -y
 
 
-def other_branch_reads_the_layer(m, x):
-    y = m.conv(x)
-    z = m.bn(y)
-    return z if x.mean() > 0 else y
-
-
-@pytest.mark.parametrize(
-    ("forward", "left"), [(pair_then_branch, []), (other_branch_reads_the_layer, ["bn"])]
-)
-def test_a_pair_in_untraceable_code_folds_if_no_branch_can_see_between(forward, left):
-    result = bnfold.fold(model := trained(of(forward)), image() + 1)
-    assert list(kept(result)) == left
+def test_a_pair_in_untraceable_code_folds():
+    result = bnfold.fold(model := trained(of(pair_then_branch)), image() + 1)
+    assert not kept(result)
     assert_same_both_ways(model, result.model)
 
 
@@ -103,13 +94,6 @@ def test_a_detector_whose_scores_tie_folds_and_exports(tmp_path):
         "TorchScript",
         [("body.1", "folded")],
     )
-
-
-def test_an_export_names_the_branch_that_it_dropped(tmp_path):
-    with pytest.raises(bnfold.NotEquivalentError, match=r"test_parts.py:\d+: .*x.mean\(\) > 0"):
-        bnfold.export(gated(), image() + 1, tmp_path / "m.onnx", inputs=[image() + 1, image() - 1])
-    report = bnfold.export(gated(), image() + 1, tmp_path / "m.onnx", inputs=image() + 1)
-    assert ["x.mean() > 0" in warning for warning in report.warnings] == [True]
 
 
 @pytest.mark.parametrize("dynamic", [[0, 2], "all"], ids=str)

@@ -94,6 +94,8 @@ class RandomModule(nn.Module):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("BNFOLD_MODULES", 10))))
 def test_folding_keeps_the_outputs_and_makes_the_known_folds(seed, keep_class):
     model = trained(RandomModule(seed), seed)
-    result = fold(model, keep_class=keep_class)
+    if keep_class:
+        fold(model, keep_class=True)
+    result = fold(model, keep_class=keep_class, fold_all=keep_class)
     (planted,) = model.foldable
     assert planted in {layer.name for layer in result.report.layers} - kept(result).keys()

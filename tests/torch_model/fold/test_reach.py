@@ -52,7 +52,7 @@ MODULES = {
 @both_modes
 @pytest.mark.parametrize("make", MODULES.values(), ids=MODULES)
 def test_a_module_absorbs(make, keep_class):
-    result = fold(trained(nn.Sequential(make(), bn())), keep_class=keep_class)
+    result = fold(trained(nn.Sequential(make(), bn())), keep_class=keep_class, fold_all=keep_class)
     assert not kept_batch_norms(result)
 
 
@@ -94,7 +94,7 @@ def test_a_float32_bn_in_a_float16_model(keep_class):
     model = trained(of(lambda m, x: m.bn(m.conv(x).float()).half().relu()))
     model.conv.half()
     x = image().half()
-    result = bnfold.fold(model, x, keep_class=keep_class)
+    result = bnfold.fold(model, x, keep_class=keep_class, fold_all=keep_class)
     torch.testing.assert_close(result.model(x), model(x), rtol=1e-2, atol=1e-2)
     assert not kept(result)
     assert keep_class or calls(result) == ["conv2d", "relu"]

@@ -161,12 +161,10 @@ AVERAGE = trained(network(), 1)
     ],
 )
 def test_other_sets_of_weights_are_named_and_can_be_chosen(content, key, tmp_path):
-    found = loaded(tmp_path, content)
-    torch.testing.assert_close(found.module.state_dict(), STATE)
-    assert f"also holds {key}; weights_key=" in str(found.warnings[0])
+    with pytest.raises(bnfold.BnfoldError, match=f"{key}: choose one with weights_key="):
+        loaded(tmp_path, content)
     chosen = loaded(tmp_path, content, weights_key=key)
     torch.testing.assert_close(chosen.module.state_dict(), AVERAGE.state_dict())
-    assert not chosen.warnings
     with pytest.raises(bnfold.BnfoldError, match=f"no weights under typo, only .*{key}"):
         loaded(tmp_path, content, weights_key="typo")
 
@@ -175,7 +173,8 @@ def test_an_optimizers_state_is_no_set_of_weights(tmp_path):
     optimizer = torch.optim.Adam((model := network()).parameters())
     model(torch.randn(2, 3, 8, 8)).sum().backward()
     optimizer.step()
-    assert not loaded(tmp_path, {"model": STATE, "optimizer": optimizer.state_dict()}).warnings
+    found = loaded(tmp_path, {"model": STATE, "optimizer": optimizer.state_dict()})
+    torch.testing.assert_close(found.module.state_dict(), STATE)
 
 
 def test_two_networks_in_one_flat_dict(tmp_path):
@@ -221,18 +220,36 @@ def test_arguments_for_a_factory_are_literals_or_text(cli):
     assert "NAME=VALUE" in cli("inspect", "net.py:make", "--model-arg", "act", status=2).stderr
 
 
-def test_an_argument_that_pretrained_weights_imply_is_named(tmp_path):
+def test_an_argument_that_pretrained_weights_imply_is_asked_for(tmp_path):
     model = torchvision.models.googlenet(aux_logits=False, init_weights=False)
-    torch.save(model.state_dict(), tmp_path / "w.pt")
-    found = find("torchvision:googlenet", tmp_path / "w.pt", trust=False)
-    assert "transform_input=True" in str(found.warnings[0])
-    told = find(
-        "torchvision:googlenet",
-        tmp_path / "w.pt",
-        trust=False,
-        model_args={"transform_input": True},
-    )
-    assert (told.warnings, told.module.transform_input) == ((), True)
+    torch.save(model.state_dict(), path := tmp_path / "w.pt")
+    with pytest.raises(bnfold.BnfoldError, match="transform_input=True"):
+        find("torchvision:googlenet", path)
+    told = find("torchvision:googlenet", path, model_args={"transform_input": True})
+    assert told.module.transform_input
+
+
+@pytest.mark.parametrize(
+    ("name", "epsilon"), [("timm:fbnetc_100", 1e-3), ("torchvision:retinanet_resnet50_fpn", 0)]
+)
+def test_an_epsilon_that_pretrained_weights_imply_is_asked_for(tmp_path, name, epsilon):
+    hub, _, architecture = name.partition(":")
+    if hub == "timm":
+        model = timm.create_model(architecture)
+    else:
+        model = torchvision.models.get_model(architecture, weights_backbone=None)
+    torch.save(model.state_dict(), path := tmp_path / "w.pt")
+    with pytest.raises(bnfold.BnfoldError, match="else bn_eps=1e-5"):
+        find(name, path)
+    layers = find(name, path, model_args={"bn_eps": epsilon}).module.modules()
+    epsilons = {layer.eps for layer in layers if isinstance(layer, torch.nn.BatchNorm2d)}
+    assert list(epsilons) == [pytest.approx(epsilon)]
+
+
+@pytest.mark.parametrize("text", ["false", "FALSE", "no", "none", "true"])
+def test_a_word_that_python_would_take_for_text_is_asked_about(cli, text):
+    words = "inspect", "tests.modules:network", SHAPE, "--model-arg", f"act={text}"
+    assert f"act={text} would be text" in cli(*words, status=2).stderr
 
 
 # transformers 5.0 has other defaults.

@@ -91,11 +91,6 @@ def test_a_bad_example_is_named(example, message):
         bnfold.fold(nn.Sequential(conv(), bn()), example)
 
 
-def test_keep_class_warns_of_sizes_that_take_another_path():
-    model = trained(of(lambda m, x: m.bn(m.conv(x)) if x.shape[-1] < 12 else m.conv(x)))
-    assert "such as 2x4x8x12" in bnfold.fold(model, image(), keep_class=True).report.warnings[0]
-
-
 @pytest.mark.parametrize("blank", [torch.zeros, torch.ones])
 def test_a_blank_integer_example_is_enough(blank):
     model = trained(nn.Sequential(nn.Embedding(5, 3), nn.Conv1d(6, 4, 1), nn.BatchNorm1d(4)))

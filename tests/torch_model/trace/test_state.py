@@ -59,18 +59,32 @@ def remembers_before_the_norm(m, x):
     return m.bn(y).tanh() + (earlier.mean() if len(m.seen) > 1 else 0)
 
 
-def test_a_fold_that_spoils_the_state_is_refused():
+def test_a_result_that_is_kept_as_state_is_not_changed():
+    model = with_attribute(remembers_before_the_norm, seen=[])
+    assert_same_on_later_calls(model, bnfold.fold(model, image(), keep_class=True).model)
     with pytest.raises(bnfold.NotEquivalentError, match=r"later call.*state in seen"):
-        bnfold.fold(with_attribute(remembers_before_the_norm, seen=[]), image(), keep_class=True)
+        bnfold.fold(model, image(), keep_class=True, fold_all=True)
 
 
-def test_an_export_names_its_state_and_verify_sees_it(tmp_path):
+def test_an_export_refuses_state_by_name_and_verify_sees_it(tmp_path):
     model = with_attribute(carrying, carry=torch.zeros(1, 4, 1, 1))
-    with pytest.raises(bnfold.NotEquivalentError, match="state in carry"):
-        bnfold.export(model, image(), tmp_path / "m.onnx")
-    report = bnfold.export(model, image(), tmp_path / "m.onnx", verify=False)
+    with pytest.raises(bnfold.BnfoldError, match="state in carry"):
+        bnfold.export(model, image(), tmp_path / "m.onnx", verify=False)
+    report = bnfold.export(model, image(), tmp_path / "m.onnx", guards=False)
     assert report.warnings == ("forward changes carry, which ONNX holds constant",)
     assert "state in carry" in bnfold.verify(model, tmp_path / "m.onnx", image()).reason
+
+
+@pytest.mark.parametrize("start", [0, torch.zeros((), dtype=torch.long)], ids=["int", "tensor"])
+@pytest.mark.parametrize(("period", "phase"), [(10, 0), (10, 7), (100, 0), (1000, 0), (1024, 1)])
+def test_state_that_shows_now_and_then_is_found(start, period, phase):
+    def forward(m, x):
+        m.count += 1
+        return m.bn(m.conv(x)) * (1 + ((m.count > 1) & (m.count % period == phase)))
+
+    model = with_attribute(forward, count=start)
+    with pytest.raises(bnfold.BnfoldError, match="state in count"):
+        bnfold.export(model, image(), "unwritten.onnx")
 
 
 def counting(m, x):
@@ -96,10 +110,10 @@ def test_what_is_stored_and_never_read_is_no_state(keep_class):
     assert not result.report.warnings
 
 
-def test_keep_class_names_the_modules_that_return_something_else():
+def test_fold_all_names_the_modules_that_return_something_else():
     def warnings(**parts):
         model = Custom(lambda m, x: m.head(m.norm(m.body(x))), head=conv(kernel=1), **parts)
-        return fold(trained(model), keep_class=True).report.warnings
+        return fold(trained(model), keep_class=True, fold_all=True).report.warnings
 
     assert "same: norm now" in warnings(body=nn.Sequential(conv(), nn.Tanh()), norm=bn())[0]
     assert "same: body now" in warnings(body=nn.Sequential(conv()), norm=bn())[0]

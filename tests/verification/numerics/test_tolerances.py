@@ -2,13 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 from onnx import TensorProto
 
 import bnfold
 from bnfold.runtime.onnx_runner import OnnxRunner
 from bnfold.verification.numerics import tolerances
-from tests import modules
 from tests.nets import block, build, noise, ops
 from tests.verification.pairs import by_regions, end_to_end, model_of, renamed
 
@@ -206,21 +204,19 @@ def test_the_users_own_may_be_tighter():
     assert not end_to_end(scaled, 1.0, 1.00002, rtol=1e-6)
 
 
-@pytest.mark.parametrize("is_wrong_within", [False, True])
-def test_size_limit(tmp_path, is_wrong_within):
-    def code(m, x):
-        # Dropped by the trace, with and without a condition on the width.
-        is_doubled = x.shape[-1] < 16 or (is_wrong_within and torch.compiler.is_exporting())
-        return m.bn(m.conv(x)) * (2 if is_doubled else 1)
+def test_saturated_scores():
+    def make(n, setting):
+        """Its scores are all 1 on loud inputs, and the order of equal ones is anyone's choice."""
+        is_reversed, factor = setting
+        x = n.input(1, 64)
+        scores = n.Tanh(n.Mul(x, np.array(factor)))
+        if is_reversed:
+            x, scores = (n.Gather(y, np.arange(64)[::-1], axis=1) for y in (x, scores))
+        return n.GatherElements(x, n.TopK(scores, [4], outputs=2)[1], axis=1)
 
-    model = modules.trained(modules.Custom(code, conv=modules.conv(), bn=modules.bn()))
-    arguments = model, modules.image(size=32), tmp_path / "m.onnx"
-    if is_wrong_within:
-        with pytest.raises(bnfold.NotEquivalentError):
-            bnfold.export(*arguments, dynamic="all")
-    else:
-        check = bnfold.export(*arguments, dynamic="all").check
-        assert check.holds_for == ("a width of 16 or more",)
+    right = end_to_end(make, (False, 1.0), (True, 1.0))
+    assert verdicts(right, end_to_end(make, (False, 1.0), (True, -1.0))) == PASSES_AND_CATCHES
+    assert "loud noise 1x64 does not count" in " ".join(right.notes)
 
 
 @pytest.mark.parametrize("spoils_reference", [False, True])

@@ -1,0 +1,89 @@
+"""In a kept class, a folded pair of modules is only right if one runs straight into the other.
+
+Where the model's code could use them apart, the first returns its result sealed, and only the
+second opens it. Pickles name these classes, so each must stay where it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from bnfold.errors import GuardError
+from bnfold.report.messages import Refuse
+from bnfold.torch_model.compat.internals import hooks_of, pytree
+
+# The paths of two modules, in running order.
+Pair = tuple[str, str]
+
+# A fold leaves these as they were.
+METADATA = frozenset(["device", "dim", "dtype", "ndim", "numel", "shape", "size"])
+
+
+def _refuse(pair: Pair) -> NoReturn:
+    raise GuardError(Refuse.USED_APART(first=pair[0], second=pair[1]))
+
+
+class Sealed:
+    def __init__(self, tensor: Tensor, pair: Pair) -> None:
+        self.tensor, self.pair = tensor, pair
+
+    def __getattr__(self, name: str) -> Any:
+        if name in METADATA:
+            return getattr(self.tensor, name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _refuse(self.pair)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = pytree.tree_leaves((args, kwargs))
+        _refuse(next(leaf for leaf in leaves if isinstance(leaf, Sealed)).pair)
+
+    def _use(self, *_: object) -> NoReturn:
+        _refuse(self.pair)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _use
+    __rtruediv__ = __matmul__ = __pow__ = __neg__ = __lt__ = __gt__ = __le__ = __ge__ = _use
+    __getitem__ = __array__ = __bool__ = _use
+
+
+@dataclass(frozen=True)
+class Seal:
+    pair: Pair
+
+    def __call__(self, module: nn.Module, args: Any, result: Tensor) -> Sealed:
+        return Sealed(result, self.pair)
+
+
+@dataclass(frozen=True)
+class Unseal:
+    pair: Pair
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not (args and isinstance(args[0], Sealed) and args[0].pair == self.pair):
+            _refuse(self.pair)
+        return args[0].tensor, *args[1:]
+
+
+class RequireUnsealed:
+    def __call__(self, module: nn.Module, args: Any, result: Any) -> None:
+        for leaf in pytree.tree_leaves(result):
+            if isinstance(leaf, Sealed):
+                _refuse(leaf.pair)
+
+
+def seal(model: nn.Module, pairs: Iterable[Pair]) -> None:
+    for pair in pairs:
+        model.get_submodule(pair[0]).register_forward_hook(Seal(pair))
+        model.get_submodule(pair[1]).register_forward_pre_hook(Unseal(pair))
+    has_root_hook = any(isinstance(hook, RequireUnsealed) for hook in hooks_of(model))
+    if sealed_pairs(model) and not has_root_hook:
+        model.register_forward_hook(RequireUnsealed())
+
+
+def sealed_pairs(model: nn.Module) -> list[Pair]:
+    return [h.pair for module in model.modules() for h in hooks_of(module) if isinstance(h, Seal)]

@@ -1,0 +1,40 @@
+"""The types of input for which a trace holds. A branch on a type leaves no mark in it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import torch
+
+from bnfold.errors import InputError
+from bnfold.torch_model.calling import Flat
+from bnfold.torch_model.model import TorchModel
+from bnfold.torch_model.trace.copies import eval_copy
+from bnfold.torch_model.trace.recording import record
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INDICES = (torch.int32, torch.int64)
+
+
+def input_types(model: TorchModel, *, reads_types: bool) -> tuple[tuple[torch.dtype, ...], ...]:
+    """For each input. `reads_types` says that the model's code looks at types at all."""
+    kinds = [_alike_floats(model)] if reads_types else [_FLOATS, _INDICES]
+    return tuple(
+        next((kind for kind in kinds if x.dtype in kind), (x.dtype,)) for x in model.example
+    )
+
+
+def _alike_floats(model: TorchModel) -> tuple[torch.dtype, ...]:
+    """Those in which the model runs the same operations. On the meta device that costs little."""
+    meta = torch.device("meta")
+
+    def operations(dtype: torch.dtype | None) -> list[str] | None:
+        with suppress(InputError):
+            module = eval_copy(model.flat.model, meta).to(dtype=dtype)
+            example = [x.to(meta, dtype if x.is_floating_point() else None) for x in model.example]
+            with meta:
+                return record(Flat(module, model.flat.calling), example).operations
+        return None
+
+    own = operations(None)
+    return tuple(dtype for dtype in _FLOATS if own is not None and operations(dtype) == own)

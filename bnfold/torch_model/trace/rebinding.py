@@ -1,0 +1,104 @@
+"""Have the functions that a module's copy holds refer to that copy.
+
+`copy.deepcopy` shares functions and weak references, so a `forward` that was wrapped in a closure
+would go on running the original's layers, in the original's mode.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from functools import partial, update_wrapper
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from bnfold.errors import InputError
+from bnfold.report.messages import Refuse
+from bnfold.torch_model.compat.internals import hook_tables, pytree
+
+_MAX_DEPTH = 6
+
+
+def rebind_functions(duplicate: nn.Module, copies: Mapping[int, Any]) -> None:
+    """`copies` is the memo of the deep copy."""
+    for module in duplicate.modules():
+        tables: list[dict[Any, Any]] = [vars(module), *hook_tables(module)]
+        for table in tables:
+            table.update({key: _rebound(x, copies, _MAX_DEPTH) for key, x in table.items()})
+
+
+def share_hooks(duplicate: nn.Module, original: nn.Module) -> None:
+    """A hook that collects into an object must reach the user's object, and not a copy of it."""
+    modules = list(original.modules())
+    theirs = {key: hook for m in modules for table in hook_tables(m) for key, hook in table.items()}
+    for table in (table for module in duplicate.modules() for table in hook_tables(module)):
+        for key in table.keys() & theirs.keys():
+            owner = getattr(theirs[key], "__self__", theirs[key])
+            if not isinstance(owner, FunctionType) and all(owner is not m for m in modules):
+                table[key] = theirs[key]
+
+
+class OriginalUntouched(TorchFunctionMode):
+    """Stops an operation on one of the original's tensors before it can change that."""
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        stored = *original.named_parameters(), *original.named_buffers()
+        self._names = {id(tensor): name for name, tensor in stored}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for operand in pytree.tree_leaves((args, kwargs)):
+            if name := self._names.get(id(operand)):
+                raise InputError(Refuse.USES_ORIGINAL(name=name))
+        return func(*args, **(kwargs or {}))
+
+
+def _rebound(value: Any, copies: Mapping[int, Any], depth: int) -> Any:
+    """The value itself if it refers to nothing that was copied."""
+    if isinstance(value, nn.Module | Tensor):
+        return copies.get(id(value), value)
+    old = references(value) if depth else []
+    new = [_rebound(item, copies, depth - 1) for item in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return value
+    if isinstance(value, weakref.ref):
+        return weakref.ref(new[0])
+    if isinstance(value, MethodType):
+        return MethodType(*new)
+    if isinstance(value, partial):
+        count = 1 + len(value.args)
+        keywords = dict(zip(value.keywords, new[count:], strict=True))
+        again = partial(new[0], *new[1:count], **keywords)
+        vars(again).update(vars(value))
+        return again
+    cells = value.__closure__ or ()
+    # A cell that stays is shared, since it may hold the user's own counter or list.
+    changed = zip(cells, old, new, strict=False)
+    closure = tuple(cell if a is b else CellType(b) for cell, a, b in changed)
+    function = FunctionType(
+        value.__code__, value.__globals__, None, tuple(new[len(cells) :]), closure
+    )
+    function.__kwdefaults__ = value.__kwdefaults__
+    return update_wrapper(function, value)
+
+
+def references(value: Any) -> list[Any]:
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, FunctionType):
+        return [*map(_contents, value.__closure__ or ()), *(value.__defaults__ or ())]
+    return []
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None

@@ -1,0 +1,156 @@
+"""A kept class is right on another branch, flag or size, or raises."""
+
+import copy
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import bnfold
+from tests.modules import Custom, bn, conv, fold, image, kept, trained
+from tests.torch_model.examples import of
+
+LOUD = 1000 * image()
+
+
+def is_loud(x):
+    return x.abs().max() > 100
+
+
+def reads_between(m, x):
+    y = m.conv(x)
+    z = m.bn(y)
+    return z + y if is_loud(x) else z
+
+
+def with_block(forward):
+    model = of(forward)
+    model.block = nn.Sequential(conv(), bn())
+    return trained(model)
+
+
+APART = {
+    "layer alone": lambda m, x: m.conv(x) if is_loud(x) else m.bn(m.conv(x)),
+    "norm alone": lambda m, x: m.bn(m.other(x) if is_loud(x) else m.conv(x)),
+    "both, and the layer's result": reads_between,
+    "a method of the result": lambda m, x: m.conv(x).relu() if is_loud(x) else m.bn(m.conv(x)),
+    "into a block": lambda m, x: m.block[0](x) if is_loud(x) else m.block(x),
+}
+
+
+@pytest.mark.parametrize("forward", APART.values(), ids=APART)
+def test_a_pair_that_another_branch_uses_apart_raises(forward, tmp_path):
+    result = bnfold.fold(model := with_block(forward), image())
+    assert "folded" in [layer.status for layer in result.report.layers]
+    result.save(path := tmp_path / "m.safetensors")
+    for folded in result.model, copy.deepcopy(result.model), bnfold.load(with_block(forward), path):
+        torch.testing.assert_close(folded(image(3)), model(image(3)), rtol=1e-4, atol=1e-4)
+        with pytest.raises(bnfold.BnfoldError, match="uses them apart"):
+            folded(LOUD)
+
+
+class Flagged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = conv(), bn()
+
+    def forward(self, x, raw=False, twice=False):
+        y = self.conv(x) if raw else self.bn(self.conv(x))
+        return 2 * y if twice else y
+
+
+@pytest.mark.parametrize("fold_all", [False, True])
+def test_another_flag_is_right_or_raises_also_after_pickling(fold_all):
+    result = fold(model := trained(Flagged()), keep_class=True, fold_all=fold_all)
+    folded = pickle.loads(pickle.dumps(result.model))
+    want = model(image(), twice=True)
+    torch.testing.assert_close(folded(image(), twice=True), want, rtol=1e-4, atol=1e-4)
+    with pytest.raises(bnfold.BnfoldError, match="conv and bn were folded together"):
+        folded(image(), raw=True)
+
+
+def test_a_sealed_class_can_be_traced_compiled_and_saved(tmp_path):
+    result = fold(model := trained(Flagged()), keep_class=True)
+    result.save(tmp_path / "m.pt2")
+    for folded in (
+        torch.jit.trace(result.model, image()),
+        torch.compile(result.model, backend="eager"),
+        torch.export.load(tmp_path / "m.pt2").module(),
+    ):
+        torch.testing.assert_close(folded(image()), model(image()), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("is_other", "other"),
+    [
+        (lambda x: x.shape[-1] > 64, image(size=80)),
+        (lambda x: x.shape[-1] != 8, image(size=9)),
+        (lambda x: x.dtype == torch.uint8, image().byte()),
+    ],
+)
+def test_another_size_or_type_raises(is_other, other):
+    model = of(lambda m, x: m.conv(x.float()) if is_other(x) else m.bn(m.conv(x)))
+    folded = bnfold.fold(trained(model), image(), keep_class=True).model
+    with pytest.raises(bnfold.BnfoldError, match="uses them apart"):
+        folded(other)
+
+
+def test_a_model_without_conditions_is_plain_modules():
+    folded = fold(trained(nn.Sequential(conv(), bn(), nn.ReLU())), keep_class=True).model
+    assert isinstance(folded[0](image()), torch.Tensor)
+    torch.testing.assert_close(torch.jit.script(folded)(image()), folded(image()))
+
+
+def backbone_and_head():
+    backbone = nn.Sequential(conv(), nn.Tanh(), bn())
+    return trained(
+        Custom(lambda m, x: m.head(m.backbone(x)), backbone=backbone, head=conv(kernel=1))
+    )
+
+
+def test_inner_modules_return_what_they_did_unless_fold_all():
+    result = fold(model := backbone_and_head(), keep_class=True)
+    torch.testing.assert_close(result.model.backbone(image()), model.backbone(image()))
+    assert "fold_all=True folds it" in kept(result)["backbone.2"]
+    assert not kept(fold(model, keep_class=True, fold_all=True))
+
+
+def test_a_norm_goes_into_the_layer_after_it_in_the_same_module():
+    assert not kept(fold(trained(nn.Sequential(nn.Tanh(), bn(), conv(kernel=1))), keep_class=True))
+
+
+def test_a_feature_that_is_stored_stays_as_it_was():
+    def forward(m, x):
+        m.feature = m.conv(x)
+        return m.bn(m.feature)
+
+    folded = fold(model := trained(of(forward)), keep_class=True).model
+    torch.testing.assert_close(folded.feature, model.feature)
+
+
+class Collector:
+    def __init__(self):
+        self.seen = []
+
+    def collect(self, module, args, result):
+        self.seen.append(result)
+
+
+@pytest.mark.parametrize(
+    "hook_of",
+    [
+        lambda collector: collector.collect,
+        lambda collector: partial(Collector.collect, collector),
+        lambda collector: lambda *arguments: collector.collect(*arguments),
+    ],
+)
+def test_a_hook_keeps_the_class_and_goes_on_collecting(hook_of):
+    model, collector = backbone_and_head(), Collector()
+    model.backbone.register_forward_hook(hook_of(collector))
+    result = bnfold.fold(model, image())
+    assert "hooks of backbone" in result.report.warnings[0]
+    assert not collector.seen
+    model(image()), result.model(image())
+    torch.testing.assert_close(*collector.seen)
