@@ -113,7 +113,8 @@ def _row(name: str) -> list[object]:
             written, {written.graph.input[0].name: (unseen[0] if is_listed else unseen).numpy()}
         )
         named = [dict(zip(outputs[0], found, strict=True))] if is_listed else found
-        return f"{norms(report, 'kept')} left, {report.exporter}, {error(_scores(name, named))}"
+        way = f"{report.exporter}, {len(report.guards)} guards"
+        return f"{norms(report, 'kept')} left, {way}, {error(_scores(name, named))}"
 
     cells = []
     for job in by_fold, by_export:

@@ -1,9 +1,11 @@
-"""Fold one model from each of many families, beside torch.fx's own fuser."""
+"""Fold one model from each of many families, beside torch.fx's own fuser, and export it."""
 
 from __future__ import annotations
 
 import copy
+import tempfile
 import warnings
+from pathlib import Path
 
 import timm
 import torch
@@ -62,12 +64,21 @@ def _left_by_fx(module: torch.nn.Module) -> object:
     return sum(call is functional or isinstance(call, base) for call in calls)
 
 
+def _guards_of_export(module: torch.nn.Module, shape: tuple[int, ...]) -> object:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            report = bnfold.export(module, torch.randn(shape), Path(folder) / "out.onnx")
+        except bnfold.BnfoldError as error:
+            return "refused: " + " ".join(str(error).split())
+    return "; ".join(report.guards) or 0
+
+
 def _row(name: str, shape: tuple[int, ...]) -> list[object]:
     module = seeded(name, shape)
     try:
         result = bnfold.fold(module, torch.randn(shape))
     except bnfold.BnfoldError as error:
-        return [name, "", "", str(error).replace("\n", " "), ""]
+        return [name, "", "", str(error).replace("\n", " "), "", ""]
     # An input and a batch size that bnfold's own check has not seen.
     error_size = _error(module, result.model, torch.randn(3 if len(shape) == 4 else 1, *shape[1:]))
     report = result.report
@@ -77,6 +88,7 @@ def _row(name: str, shape: tuple[int, ...]) -> list[object]:
         _left_by_fx(module),
         norms(report, "kept"),
         f"{error_size:.0e}",
+        _guards_of_export(module, shape),
     ]
 
 
@@ -84,7 +96,15 @@ def main() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         rows = (_row(name, shape) for name, shape in _shapes().items())
-        print_table(["Model", "BNs", "Left by torch.fx", "Left by bnfold", "Error"], rows)
+        headings = [
+            "Model",
+            "BNs",
+            "Left by torch.fx",
+            "Left by bnfold",
+            "Error",
+            "Export's guards",
+        ]
+        print_table(headings, rows)
         detectors.main()
 
 

@@ -71,7 +71,8 @@ def fold(
         merge: Merge linear layers that are parallel or in sequence, where that is less arithmetic.
         freeze_initializers: Treat ONNX initializers that an input can override as constants.
         keep_class: Return a copy of the module's own class rather than a captured graph.
-        fold_all: Also make the folds that would spoil a later quantization.
+        fold_all: Also make the folds that would spoil a later quantization, and in a kept class
+            those that change what inner modules return.
         equalize: Even out the ranges of weights between neighbouring layers.
         kept_as: Write the BNs that stay without a BN operator.
         opset: Raise an ONNX model's opset to this. For a module, the opset of a saved .onnx.

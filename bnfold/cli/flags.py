@@ -162,7 +162,7 @@ folding = _group(
     Option(["--keep"], multiple=True, metavar="PATTERN", help="Leave these layers alone."),
     _flag("--adjacent-only", "Only fold into the layer just before."),
     _switch_off("merge", "Do not merge branches, or layers in sequence."),
-    _flag("--fold-all", "Also fold what would spoil a quantization."),
+    _flag("--fold-all", "Also fold what would spoil a quantization, or cross modules."),
     _flag("--equalize", "Even out the ranges of weights between layers."),
     Option(
         ["--kept-as"], type=click.Choice(["conv", "arithmetic"]), help="The form of BNs that stay."

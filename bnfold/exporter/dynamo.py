@@ -54,7 +54,7 @@ def export_with_dynamo(
         proto=_to_onnx(captured, options.opset, interface),
         conditions=captured.conditions,
         traced_shapes=captured.traced_shapes,
-        state=list(dict.fromkeys(scope.program.state + captured.state)),
+        state=captured.state,
         decomposed_norms=[LayerStatus(norm.name, norm.kind, norm.reason) for norm in norms],
     )
 

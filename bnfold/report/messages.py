@@ -166,11 +166,11 @@ class Refuse(Wording):
     # Exports
     FROZEN_STATE = (
         "forward keeps state in {names}, which ONNX would hold constant; pass it in and out of "
-        "forward, or pass <guards=False> to freeze it"
+        "forward, or export with <guards=False> to freeze it"
     )
     FROZEN_NUMBER = (
         "the trace would freeze a number that follows from the input's values, in {site}\n"
-        "Keep it a tensor, or pass <guards=False> to freeze it"
+        "Keep it a tensor, or export with <guards=False> to freeze it"
     )
     GUARD_OPSET = "the file holds only for {guard}, and a guard needs <opset={opset}> or later"
     NO_GUARD = "the file holds only for {guard}, which no guard can test; make fewer axes dynamic"

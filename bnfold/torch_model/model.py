@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from bnfold.errors import InputError
+from bnfold.errors import GuardError, InputError
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.arrays import from_numpy, type_name
 from bnfold.torch_model.calling import Calling, Flat
@@ -91,6 +91,6 @@ class TorchModel:
             tensors = [x.to(wanted) if x.is_floating_point() else x for x in tensors]
         flat = Flat(module, calling)
         # Whoever runs it next says why it fails, if that is not the reason.
-        with suppress(ModelFails), full_precision():
+        with suppress(ModelFails, GuardError), full_precision():
             run_example(flat, tensors, OriginalUntouched(original))
         return TorchModel(flat, tensors)

@@ -2,6 +2,7 @@
 
 import ast
 import math
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -183,8 +184,10 @@ def test_a_frozen_batch_is_declared_fixed_also_beside_given_inputs(path):
 
 
 def test_given_inputs_do_not_leave_the_batch_unchecked(path):
-    model = model_of(lambda f, x: f(x).mean((2, 3)).squeeze())
-    assert bnfold.export(model, image(), path, inputs=image()).guards == ("a batch of 2 or more",)
+    model = model_of(lambda f, x: f(x) * (2 if x.shape[0] == 1 else 1))
+    report = bnfold.export(model, image(), path, inputs=image())
+    assert report.guards or "batch is fixed" in report.warnings[-1]
+    assert_guarded(path, image(1), "guard|invalid dimensions")
 
 
 def test_a_guard_finds_the_sizes_of_a_raw_frame(path):
@@ -277,6 +280,26 @@ def test_a_runtime_that_does_not_raise_gives_nan():
     tensor.CopyFrom(onnx.numpy_helper.from_array(np.zeros(2, np.float32), table))
     floats, integers, _ = run(model, {"x": np.ones((3, 2), np.float32)})
     assert (np.isnan(floats).all(), integers.max() < -(2**30)) == (True, True)
+
+
+@pytest.mark.parametrize("forward", [rescales, ON_SIZES["bound"][0]])
+def test_openvino_raises_or_gives_nan(path, forward):
+    openvino = pytest.importorskip("openvino")
+    bnfold.export(model := model_of(forward), image(), path)
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    np.testing.assert_allclose(compiled(image().numpy())[0], model(image()).detach(), atol=1e-4)
+    with suppress(RuntimeError):
+        assert np.isnan(compiled(100 * image(5).numpy())[0]).all()
+
+
+def test_a_buffer_that_only_counts_is_no_state(path):
+    def forward(m, x):
+        m.calls += 1
+        return m.bn(m.conv(x))
+
+    model = trained(of(forward))
+    model.register_buffer("calls", torch.zeros(()))
+    assert not bnfold.export(model, image(), path).warnings
 
 
 def test_an_ordinary_model_gets_no_guard(path):

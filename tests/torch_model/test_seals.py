@@ -5,6 +5,7 @@ import pickle
 from functools import partial
 
 import pytest
+import timm
 import torch
 from torch import nn
 
@@ -154,3 +155,14 @@ def test_a_hook_keeps_the_class_and_goes_on_collecting(hook_of):
     assert not collector.seen
     model(image()), result.model(image())
     torch.testing.assert_close(*collector.seen)
+
+
+def test_hooks_that_collect_into_the_model_stay_with_its_copy():
+    inner = nn.Sequential(conv(), bn(), nn.ReLU(), conv())
+    inner.feature_info = [{"num_chs": 4, "reduction": 2, "module": "2"}]
+    fold(trained(timm.models.FeatureHookNet(inner, out_indices=(0,))))
+
+    model, stored = trained(of(lambda m, x: (m.other(m.bn(m.conv(x))), m.stored.pop()))), []
+    model.stored = stored
+    model.other.register_forward_pre_hook(lambda module, args: stored.append(args[0]))
+    fold(model)

@@ -7,9 +7,10 @@ would go on running the original's layers, in the original's mode.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial, update_wrapper
-from types import CellType, FunctionType, MethodType
+from logging import Logger
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from bnfold.report.messages import Refuse
 from bnfold.torch_model.compat.internals import hook_tables, pytree
 
 _MAX_DEPTH = 6
+_CODE = (FunctionType, Logger, ModuleType, type)
 
 
 def rebind_functions(duplicate: nn.Module, copies: Mapping[int, Any]) -> None:
@@ -31,14 +33,34 @@ def rebind_functions(duplicate: nn.Module, copies: Mapping[int, Any]) -> None:
 
 
 def share_hooks(duplicate: nn.Module, original: nn.Module) -> None:
-    """A hook that collects into an object must reach the user's object, and not a copy of it."""
+    """A hook that collects into an object of the user's must reach that, and not a copy of it.
+
+    One that collects into the model itself, as timm's feature hooks do, stays with the copy.
+    """
     modules = list(original.modules())
+    tables = {id(table) for module in modules for table in hook_tables(module)}
+    attributes = [x for module in modules for x in vars(module).values() if id(x) not in tables]
+    of_the_model = set(map(id, [*modules, *_reachable(attributes)]))
     theirs = {key: hook for m in modules for table in hook_tables(m) for key, hook in table.items()}
     for table in (table for module in duplicate.modules() for table in hook_tables(module)):
         for key in table.keys() & theirs.keys():
-            owner = getattr(theirs[key], "__self__", theirs[key])
-            if not isinstance(owner, FunctionType) and all(owner is not m for m in modules):
+            if of_the_model.isdisjoint(map(id, _reachable([theirs[key]]))):
                 table[key] = theirs[key]
+
+
+def _reachable(values: Iterable[Any], depth: int = _MAX_DEPTH) -> Iterator[Any]:
+    """The objects that can hold state, among these and within them."""
+    for value in values if depth else ():
+        inner = references(value)
+        if isinstance(value, nn.Module | Tensor):
+            yield value
+        elif isinstance(value, dict | list | set):
+            yield value
+            inner = list(value.values() if isinstance(value, dict) else value)
+        elif not inner and hasattr(value, "__dict__") and not isinstance(value, _CODE):
+            yield value
+            inner = list(vars(value).values())
+        yield from _reachable(inner, depth - 1)
 
 
 class OriginalUntouched(TorchFunctionMode):
@@ -58,8 +80,8 @@ class OriginalUntouched(TorchFunctionMode):
 
 def _rebound(value: Any, copies: Mapping[int, Any], depth: int) -> Any:
     """The value itself if it refers to nothing that was copied."""
-    if isinstance(value, nn.Module | Tensor):
-        return copies.get(id(value), value)
+    if id(value) in copies:
+        return copies[id(value)]
     old = references(value) if depth else []
     new = [_rebound(item, copies, depth - 1) for item in old]
     if all(a is b for a, b in zip(old, new, strict=True)):
