@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from torch import fx, nn
 
@@ -68,9 +69,7 @@ class Names:
         return list(merged.values())
 
     def with_hooks(self) -> list[str]:
-        return [
-            path or "the model" for path, module in self.modules.items() if _has_own_hooks(module)
-        ]
+        return [path or "the model" for path, module in self.modules.items() if users_hooks(module)]
 
     def untrained_warnings(self) -> list[Message]:
         paths = [
@@ -79,10 +78,12 @@ class Names:
         return [Warn.UNTRAINED(layers=some(paths, most=1))] if paths else []
 
 
-def _has_own_hooks(module: nn.Module) -> bool:
-    """torch's hooks compute a weight or a quantization, and ours guard a pair. A trace does too."""
-    makers = (str(getattr(hook, "__module__", "")) for hook in hooks_of(module))
-    return any(not maker.startswith(("torch.", "bnfold.")) for maker in makers)
+def users_hooks(module: nn.Module) -> list[Any]:
+    """torch's own compute a weight or a quantization, which a trace does as well."""
+    libraries = "torch.", "bnfold."
+    return [
+        h for h in hooks_of(module) if not str(getattr(h, "__module__", "")).startswith(libraries)
+    ]
 
 
 def _is_untrained(module: nn.Module) -> bool:

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from bnfold.errors import reraise_own_bug
 from bnfold.torch_model.calling import Flat
-from bnfold.torch_model.compat.internals import hooks_of, slots, version
+from bnfold.torch_model.compat.internals import slots, version
+from bnfold.torch_model.names import users_hooks
 from bnfold.torch_model.trace.rebinding import references
 
 _CONTAINERS = (list, dict, set, deque)
@@ -46,7 +47,7 @@ class Snapshot:
                 self._containers.append((prefix, held, dict(held)))
                 for name in held.keys() - _BOOKKEEPING:
                     self._remember(prefix + name, held[name], _MAX_DEPTH)
-            for hook in hooks_of(module):
+            for hook in users_hooks(module):
                 for held in (getattr(hook, "__dict__", None), *references(hook)):
                     self._remember(f"a hook of {path or 'the model'}", held, _MAX_DEPTH)
 
