@@ -40,7 +40,7 @@ def export_module(
         warnings=tuple(warnings),
     )
     export = _first_that_works(request)
-    if export.has_frozen_sizes and options.dynamic == "batch" and export.has_free_batch:
+    if export.has_frozen_batch and options.dynamic == "batch" and export.has_free_batch:
         return again_with_fixed_batch(export)
     return export
 

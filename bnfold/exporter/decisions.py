@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import linecache
-import warnings
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +18,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# A "count" is the number of pieces that a tensor was split into.
-Kind = Literal["branch", "number", "count"]
+from bnfold.torch_model.compat.internals import pytree, traced_uses
+
+# Python is told a "branch" or a "number". A "count" of pieces and an "argument" stay inside torch.
+Kind = Literal["branch", "number", "count", "argument"]
 
 _NUMBERS = {
     "__int__",
@@ -32,7 +34,6 @@ _NUMBERS = {
     "__array__",
 }
 _MODE_METHODS = {"__torch_function__", "compute"}
-_FROM_LISTS = {"tensor", "as_tensor", "new_tensor"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Site:
     code: CodeType
     line: int
     offset: int
+    # The numbers that the code has at hand there, and may compare with.
+    numbers: tuple[float, ...] = field(compare=False)
 
     @staticmethod
     def of_caller() -> Site:
@@ -49,7 +52,7 @@ class Site:
         plumbing = (__file__, torch.overrides.__file__, Tensor.__len__.__code__.co_filename)
         while frame.f_code.co_filename in plumbing or frame.f_code.co_name in _MODE_METHODS:
             frame = frame.f_back
-        return Site(frame.f_code, frame.f_lineno, frame.f_lasti)
+        return Site(frame.f_code, frame.f_lineno, frame.f_lasti, tuple(_numbers_in(frame)))
 
     def __str__(self) -> str:
         text = linecache.getline(self.code.co_filename, self.line).strip()
@@ -64,6 +67,10 @@ class Decision:
     kind: Kind
     # Each traced tensor that was read, and a constant of what it held.
     readings: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    @property
+    def is_told(self) -> bool:
+        return self.kind in ("branch", "number")
 
     def holds(self, *, only_nonzero: bool = False) -> Tensor:
         """A traced scalar that is true where the code would read the same again."""
@@ -95,26 +102,30 @@ class DecisionRecorder(TorchFunctionMode):
             return bool(self._read("branch", condition))
         if name == "__len__" and args[0].dim():
             return int(self._read("number", torch.as_tensor(args[0].shape[0])))
-        if name in _NUMBERS and _is_frozen_by(func, args, kwargs):
+        if name in _NUMBERS:
             return func(self._read("number", args[0]), *args[1:], **kwargs)
-        if name in _FROM_LISTS:
-            args = tuple(self._numbers_in(x) if isinstance(x, list | tuple) else x for x in args)
+        operands = pytree.tree_leaves((args, kwargs))
+        scalars = [(x, traced_uses(x)) for x in operands if isinstance(x, Tensor) and not x.dim()]
         result = self.compute(func, args, kwargs)
-        if name in ("split", "chunk"):
+        if name in ("split", "chunk", "unbind"):
             self._note_pieces(name, args, kwargs, result)
+        elif isinstance(result, Tensor):
+            # Some arguments, such as the size of a pooling, are traced as constants.
+            for scalar, uses in scalars:
+                if scalar is not result and traced_uses(scalar) == uses:
+                    self._read("argument", scalar)
         return result
-
-    def _numbers_in(self, items: Any) -> Any:
-        if isinstance(items, list | tuple):
-            return [self._numbers_in(item) for item in items]
-        return self._read("number", items) if isinstance(items, Tensor) else items
 
     def _note_pieces(self, name: str, args: Any, kwargs: Any, pieces: Any) -> None:
         """The file makes as many pieces as the trace did, whatever is left over."""
         whole = args[0]
         settings = list(args[1:]) + [value for key, value in kwargs.items() if key != "dim"]
         axis = kwargs.get("dim", settings[1] if len(settings) > 1 else 0)
-        if name == "split" and not isinstance(settings[0], list | tuple):
+        # With any pieces, the file's own Split fails for another count.
+        if name == "unbind" and not pieces:
+            axis = kwargs.get("dim", settings[0] if settings else 0)
+            self._read("argument", torch.as_tensor(whole.shape[axis]))
+        elif name == "split" and not isinstance(settings[0], list | tuple):
             self._read("count", torch.as_tensor(whole.shape[axis] <= settings[0] * len(pieces)))
         elif name == "chunk" and len(pieces) != settings[0]:
             self._read("count", torch.as_tensor(whole.shape[axis]))
@@ -127,7 +138,7 @@ class DecisionRecorder(TorchFunctionMode):
             (traced.clone(), torch.tensor(traced.tolist(), dtype=traced.dtype))
         )
         self.order.append(site)
-        return traced if kind == "count" else self.answer(site, traced)
+        return self.answer(site, traced) if decision.is_told else traced
 
 
 def _condition(name: str, args: Any, kwargs: Any) -> Tensor | None:
@@ -146,9 +157,9 @@ def _condition(name: str, args: Any, kwargs: Any) -> Tensor | None:
     return None
 
 
-def _is_frozen_by(func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """torch also reads sizes to choose an overload, and then keeps them free. It says which."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        func(*args, **kwargs)
-    return any(warning.category is torch.jit.TracerWarning for warning in caught)
+def _numbers_in(frame: Any) -> list[float]:
+    """The constants and variables of a function, and the attributes of its `self`."""
+    variables = frame.f_locals
+    attributes = getattr(variables.get("self"), "__dict__", {})
+    found = [*frame.f_code.co_consts, *variables.values(), *attributes.values()]
+    return [n for n in found if type(n) in (int, float) and math.isfinite(n)]

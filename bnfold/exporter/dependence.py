@@ -22,7 +22,9 @@ _SHAPED_FROM = {
 class Dependence(IntEnum):
     NOTHING = 0
     SIZES = 1
-    VALUES = 2
+    # A size that follows from values, as the number of boxes does.
+    COUNTS = 2
+    VALUES = 3
 
 
 def dependences(proto: ModelProto) -> dict[str, Dependence]:
@@ -57,7 +59,7 @@ def dependences(proto: ModelProto) -> dict[str, Dependence]:
         shaping = operands[_SHAPED_FROM.get(node.op_type, len(operands)) :]
         shape = max(most(of_shape, operands), most(of_values, shaping))
         if node.op_type in ("Shape", "Size"):
-            values, shape = shape, Dependence.NOTHING
+            values, shape = min(shape, Dependence.COUNTS), Dependence.NOTHING
         elif reads_a_fixed_size(node):
             values = Dependence.NOTHING
         else:

@@ -55,9 +55,10 @@ class Unfolded:
     decomposed_norms: list[LayerStatus]
     # For the conditions that are further outputs of the graph.
     guards: list[Guard] = field(default_factory=list)
-    # The lines of those that hold for one number alone: one from values, or one from sizes.
+    # The lines of those that hold for one number from the values alone.
     frozen: list[str] = field(default_factory=list)
-    frozen_sizes: list[str] = field(default_factory=list)
+    # One holds for the example's batch alone.
+    has_frozen_batch: bool = False
 
 
 def dynamic_axes(model: TorchModel, dynamic: Dynamic, names: list[str]) -> list[Axes]:

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import logging
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
@@ -30,7 +32,7 @@ Answer = Callable[[Tensor], Tensor]
 _HUGE = 2**24
 # An error message may need a few operations.
 _OPERATIONS_BEFORE_A_RAISE = 8
-_MAX_CONSTANTS = 4
+_MAX_THRESHOLDS = 6
 
 
 class Influence(Enum):
@@ -40,12 +42,23 @@ class Influence(Enum):
     FULL = auto()
 
 
-def numbers_read(model: TorchModel) -> set[Site]:
+def numbers_read(model: TorchModel) -> dict[Site, str]:
+    """What each site reads, as text."""
     recorder, _ = _first_trace(model)
-    return {site for site, decision in recorder.decisions.items() if decision.kind == "number"}
+    found = (decision for decision in recorder.decisions.values() if decision.kind != "branch")
+    return {each.site: str([value.tolist() for _, value in each.readings]) for each in found}
 
 
-def influences(model: TorchModel) -> dict[Site, Influence]:
+def numbers_that_change(model: TorchModel, other_example: list[Tensor]) -> set[Site]:
+    own = numbers_read(model)
+    with suppress(NotTraceable):
+        others = numbers_read(replace(model, example=other_example))
+        return {site for site in own if others.get(site) != own[site]}
+    return set()
+
+
+def influences(model: TorchModel, sites: Collection[Site]) -> dict[Site, Influence]:
+    """One that this trace does not come by has full influence."""
     recorder, graph = _first_trace(model)
 
     def is_harmless(site: Site, answer: Answer) -> bool:
@@ -58,10 +71,12 @@ def influences(model: TorchModel) -> dict[Site, Influence]:
             reraise_own_bug(error)
             return probe.has_raised_at_once(error)
 
-    found = {}
+    found = dict.fromkeys(sites, Influence.FULL)
     for site, decision in recorder.decisions.items():
+        if site not in found:
+            continue
         log.info("Trying other answers at %s", site)
-        if decision.kind == "count" or not all(is_harmless(site, a) for a in _answers(decision)):
+        if not decision.is_told or not all(is_harmless(site, a) for a in _answers(decision)):
             found[site] = Influence.FULL
         elif decision.kind == "number" and not is_harmless(site, torch.zeros_like):
             found[site] = Influence.ZERO
@@ -76,10 +91,11 @@ def _answers(decision: Decision) -> Iterator[Answer]:
         yield torch.logical_not
         return
     yield lambda x: x + 1
-    numbers = [n for n in decision.site.code.co_consts if type(n) in (int, float) and n > 0]
-    numbers = [*sorted(numbers)[-_MAX_CONSTANTS:], _HUGE]
+    thresholds = sorted(set(decision.site.numbers) - {0}, key=abs)[-_MAX_THRESHOLDS:]
     if decision.readings[0][1].is_floating_point():
-        numbers.append(-_HUGE)
+        numbers = [_HUGE, -_HUGE, *(n + abs(n) / 1000 for n in thresholds)]
+    else:
+        numbers = [_HUGE, *(int(n) + more for n in thresholds if 0 < n < _HUGE for more in (0, 1))]
     for number in numbers:
         yield lambda x, number=number: torch.full_like(x, number)  # type: ignore[misc]
 
@@ -99,7 +115,9 @@ class _Probe(DecisionRecorder):
         self._answered_at: tuple[int, int] | None = None
 
     def answer(self, site: Site, traced: Tensor) -> Tensor:
-        if self._first and self._first.order[len(self.order) - 1 : len(self.order)] != [site]:
+        is_expected = not self._first or self._first.order[len(self.order) - 1 :][:1] == [site]
+        # A number may be read for an error message.
+        if not is_expected and self.decisions[site].kind == "branch":
             raise _TakesAnotherPath
         if site != self._site or not self._other:
             return traced
@@ -128,13 +146,19 @@ class _Probe(DecisionRecorder):
         if not (self._answered_at and self._first and self._site):
             return False
         decisions, operations = self._answered_at
-        callers = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        lines = {frame.f_code: line for frame, line in traceback.walk_tb(error.__traceback__)}
+        raised_at = lines.get(self._site.code)
+        if raised_at is None:
+            return False
+        is_in_message = (
+            site.code is self._site.code and site.line >= raised_at
+            for site in self.order[decisions:]
+        )
         decision = self._first.decisions[self._site]
         outcomes = {str(value.tolist()) for _, value in decision.readings}
         return (
-            len(self.order) == decisions
+            all(is_in_message)
             and self._operations - operations <= _OPERATIONS_BEFORE_A_RAISE
-            and self._site.code in callers
             and (decision.kind != "branch" or len(outcomes) == 1)
         )
 

@@ -59,8 +59,8 @@ class Export:
     shape_guards: ShapeGuards
     summary: Summary
     has_free_batch: bool
-    # The trace has made a constant of a free size.
-    has_frozen_sizes: bool
+    # The trace has made a constant of the free batch.
+    has_frozen_batch: bool
 
     @property
     def module(self) -> TorchModel:
@@ -152,7 +152,7 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
             exporter=attempt.exporter,
         ),
         has_free_batch=not traced.conditions.has_fixed_batch,
-        has_frozen_sizes=bool(traced.frozen_sizes),
+        has_frozen_batch=traced.has_frozen_batch,
     )
 
 

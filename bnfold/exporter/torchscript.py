@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 import re
 import tempfile
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,17 +17,14 @@ from typing import Any
 import onnx
 import torch
 from onnx import ModelProto, NodeProto
-from torch import Tensor
 
 from bnfold.errors import InputError, reraise_own_bug
-from bnfold.exporter.decisions import Decision, DecisionRecorder, Site
-from bnfold.exporter.dependence import Dependence, dependences
-from bnfold.exporter.guards import Guard
+from bnfold.exporter.conditions import WithConditions, add_guards
 from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes
-from bnfold.exporter.probing import Influence, influences, numbers_read
+from bnfold.exporter.probing import numbers_read
+from bnfold.exporter.sums import require_right_sums
 from bnfold.onnx_model import protos
 from bnfold.options import ExportOptions
-from bnfold.report.messages import Holds, Refuse
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.compat.internals import torchscript_log_on_stderr
 from bnfold.torch_model.compat.process import quietly
@@ -42,8 +38,6 @@ from bnfold.torch_model.trace.state import carried_state, repeatable, same_rando
 log = logging.getLogger(__name__)
 
 _OPSET = 17
-# The first whose ScatterElements can add.
-_SUMMING_OPSET = 16
 
 
 def export_with_torchscript(
@@ -55,12 +49,16 @@ def export_with_torchscript(
         axes = [free_axes(model, index) for index in range(len(axes))]
     opset, state = options.opset or _OPSET, carried_state(model.flat, model.example)
     with quietly():
-        if isinstance(model.flat.model, torch.jit.ScriptModule):
-            root = None
-        else:
+        root = None
+        if not isinstance(model.flat.model, torch.jit.ScriptModule):
             model = model if state else _with_useful_caches(model)
-            root = _WithConditions(model.flat, influences(model), opset)
-        with repeatable(model.flat.model):
+            root = WithConditions(model.flat, opset)
+        try:
+            proto = _trace(model, root, interface, axes, opset)
+        except NotTraceable:
+            # It may be only the condition of an assert that cannot be exported.
+            if not (root and root.leave_out_harmless(model)):
+                raise
             proto = _trace(model, root, interface, axes, opset)
     if unused := set(interface.inputs) - {value.name for value in proto.graph.input}:
         raise NotTraceable(
@@ -79,7 +77,8 @@ def export_with_torchscript(
         decomposed_norms=[],
     )
     if root and root.decisions:
-        _add_guards(unfolded, root)
+        with quietly():
+            add_guards(unfolded, root, model)
     return unfolded
 
 
@@ -91,58 +90,7 @@ def _with_useful_caches(model: TorchModel) -> TorchModel:
     warm = replace(model, flat=Flat(eval_copy(model.flat.model), model.flat.calling))
     with torch.no_grad(), same_randomness(warm.flat):
         warm.flat(*(tensor.clone() for tensor in model.example))
-    return warm if numbers_read(warm) < first else model
-
-
-class _WithConditions(Flat):
-    def __init__(self, flat: Flat, known: dict[Site, Influence], opset: int) -> None:
-        super().__init__(flat.model, flat.calling)
-        self._known, self._opset = known, opset
-        # Those that matter, in the order of the further outputs.
-        self.decisions: list[Decision] = []
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with _RightSums(self._opset) as recorder:
-            outputs = super().forward(*tensors)
-        found = recorder.decisions.values()
-        self.decisions = [each for each in found if self._influence(each) is not Influence.NONE]
-        conditions = (each.holds(only_nonzero=self.is_test(each)) for each in self.decisions)
-        return *outputs, *conditions
-
-    def is_test(self, decision: Decision) -> bool:
-        return self._influence(decision) is Influence.ZERO
-
-    def _influence(self, decision: Decision) -> Influence:
-        return self._known.get(decision.site, Influence.FULL)
-
-
-class _RightSums(DecisionRecorder):
-    """The exporter writes most sums over repeated indices as overwrites."""
-
-    def __init__(self, opset: int) -> None:
-        super().__init__()
-        self._opset = opset
-
-    def compute(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        name = getattr(func, "__name__", "")
-        op = name.removesuffix("_")
-        if op == "index_put" and kwargs.get("accumulate", args[3:] == (True,)):
-            raise NotTraceable(Refuse.INDEXED_SUM(op=op, site=Site.of_caller()))
-        if op in ("scatter_add", "index_add") and self._opset < _SUMMING_OPSET:
-            cause = Refuse.SUM_OPSET(op=op, opset=_SUMMING_OPSET, site=Site.of_caller())
-            raise NotTraceable(cause)
-        if op == "index_add":
-            return _index_add(name, *args, **kwargs)
-        return func(*args, **kwargs)
-
-
-def _index_add(
-    name: str, input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1
-) -> Tensor:
-    shape = [-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())]
-    scatter = getattr(input, name.replace("index", "scatter"))
-    values = source if alpha == 1 else alpha * source
-    return scatter(dim, index.long().reshape(shape).expand_as(source), values)
+    return warm if numbers_read(warm).keys() < first.keys() else model
 
 
 def _trace(
@@ -154,12 +102,16 @@ def _trace(
     if root is None:
         args, kwargs = flat.calling.unflatten(example)
         root, arguments = flat.model, (*args, *kwargs.values())
-        _require_right_sums(root, opset)
+        require_right_sums(root, opset)
     dynamic = {
         name: {axis: f"{name}_dim{axis}" if axis else "batch" for axis in chosen}
         for name, chosen in zip(interface.inputs, axes, strict=True)
     }
-    with tempfile.TemporaryDirectory(prefix="bnfold-") as folder, torchscript_log_on_stderr():
+    with (
+        tempfile.TemporaryDirectory(prefix="bnfold-") as folder,
+        torchscript_log_on_stderr(),
+        repeatable(flat.model),
+    ):
         path = Path(folder) / "model.onnx"
         try:
             torch.onnx.export(
@@ -180,37 +132,6 @@ def _trace(
             reraise_own_bug(error)
             raise NotTraceable(explain(error)) from error
         return onnx.load(path)
-
-
-def _require_right_sums(script: torch.jit.ScriptModule, opset: int) -> None:
-    for node in _script_nodes(script.inlined_graph):
-        op, site = node.kind().removeprefix("aten::").removesuffix("_"), "the TorchScript code"
-        if op == "index_add" or (op == "index_put" and node.inputsAt(3).toIValue() is not False):
-            raise NotTraceable(Refuse.INDEXED_SUM(op=op, site=site))
-        if op == "scatter_add" and opset < _SUMMING_OPSET:
-            raise NotTraceable(Refuse.SUM_OPSET(op=op, opset=_SUMMING_OPSET, site=site))
-
-
-def _script_nodes(block: Any) -> list[Any]:
-    nodes = list(block.nodes())
-    return nodes + [n for node in nodes for inner in node.blocks() for n in _script_nodes(inner)]
-
-
-def _add_guards(unfolded: Unfolded, root: _WithConditions) -> None:
-    """A decision that no input can change needs none, as one on a fixed size or on a weight."""
-    outputs = unfolded.proto.graph.output[-len(root.decisions) :]
-    depends_on = dependences(unfolded.proto)
-    for decision, output in zip(root.decisions, outputs, strict=True):
-        dependence = depends_on.get(output.name, Dependence.NOTHING)
-        if dependence is Dependence.NOTHING:
-            continue
-        if decision.kind != "number" or root.is_test(decision):
-            words = Holds.BRANCH(site=decision.site)
-        else:
-            words = Holds.NUMBER(site=decision.site)
-            frozen = unfolded.frozen_sizes if dependence is Dependence.SIZES else unfolded.frozen
-            frozen.append(str(decision.site))
-        unfolded.guards.append(Guard(words, output=output.name))
 
 
 def free_axes(model: TorchModel, index: int) -> list[int]:

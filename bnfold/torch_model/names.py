@@ -80,7 +80,7 @@ class Names:
 
 def users_hooks(module: nn.Module) -> list[Any]:
     """torch's own compute a weight or a quantization, which a trace does as well."""
-    libraries = "torch.", "bnfold."
+    libraries = ("torch.", "bnfold.")
     return [
         h for h in hooks_of(module) if not str(getattr(h, "__module__", "")).startswith(libraries)
     ]

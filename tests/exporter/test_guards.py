@@ -70,6 +70,7 @@ ON_VALUES = {
     "allclose": (lambda f, x: 0 * f(x) if torch.allclose(x, 0 * x, atol=1e-3) else f(x), 1e-5),
     "in": (lambda f, x: -f(x) if 0 in x else f(x), 0),
     "len": (lambda f, x: f(x) if len(x[x.abs() < 1]) else -f(x), 1e6),
+    "rows": (lambda f, x: f(x) + sum(x[x > 50]), 100),
     "and": (lambda f, x: -f(x) if x.max() > 10 and x.min() < -100 else f(x), 100),
 }
 
@@ -100,6 +101,11 @@ def asserts(f, x):
     return f(x)
 
 
+def asserts_what_has_no_operator(f, x):
+    assert torch.count_nonzero(x)
+    return f(x)
+
+
 def logs(f, x):
     assert x.isfinite().all()
     str(x.mean().item())
@@ -111,7 +117,9 @@ def decides_on_what_is_fixed(f, x):
     return f(x) / int(x.shape[1]) if x.shape[-1] % 2 == 0 else -f(x)
 
 
-@pytest.mark.parametrize("forward", [asserts, logs, decides_on_what_is_fixed])
+@pytest.mark.parametrize(
+    "forward", [asserts, asserts_what_has_no_operator, logs, decides_on_what_is_fixed]
+)
 def test_a_harmless_decision_gets_none(path, forward):
     report = bnfold.export(model := model_of(forward), image(), path)
     assert (report.exporter, report.guards) == ("TorchScript", ())
@@ -122,6 +130,9 @@ FROZEN = {
     "item": lambda f, x: f(x) / (int(x.abs().max().item() // 100) + 1),
     "numpy": lambda f, x: f(x) / float(max(np.abs(x.numpy()).max(), 100)),
     "tolist": lambda f, x: f(x) * sorted(x[0, 0, 0].tolist())[0],
+    "range": lambda f, x: f(x) + sum(1 for _ in range((x > 1e6).sum())),
+    "index": lambda f, x: f(x) * [1, 2][(x.max() > 1e6).long()],
+    "window": lambda f, x: f(x) * (2 if 2000 < x.max().item() < 3000 else 1),
     "len": lambda f, x: f(x) / max(len(x[x > 1]), 1),
 }
 
@@ -175,6 +186,13 @@ def test_a_split_loses_no_rows(path, make):
 def test_a_slice_that_only_crops_wider_inputs_gets_a_guard(path):
     report = bnfold.export(model_of(lambda f, x: f(x[..., :32])), image(), path, dynamic="all")
     assert report.guards == ("a width of 32 or less",)
+
+
+def test_a_size_that_torch_traces_as_a_constant_gets_a_guard(path):
+    model = traced_by_torchscript(lambda f, x: F.avg_pool2d(f(x), 1 + x.shape[3] // 100))
+    bnfold.export(model, image(), path, dynamic="all")
+    assert_right(path, model, image(size=99))
+    assert_guarded(path, image(size=100))
 
 
 def test_a_frozen_batch_is_declared_fixed_also_beside_given_inputs(path):

@@ -156,6 +156,11 @@ def traced_operations(module: nn.Module, example: tuple[Tensor, ...]) -> list[ob
     return operations
 
 
+def traced_uses(tensor: Tensor) -> int:
+    """How many nodes read it so far, while TorchScript traces."""
+    return len(torch._C._get_value_trace(tensor).uses())  # type: ignore[attr-defined]
+
+
 @contextmanager
 def torchscript_log_on_stderr() -> Iterator[None]:
     """When it fails it prints its whole graph, from C++, and stdout may be parsed."""
