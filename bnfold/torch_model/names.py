@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from torch import fx, nn
 
 from bnfold.engine.outcome import LayerStatus
 from bnfold.report.messages import Message, Warn, some
 from bnfold.torch_model.calling import Flat
-from bnfold.torch_model.compat.internals import hooks_of, slots
+from bnfold.torch_model.compat.internals import slots
+from bnfold.torch_model.trace.rebinding import users_hooks
 
 
 def user_path(path: str) -> str:
@@ -76,14 +76,6 @@ class Names:
             p for p in self.modules if p in self.batch_norms and _is_untrained(self.modules[p])
         ]
         return [Warn.UNTRAINED(layers=some(paths, most=1))] if paths else []
-
-
-def users_hooks(module: nn.Module) -> list[Any]:
-    """torch's own compute a weight or a quantization, which a trace does as well."""
-    libraries = ("torch.", "bnfold.")
-    return [
-        h for h in hooks_of(module) if not str(getattr(h, "__module__", "")).startswith(libraries)
-    ]
 
 
 def _is_untrained(module: nn.Module) -> bool:

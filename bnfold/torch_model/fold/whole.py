@@ -1,6 +1,5 @@
 """Capture a module, fold its view, and write the result as a graph or into the user's class."""
 
-import inspect
 import logging
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from bnfold.options import FoldOptions
 from bnfold.report.messages import Refuse, Warn
 from bnfold.report.records import Size
 from bnfold.torch_model.calling import Flat
+from bnfold.torch_model.fold.branching import Branching, branching_of
 from bnfold.torch_model.fold.class_writer import ClassWriter
 from bnfold.torch_model.fold.context import Scope
 from bnfold.torch_model.fold.reader import read
@@ -30,7 +30,6 @@ from bnfold.torch_model.trace.input_types import input_types
 from bnfold.torch_model.trace.passes import runnable_module
 from bnfold.torch_model.trace.program import Program
 from bnfold.torch_model.trace.recording import record
-from bnfold.torch_model.trace.shape_guards import ShapeGuards
 
 log = logging.getLogger(__name__)
 
@@ -68,10 +67,10 @@ def fold_into_class(
     if options.kept_as:
         raise InputError(Refuse.KEPT_AS_IN_CLASS())
     captured, scope = _read(model)
-    before, recording = _size(scope.program, model.flat.model), record(model.flat, model.example)
-    tests_sizes = recording.reads_sizes and _has_size_conditions(captured)
-    has_branches = is_part or tests_sizes or _has_flags(model)
-    may_cross = (options.fold_all or options.equalize) and not has_branches
+    before = _size(scope.program, model.flat.model)
+    recording = record(model.flat, model.example)
+    branching = Branching.KNOWN if is_part else branching_of(captured, recording)
+    may_cross = (options.fold_all or options.equalize) and branching < Branching.KNOWN
 
     writer = ClassWriter(scope)
     between = {} if may_cross else writer.fix_borders(recording.pairs)
@@ -79,11 +78,7 @@ def fold_into_class(
     edits = fold_graph(scope.view, options)
     module = eval_copy(model.flat.model)
     writer.write(module, edits)
-    if (
-        has_branches
-        or recording.reads_types
-        or (recording.reads_sizes and _has_fixed_sizes(captured))
-    ):
+    if branching > Branching.NONE:
         seal(module, [pair for pair, value in between.items() if value.altered])
 
     removed = sum(len(edit.sources) for edit in edits if isinstance(edit, Remove | Replace))
@@ -91,29 +86,12 @@ def fold_into_class(
     after = replace(before, nodes=before.nodes - removed + added, bytes=byte_count(module))
     summary = _summary(scope, before, after)
     if not may_cross and any(status.reason for status in summary.statuses):
-        cause = Cause("crosses_branches" if has_branches else "crosses_modules")
+        cause = Cause("crosses_branches" if branching is Branching.KNOWN else "crosses_modules")
         summary.statuses = _with_true_reasons(summary.statuses, captured, options, cause)
     if may_cross and (changed := writer.changed_returns(edits)):
         summary.warnings.append(Warn.CHANGED_RETURNS(modules=", ".join(changed)))
     result = _result(model, module, captured, summary)
     return replace(result, edits=edits, reads_types=recording.reads_types)
-
-
-def _has_flags(model: TorchModel) -> bool:
-    """`forward` takes more than the example's tensors."""
-    calling = model.flat.calling
-    declared = inspect.signature(model.flat.model.forward).parameters
-    return bool(calling.nest.plain) or not declared.keys() <= set(calling.arguments)
-
-
-def _has_size_conditions(captured: Capture) -> bool:
-    names = captured.flat.calling.nest.names
-    return bool(ShapeGuards(captured.conditions, captured.traced_shapes, names).notable())
-
-
-def _has_fixed_sizes(captured: Capture) -> bool:
-    """Besides the channels. A branch on such a size records no condition."""
-    return any(sum(isinstance(size, int) for size in shape) > 1 for shape in captured.shapes)
 
 
 def _with_true_reasons(

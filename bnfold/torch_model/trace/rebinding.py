@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import InputError
 from bnfold.report.messages import Refuse
-from bnfold.torch_model.compat.internals import hook_tables, pytree
+from bnfold.torch_model.compat.internals import hook_tables, hooks_of, pytree
 
 _MAX_DEPTH = 6
 _CODE = (FunctionType, Logger, ModuleType, type)
@@ -30,6 +30,14 @@ def rebind_functions(duplicate: nn.Module, copies: Mapping[int, Any]) -> None:
         tables: list[dict[Any, Any]] = [vars(module), *hook_tables(module)]
         for table in tables:
             table.update({key: _rebound(x, copies, _MAX_DEPTH) for key, x in table.items()})
+
+
+def users_hooks(module: nn.Module) -> list[Any]:
+    """torch's own compute a weight or a quantization, which a trace does as well."""
+    libraries = ("torch.", "bnfold.")
+    return [
+        h for h in hooks_of(module) if not str(getattr(h, "__module__", "")).startswith(libraries)
+    ]
 
 
 def share_hooks(duplicate: nn.Module, original: nn.Module) -> None:

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from bnfold.errors import reraise_own_bug
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.compat.internals import slots, version
-from bnfold.torch_model.names import users_hooks
-from bnfold.torch_model.trace.rebinding import references
+from bnfold.torch_model.trace.rebinding import references, users_hooks
 
 _CONTAINERS = (list, dict, set, deque)
 # What nn.Module keeps for itself: hooks, children and flags.
