@@ -1,6 +1,7 @@
 """Trace a module with torch.export, with as many dynamic dimensions as it allows."""
 
 import logging
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -241,6 +242,8 @@ def explain(error: BaseException) -> str:
         and frame.name not in ("inner", "wrapper", "run_path", "_run_code", "_run_module_code")
     ]
     cause = _ON_VALUES if depends_on_values(error) else first_line(error)
+    # This goes into reports, which must not tell of the user's folders.
+    cause = re.sub(r"""[^\s"'(=]*[/\\](?=[\w.-]+\.py\b)""", "", cause)
     where = [
         f"\n  {Path(frame.filename).name}:{frame.lineno}: {frame.line}" for frame in frames[-1:]
     ]

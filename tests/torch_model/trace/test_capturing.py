@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import bnfold
+from bnfold.torch_model.trace.capture import explain
 from tests.modules import bn, conv, fold, image, trained
 from tests.torch_model.examples import Rich, Scores, both_modes, of
 
@@ -112,3 +113,8 @@ def test_a_module_without_values_says_so():
 def test_a_returned_size_follows_the_input(keep_class):
     model = trained(of(lambda m, x: (x.shape[2], m.bn(m.conv(x)))))
     assert bnfold.fold(model, image(1), keep_class=keep_class).model(image(3, 11))[0] == 11
+
+
+def test_a_cause_names_files_without_their_folders():
+    error = RuntimeError(r'at "/home/me/net.py":3, from C:\me\my-net.py, with a/b')
+    assert explain(error) == 'at "net.py":3, from my-net.py, with a/b'
