@@ -34,7 +34,7 @@ _READ_EXACTLY = ("Pow", "Range", "Resize", "Upsample")
 class _Opened:
     # The inner tensors that it returns besides the outputs.
     exposed: list[str]
-    # None for a large model.
+    # None for a large model, and once it is closed.
     session: Any
 
 
@@ -66,7 +66,8 @@ class OnnxRunner(Runner):
 
     def close(self) -> None:
         """A session maps the model's files, and Windows does not let those be replaced."""
-        self._opened.clear()
+        for opened in self._opened.values():
+            opened.session = None
 
     def on_cpu(self) -> OnnxRunner:
         return OnnxRunner(self.model, CPU)
