@@ -178,7 +178,7 @@ class _Comparer:
     def _run_other_values(self, choice: Input) -> None:
         """The user has not asked for these, so a guard may refuse them, and a trace fail loudly."""
         try:
-            self._run(choice, with_regions=True)
+            self._run_with_regions(choice)
         except Difference as difference:
             has_failed = difference.reason.kind is Differs.DOES_NOT_RUN
             if difference.is_by_guard or (has_failed and self._comparison.is_traced):
@@ -191,6 +191,8 @@ class _Comparer:
     def _may_be_saturated_scores(self, choice: Input, difference: Difference) -> bool:
         """Loud inputs make scores exactly equal, and each runtime breaks such ties its own way."""
         finding = difference.findings.get(difference.tensor or "")
+        if not self._comparison.is_traced:
+            return False
         if not (finding and finding.error.role == "output" and choice.signal):
             return False
         is_chosen = "choose" in self._reference.lineage(finding.error.name).effects

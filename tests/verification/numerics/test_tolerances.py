@@ -5,7 +5,12 @@ import pytest
 from onnx import TensorProto
 
 import bnfold
+from bnfold.onnx_model.model import OnnxModel
+from bnfold.options import CheckOptions, InputOptions
 from bnfold.runtime.onnx_runner import OnnxRunner
+from bnfold.runtime.pairing import paired_runners
+from bnfold.verification.comparison import Comparison
+from bnfold.verification.judge import judge
 from bnfold.verification.numerics import tolerances
 from tests.nets import block, build, noise, ops
 from tests.verification.pairs import by_regions, end_to_end, model_of, renamed
@@ -204,6 +209,21 @@ def test_the_users_own_may_be_tighter():
     assert not end_to_end(scaled, 1.0, 1.00002, rtol=1e-6)
 
 
+def as_traced(make, ours, theirs):
+    """As a module is compared with its export."""
+    models = OnnxModel(model_of(make, ours)), OnnxModel(renamed(model_of(make, theirs)))
+    with paired_runners(models, InputOptions(), CheckOptions()) as (runners, plan):
+        return judge([Comparison(*runners, plan, is_traced=True)], tolerances.UserTolerance())
+
+
+def test_saturated_scores_hide_nothing_in_another_tools_model():
+    def make(n, ceiling):
+        clipped = n.Clip(n.input(1, 64), np.array(0.0), *map(np.array, ceiling))
+        return n.TopK(clipped, [4], outputs=2)[0]
+
+    assert end_to_end(make, [6.0], []).verdict == "different"
+
+
 def test_saturated_scores():
     def make(n, setting):
         """Its scores are all 1 on loud inputs, and the order of equal ones is anyone's choice."""
@@ -214,8 +234,8 @@ def test_saturated_scores():
             x, scores = (n.Gather(y, np.arange(64)[::-1], axis=1) for y in (x, scores))
         return n.GatherElements(x, n.TopK(scores, [4], outputs=2)[1], axis=1)
 
-    right = end_to_end(make, (False, 1.0), (True, 1.0))
-    assert verdicts(right, end_to_end(make, (False, 1.0), (True, -1.0))) == PASSES_AND_CATCHES
+    right = as_traced(make, (False, 1.0), (True, 1.0))
+    assert verdicts(right, as_traced(make, (False, 1.0), (True, -1.0))) == PASSES_AND_CATCHES
     assert "loud noise 1x64 does not count" in " ".join(right.notes)
 
 
