@@ -90,7 +90,9 @@ def _export(
         else:
             # Only a run can show that a condition is harmless.
             export, check = replace(export, shape_guards=export.shape_guards.guarding_all()), None
-    summary = replace(export.summary, after=export.file.size())
+    summary = export.summary
+    if export.guards:
+        summary.after = export.file.size()
     summary.warnings[:0] = warnings
     if options.guards:
         summary.guards = [guard.words for guard in export.guards]
