@@ -128,4 +128,6 @@ def _has_differed(check: Check) -> bool:
 def _private_copy(source: SourceModule, example: Any, job: Job, dtype: object) -> TorchModel:
     if example is None:
         example = implied_example(source, job.inputs)
-    return TorchModel.of(source.module, example, dtype)
+    # The copy is run, with the float32 switches of the whole process changed.
+    with exclusive():
+        return TorchModel.of(source.module, example, dtype)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bnfold
+from bnfold.torch_model.compat import process, tf32
 from bnfold.torch_model.compat.process import quietly
 from tests.modules import Custom, bn, conv, fold, image, trained
 from tests.torch_model.examples import both_modes, of
@@ -182,6 +183,18 @@ def test_a_script_whose_path_makes_torch_drop_its_guards(tmp_path):
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert "not captured for the shape (3, 8, 8)" in done.stderr
+
+
+def test_no_switch_is_set_out_of_turn(monkeypatch):
+    in_turn, set_precision = [], tf32.set_precision
+
+    def recorded(*arguments):
+        in_turn.append(process._TURN._is_owned())
+        set_precision(*arguments)
+
+    monkeypatch.setattr(tf32, "set_precision", recorded)
+    bnfold.fold(trained(nn.Sequential(conv(), bn())), image())
+    assert set(in_turn) == {True}
 
 
 def test_threads_take_turns_and_leave_every_setting_as_it_was():
