@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bnfold.torch_model.compat.internals import pytree, traced_uses
+from bnfold.torch_model.trace.settings import variables_from_outside
 
 # Python is told a "branch" or a "number". A "count" of pieces and an "argument" stay inside torch.
 Kind = Literal["branch", "number", "count", "argument"]
@@ -33,6 +34,8 @@ _NUMBERS = {
     "numpy",
     "__array__",
 }
+# A longer list holds data, and no thresholds.
+_FEW = 8
 _MODE_METHODS = {"__torch_function__", "compute"}
 
 
@@ -158,8 +161,13 @@ def _condition(name: str, args: Any, kwargs: Any) -> Tensor | None:
 
 
 def _numbers_in(frame: Any) -> list[float]:
-    """The constants and variables of a function, and the attributes of its `self`."""
-    variables = frame.f_locals
-    attributes = getattr(variables.get("self"), "__dict__", {})
-    found = [*frame.f_code.co_consts, *variables.values(), *attributes.values()]
+    """The constants, variables and globals of a function, and the attributes that it names."""
+    found = [*frame.f_code.co_consts, *frame.f_locals.values()]
+    found += variables_from_outside(frame).values()
+    # Twice, for `self.config.limit`.
+    for _ in range(2):
+        names = frame.f_code.co_names
+        found += [inspect.getattr_static(x, name, None) for x in found for name in names]
+        found = list({id(x): x for x in found}.values())
+    found += [n for x in found if isinstance(x, tuple | list) and len(x) <= _FEW for n in x]
     return [n for n in found if type(n) in (int, float) and math.isfinite(n)]

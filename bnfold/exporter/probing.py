@@ -32,7 +32,6 @@ Answer = Callable[[Tensor], Tensor]
 _HUGE = 2**24
 # An error message may need a few operations.
 _OPERATIONS_BEFORE_A_RAISE = 8
-_MAX_THRESHOLDS = 6
 
 
 class Influence(Enum):
@@ -91,7 +90,7 @@ def _answers(decision: Decision) -> Iterator[Answer]:
         yield torch.logical_not
         return
     yield lambda x: x + 1
-    thresholds = sorted(set(decision.site.numbers) - {0}, key=abs)[-_MAX_THRESHOLDS:]
+    thresholds = sorted(set(decision.site.numbers) - {0})
     if decision.readings[0][1].is_floating_point():
         numbers = [_HUGE, -_HUGE, *(n + abs(n) / 1000 for n in thresholds)]
     else:

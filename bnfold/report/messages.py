@@ -282,7 +282,7 @@ class Note(Wording):
     IN_REFERENCE = "in the reference, {note}"
     REGIONS_ONLY = "only the regions that differ were run, since {cause}"
     REFUSED = "the candidate raises an error on {input}, which the reference takes"
-    SATURATED_SCORES = "{input} does not count: it may saturate the scores that choose the outputs"
+    SATURATED_SCORES = "{input} does not count: it saturates the scores that choose the outputs"
     ONE_SHAPE = "no second shape was found that runs; pass one with <shape>"
     COARSER_CANDIDATE = "the candidate computes in {precision}; <rtol> allows for that"
     FLOAT32_COPY = "onnxruntime cannot run this {precision} model, so float32 copies ran"

@@ -99,6 +99,10 @@ class Runner:
         """The attributes and buffers through which one call changes the next."""
         return []
 
+    def has_equal_scores(self, feed: Arrays) -> bool:
+        """It is known to sort or choose among scores that are exactly equal, on this input."""
+        return False
+
     def accepts(self, feed: Arrays) -> bool:
         """False for a shape that it is known and allowed to refuse."""
         return True

@@ -58,5 +58,22 @@ class LineageRecorder(TorchFunctionMode):
         return returned
 
 
+class EqualScores(TorchFunctionMode):
+    """Notes whether an operation orders floats of which some are equal."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        returned = func(*args, **(kwargs or {}))
+        op = getattr(func, "__name__", "").partition(".")[0]
+        if op in ("topk", "sort", "argsort", "nms"):
+            operands = _tensors_in((args, kwargs))
+            scores = operands[1 if op == "nms" else 0]
+            if op == "topk" and returned[0].numel():
+                scores = scores[scores >= returned[0].min()]
+            self.found |= scores.is_floating_point() and len(scores.unique()) < scores.numel()
+        return returned
+
+
 def _tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -21,7 +21,7 @@ from bnfold.inputs.perturbations import jittered
 from bnfold.inputs.samples import as_arrays
 from bnfold.options import InputOptions
 from bnfold.runtime.runner import Lineage, Run, Runner, failure
-from bnfold.runtime.torch_lineage import LineageRecorder
+from bnfold.runtime.torch_lineage import EqualScores, LineageRecorder
 from bnfold.torch_model.arrays import like, to_numpy, type_name
 from bnfold.torch_model.calling import Flat, Nest, output_names
 from bnfold.torch_model.compat.internals import guards_of, pytree
@@ -127,6 +127,11 @@ class TorchRunner(Runner):
             if tensor.is_floating_point() and tensor.layout == torch.strided:
                 tensor.data = like(jittered(to_numpy(tensor), step, rng), tensor)
         return other
+
+    def has_equal_scores(self, feed: Arrays) -> bool:
+        with EqualScores() as scores:
+            self._run(feed, is_later=False)
+        return scores.found
 
     def accepts(self, feed: Arrays) -> bool:
         model, tensors = self._flat.model, self._as_tensors(feed)

@@ -1,26 +1,38 @@
 """In a kept class, a folded pair of modules is only right if one runs straight into the other.
 
 Where the model's code could use them apart, the first returns its result sealed, and only the
-second opens it. Pickles name these classes, so each must stay where it is.
+second opens it. Their weights are sealed too, for code that goes around the call of a module.
+Pickles name these classes, so each must stay where it is.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from bnfold.errors import GuardError
 from bnfold.report.messages import Refuse
-from bnfold.torch_model.compat.internals import hooks_of, pytree
+from bnfold.torch_model.compat.internals import (
+    hooks_of,
+    is_a_module_running,
+    pytree,
+    set_slots,
+    slots,
+)
+from bnfold.torch_model.write_back import Copy
 
 # The paths of two modules, in running order.
 Pair = tuple[str, str]
 
 # A fold leaves these as they were.
-METADATA = frozenset(["device", "dim", "dtype", "ndim", "numel", "shape", "size"])
+METADATA = frozenset(
+    ["device", "dim", "dtype", "is_cuda", "ndim", "numel", "requires_grad", "shape", "size"]
+)
 
 
 def _refuse(pair: Pair) -> NoReturn:
@@ -76,10 +88,76 @@ class RequireUnsealed:
                 _refuse(leaf.pair)
 
 
+class SealedWeights(dict[str, Any]):
+    """The parameters or buffers of one of a pair."""
+
+    pair: Pair
+
+    def __getitem__(self, name: str) -> Any:
+        tensor = super().__getitem__(name)
+        if tensor is not None and _is_bypassed(self.pair):
+            return Sealed(tensor, self.pair)
+        return tensor
+
+
+@dataclass(frozen=True)
+class SealedIdentity:
+    """The `forward` of a BN's replacement, which has no weights to seal."""
+
+    pair: Pair
+    copies: bool
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if _is_bypassed(self.pair):
+            _refuse(self.pair)
+        return input.clone() if self.copies else input
+
+
+class _Entered(threading.local):
+    """The pair of which this thread is calling a module."""
+
+    pair: Pair | None = None
+
+
+_entered = _Entered()
+
+
+@dataclass(frozen=True)
+class Enter:
+    """A hook before the call of a module, and with None one after it."""
+
+    pair: Pair | None
+
+    def __call__(self, *_: object) -> None:
+        _entered.pair = self.pair
+
+
+def _is_bypassed(pair: Pair) -> bool:
+    """Outside of any call, the weights are the user's to read."""
+    if _entered.pair == pair:
+        return False
+    return torch.compiler.is_dynamo_compiling() or is_a_module_running()
+
+
+def _sealed_member(module: nn.Module, pair: Pair) -> nn.Module:
+    # A BN that has an activation is replaced by a sequence, which starts with its identity.
+    member = dict(module.named_children()).get("folded", module)
+    if isinstance(member, nn.Identity):
+        member.forward = SealedIdentity(pair, copies=isinstance(member, Copy))  # type: ignore[method-assign]
+    for kind in "parameters", "buffers":
+        weights = SealedWeights(slots(member, kind).items())
+        weights.pair = pair
+        set_slots(member, kind, weights)
+    member.register_forward_pre_hook(Enter(pair))
+    member.register_forward_hook(Enter(None), always_call=True)
+    return member
+
+
 def seal(model: nn.Module, pairs: Iterable[Pair]) -> None:
     for pair in pairs:
-        model.get_submodule(pair[0]).register_forward_hook(Seal(pair))
-        model.get_submodule(pair[1]).register_forward_pre_hook(Unseal(pair))
+        first, second = (_sealed_member(model.get_submodule(path), pair) for path in pair)
+        first.register_forward_hook(Seal(pair))
+        second.register_forward_pre_hook(Unseal(pair))
     has_root_hook = any(isinstance(hook, RequireUnsealed) for hook in hooks_of(model))
     if sealed_pairs(model) and not has_root_hook:
         model.register_forward_hook(RequireUnsealed())

@@ -183,20 +183,21 @@ class _Comparer:
             has_failed = difference.reason.kind is Differs.DOES_NOT_RUN
             if difference.is_by_guard or (has_failed and self._comparison.is_traced):
                 self._notes.append(Note.REFUSED(input=self._labels.pop()))
-            elif self._may_be_saturated_scores(choice, difference):
+            elif self._has_saturated_scores(choice, difference):
                 self._notes.append(Note.SATURATED_SCORES(input=self._labels.pop()))
             else:
                 raise
 
-    def _may_be_saturated_scores(self, choice: Input, difference: Difference) -> bool:
+    def _has_saturated_scores(self, choice: Input, difference: Difference) -> bool:
         """Loud inputs make scores exactly equal, and each runtime breaks such ties its own way."""
         finding = difference.findings.get(difference.tensor or "")
-        if not self._comparison.is_traced:
-            return False
         if not (finding and finding.error.role == "output" and choice.signal):
             return False
-        is_chosen = "choose" in self._reference.lineage(finding.error.name).effects
-        return is_chosen and choice.signal.high >= LOUD.high
+        return (
+            choice.signal.high >= LOUD.high
+            and "choose" in self._reference.lineage(finding.error.name).effects
+            and self._reference.has_equal_scores(self._candidate.nearest(choice.feed))
+        )
 
     def _run_other_size(self, choice: Input) -> None:
         """The user has not asked for this size, so a guard may refuse it."""

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import types
 from contextlib import suppress
 
 import numpy as np
@@ -126,6 +127,8 @@ def test_a_harmless_decision_gets_none(path, forward):
     assert_right(path, model, 100 * image(5))
 
 
+LIMITS = types.SimpleNamespace(window=(2000, 2001))
+
 FROZEN = {
     "item": lambda f, x: f(x) / (int(x.abs().max().item() // 100) + 1),
     "numpy": lambda f, x: f(x) / float(max(np.abs(x.numpy()).max(), 100)),
@@ -133,6 +136,7 @@ FROZEN = {
     "range": lambda f, x: f(x) + sum(1 for _ in range((x > 1e6).sum())),
     "index": lambda f, x: f(x) * [1, 2][(x.max() > 1e6).long()],
     "window": lambda f, x: f(x) * (2 if 2000 < x.max().item() < 3000 else 1),
+    "global": lambda f, x: f(x) * (LIMITS.window[0] < x.max().item() < 1.5 * LIMITS.window[1] or 2),
     "len": lambda f, x: f(x) / max(len(x[x > 1]), 1),
 }
 

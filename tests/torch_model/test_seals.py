@@ -7,9 +7,12 @@ from functools import partial
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
+import torchvision
 from torch import nn
 
 import bnfold
+from bnfold.torch_model.seals import sealed_pairs
 from tests.modules import Custom, bn, conv, fold, image, kept, trained
 from tests.torch_model.examples import of
 
@@ -38,6 +41,9 @@ APART = {
     "both, and the layer's result": reads_between,
     "a method of the result": lambda m, x: m.conv(x).relu() if is_loud(x) else m.bn(m.conv(x)),
     "into a block": lambda m, x: m.block[0](x) if is_loud(x) else m.block(x),
+    "the weight": lambda m, x: F.conv2d(x, m.conv.weight) if is_loud(x) else m.bn(m.conv(x)),
+    "the layer's forward": lambda m, x: m.conv.forward(x) if is_loud(x) else m.bn(m.conv(x)),
+    "the norm's forward": lambda m, x: m.bn.forward(x) if is_loud(x) else m.bn(m.conv(x)),
 }
 
 
@@ -77,7 +83,7 @@ def test_a_sealed_class_can_be_traced_compiled_and_saved(tmp_path):
     result.save(tmp_path / "m.pt2")
     for folded in (
         torch.jit.trace(result.model, image()),
-        torch.compile(result.model, backend="eager"),
+        torch.compile(result.model, backend="eager", fullgraph=True),
         torch.export.load(tmp_path / "m.pt2").module(),
     ):
         torch.testing.assert_close(folded(image()), model(image()), rtol=1e-4, atol=1e-4)
@@ -96,6 +102,54 @@ def test_another_size_or_type_raises(is_other, other):
     folded = bnfold.fold(trained(model), image(), keep_class=True).model
     with pytest.raises(bnfold.BnfoldError, match="uses them apart"):
         folded(other)
+
+
+def test_a_compiled_class_keeps_its_weights_sealed():
+    model = of(lambda m, x: F.conv2d(x, m.conv.weight) if len(x) > 9 else m.bn(m.conv(x)))
+    compiled = torch.compile(fold(trained(model), keep_class=True).model, backend="eager")
+    torch.testing.assert_close(compiled(image()), model(image()), rtol=1e-4, atol=1e-4)
+    with pytest.raises(bnfold.BnfoldError, match="uses them apart"):
+        compiled(image(10))
+
+
+RAW = False
+
+
+class WithClassAttribute(Flagged):
+    mode = None
+
+    def forward(self, x):
+        return super().forward(x, raw=self.mode == "raw")
+
+
+def test_a_setting_that_is_changed_later_raises(monkeypatch):
+    by_attribute = of(lambda m, x: m.conv(x) if m.raw else m.bn(m.conv(x)))
+    by_attribute.raw = False
+    by_global = of(lambda m, x: m.conv(x) if RAW else m.bn(m.conv(x)))
+    models = by_attribute, WithClassAttribute(), by_global
+    folded = [fold(trained(model), keep_class=True).model for model in models]
+    folded[0].raw, folded[1].mode = True, "raw"
+    monkeypatch.setitem(globals(), "RAW", True)
+    for model in folded:
+        with pytest.raises(bnfold.BnfoldError, match="uses them apart"):
+            model(image())
+
+
+def test_sealed_weights_show_their_type_to_the_model_and_their_values_to_its_user():
+    def forward(m, x):
+        weight = m.conv.weight
+        x = x.to(weight.device, weight.dtype)
+        return m.bn(m.conv(x))
+
+    folded = fold(trained(of(forward)), keep_class=True).model
+    assert sealed_pairs(folded) == [("conv", "bn")]
+    assert isinstance(folded.conv.weight, nn.Parameter)
+    assert folded.double()(image()).dtype == torch.float64
+
+
+def test_an_optional_child_is_no_setting():
+    model = trained(torchvision.models.resnet18())
+    assert not sealed_pairs(bnfold.fold(model, torch.randn(2, 3, 32, 32), keep_class=True).model)
 
 
 def test_a_model_without_conditions_is_plain_modules():

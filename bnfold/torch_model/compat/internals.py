@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ __all__ = ["OpOverload", "TorchBatchNorm", "pytree"]
 
 # Where torch.compile keeps the module that it wraps.
 COMPILED_CHILD = "_orig_mod"
+_MODULE_CALL = nn.Module._call_impl.__code__
 
 
 def schema(operation: OpOverload) -> Any:
@@ -30,6 +32,17 @@ def slots(module: nn.Module, kind: str) -> dict[str, Any]:
     held = vars(module)[f"_{kind}"]
     # TorchScript keeps them in C++.
     return held if isinstance(held, dict) else dict(held.items())
+
+
+def set_slots(module: nn.Module, kind: str, held: dict[str, Any]) -> None:
+    vars(module)[f"_{kind}"] = held
+
+
+def is_a_module_running() -> bool:
+    """This thread has called one, and it has not returned."""
+    return any(
+        frame.f_code is _MODULE_CALL for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

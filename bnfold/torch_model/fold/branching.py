@@ -10,7 +10,7 @@ from bnfold.torch_model.trace.shape_guards import ShapeGuards
 
 class Branching(IntEnum):
     NONE = 0
-    # It reads a type or a fixed size, and a branch on those leaves no mark in a trace.
+    # It reads a type, a setting or a fixed size, and a branch on those leaves no mark in a trace.
     POSSIBLE = 1
     # It has a flag or tests a size, or is part of a model that cannot be traced.
     KNOWN = 2
@@ -19,7 +19,9 @@ class Branching(IntEnum):
 def branching_of(captured: Capture, recording: Recording) -> Branching:
     if _has_flags(captured) or (recording.reads_sizes and _has_size_conditions(captured)):
         return Branching.KNOWN
-    if recording.reads_types or (recording.reads_sizes and _has_fixed_sizes(captured)):
+    if recording.reads_types or recording.reads_settings:
+        return Branching.POSSIBLE
+    if recording.reads_sizes and _has_fixed_sizes(captured):
         return Branching.POSSIBLE
     return Branching.NONE
 

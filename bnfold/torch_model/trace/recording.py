@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,11 +20,11 @@ from bnfold.torch_model.compat.internals import pytree
 from bnfold.torch_model.names import is_batch_norm
 from bnfold.torch_model.seals import METADATA, Pair
 from bnfold.torch_model.trace.capture import run_example
+from bnfold.torch_model.trace.settings import is_models_own, settings_read_by
 
 _TYPE_READERS = {"dtype", "element_size", "is_complex", "is_floating_point", "type"}
 _SIZE_READERS = {"__len__", "nelement", "numel", "shape", "size"}
 _DISPATCH = {"__len__", "__torch_function__", "handle_torch_function"}
-_LIBRARIES = (torch.__path__[0], str(Path(__file__).parents[2]))
 
 
 @dataclass
@@ -39,6 +38,8 @@ class Recording:
     # The model's own code has looked at the type of a tensor, or at its sizes.
     reads_types: bool = False
     reads_sizes: bool = False
+    # It has read an attribute or a global that may be set to something else later.
+    reads_settings: bool = False
     # Each operation with its plain arguments, apart from types.
     operations: list[str] = field(default_factory=list)
 
@@ -51,7 +52,9 @@ def record(flat: Flat, example: list[Tensor], *, with_arguments: bool = False) -
                 enter, leave = recorder.hooks(path)
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(leave))
+        settings = stack.enter_context(settings_read_by(flat.model))
         run_example(flat, example, recorder)
+    recorder.found.reads_settings = bool(settings)
     return recorder.found
 
 
@@ -145,7 +148,7 @@ def _is_called_by_the_model() -> bool:
     frame: Any = inspect.currentframe()
     while frame.f_code.co_filename == __file__ or frame.f_code.co_name in _DISPATCH:
         frame = frame.f_back
-    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+    return is_models_own(frame)
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -22,7 +22,6 @@ _NEAR = 64
 _FARTHEST = 2**24
 # A size is run if it has at most this many values, or this many times the example's.
 _MAX_VALUES, _MAX_GROWTH = 2**21, 16
-_MAX_RUNS_PER_SIZE = 12
 # What torch assumes of any size, and of those that a kernel must fit into.
 _ROUTINE = re.compile(r"(!=|>=|>) [01]\b")
 _SMALL = 8
@@ -96,7 +95,7 @@ class ShapeGuards:
         sides = [symbol for symbol, (_, axis) in self._places.items() if axis]
         for symbol in self._places:
             edges = {e.size: e for e in self._edges if e.symbol == symbol and self._can_run(e)}
-            for edge in sorted(edges.values(), key=self._is_routine)[:_MAX_RUNS_PER_SIZE]:
+            for edge in sorted(edges.values(), key=self._is_routine):
                 # The model may need a multiple of something, and its other conditions say of what.
                 sizes = range(edge.size, max(edge.size + edge.step * 2 * _NEAR, 0), edge.step)
                 beyond = (self._with({symbol: size}) for size in sizes)

@@ -1,17 +1,16 @@
 """For each tolerance of docs/verification.md: what it lets pass, and a fault that it catches."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
+import torch
 from onnx import TensorProto
 
 import bnfold
-from bnfold.onnx_model.model import OnnxModel
-from bnfold.options import CheckOptions, InputOptions
 from bnfold.runtime.onnx_runner import OnnxRunner
-from bnfold.runtime.pairing import paired_runners
-from bnfold.verification.comparison import Comparison
-from bnfold.verification.judge import judge
 from bnfold.verification.numerics import tolerances
+from tests.modules import Custom
 from tests.nets import block, build, noise, ops
 from tests.verification.pairs import by_regions, end_to_end, model_of, renamed
 
@@ -209,13 +208,6 @@ def test_the_users_own_may_be_tighter():
     assert not end_to_end(scaled, 1.0, 1.00002, rtol=1e-6)
 
 
-def as_traced(make, ours, theirs):
-    """As a module is compared with its export."""
-    models = OnnxModel(model_of(make, ours)), OnnxModel(renamed(model_of(make, theirs)))
-    with paired_runners(models, InputOptions(), CheckOptions()) as (runners, plan):
-        return judge([Comparison(*runners, plan, is_traced=True)], tolerances.UserTolerance())
-
-
 def test_saturated_scores_hide_nothing_in_another_tools_model():
     def make(n, ceiling):
         clipped = n.Clip(n.input(1, 64), np.array(0.0), *map(np.array, ceiling))
@@ -224,19 +216,21 @@ def test_saturated_scores_hide_nothing_in_another_tools_model():
     assert end_to_end(make, [6.0], []).verdict == "different"
 
 
-def test_saturated_scores():
-    def make(n, setting):
-        """Its scores are all 1 on loud inputs, and the order of equal ones is anyone's choice."""
-        is_reversed, factor = setting
-        x = n.input(1, 64)
-        scores = n.Tanh(n.Mul(x, np.array(factor)))
-        if is_reversed:
-            x, scores = (n.Gather(y, np.arange(64)[::-1], axis=1) for y in (x, scores))
-        return n.GatherElements(x, n.TopK(scores, [4], outputs=2)[1], axis=1)
+def test_saturated_scores(tmp_path):
+    def exported(score, in_file):
+        def forward(m, x):
+            x = in_file(x) if torch.compiler.is_exporting() else x
+            return x.gather(1, score(x).topk(4).indices)
 
-    right = as_traced(make, (False, 1.0), (True, 1.0))
-    assert verdicts(right, as_traced(make, (False, 1.0), (True, -1.0))) == PASSES_AND_CATCHES
+        with suppress(bnfold.NotEquivalentError):
+            return bnfold.export(Custom(forward), torch.randn(1, 64), tmp_path / "m.onnx").check
+        return None
+
+    # Tanh is 1 on loud inputs, and the order of equal scores is anyone's choice.
+    right = exported(torch.tanh, lambda x: x.flip(1))
     assert "loud noise 1x64 does not count" in " ".join(right.notes)
+    # This fault shows only on loud inputs, where no two scores are equal.
+    assert not exported(torch.neg, lambda x: x.clamp(min=-20))
 
 
 @pytest.mark.parametrize("spoils_reference", [False, True])
