@@ -66,3 +66,22 @@ def seeded(name: str, shape: tuple[int, ...]) -> nn.Module:
             parameter.fill_(0.3)
     model.train()(torch.randn(8 if len(shape) == 4 else 2, *shape[1:]))
     return model.eval()
+
+
+@torch.no_grad()
+def calibrated(model: nn.Module, *example: torch.Tensor) -> nn.Module:
+    """Gammas of both signs, and statistics that keep every layer's result near one."""
+
+    def calibrate(layer: nn.Module, arguments: tuple[torch.Tensor]) -> None:
+        values = arguments[0].transpose(0, 1).flatten(1)
+        layer.running_mean.copy_(values.mean(1))
+        layer.running_var.copy_(values.var(1) + values.var())
+        layer.weight.uniform_(0.5, 1.5)[::4] *= -1
+        layer.bias.normal_(std=0.3)
+
+    layers = (m for m in model.eval().modules() if getattr(m, "running_var", None) is not None)
+    hooks = [layer.register_forward_pre_hook(calibrate) for layer in layers]
+    model(*example)
+    for hook in hooks:
+        hook.remove()
+    return model

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import bnfold
+from benchmarks.architectures import calibrated
 from benchmarks.modules import norms
 from benchmarks.tools import print_table
 from models.graphs import run
@@ -54,25 +55,9 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-@torch.no_grad()
 def _seeded(name: str) -> nn.Module:
-    """Gammas of both signs, and statistics that keep every layer's result near one."""
-
-    def calibrate(layer: nn.Module, arguments: tuple[torch.Tensor]) -> None:
-        values = arguments[0].transpose(0, 1).flatten(1)
-        layer.running_mean.copy_(values.mean(1))
-        layer.running_var.copy_(values.var(1) + values.var())
-        layer.weight.uniform_(0.5, 1.5)[::4] *= -1
-        layer.bias.normal_(std=0.3)
-
     torch.manual_seed(0)
-    model = MODELS[name]().eval()
-    layers = (layer for layer in model.modules() if hasattr(layer, "running_var"))
-    hooks = [layer.register_forward_pre_hook(calibrate) for layer in layers]
-    model(torch.rand(4, 3, _SIDE, _SIDE))
-    for hook in hooks:
-        hook.remove()
-    return model
+    return calibrated(MODELS[name](), torch.rand(4, 3, _SIDE, _SIDE))
 
 
 def _scores(name: str, outputs: object) -> torch.Tensor:

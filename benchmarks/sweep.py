@@ -13,7 +13,7 @@ from torch.fx.experimental.optimization import fuse
 from torch.utils._pytree import tree_leaves
 
 import bnfold
-from benchmarks import detectors
+from benchmarks import detectors, families
 from benchmarks.architectures import seeded
 from benchmarks.modules import norms
 from benchmarks.tools import print_table
@@ -106,6 +106,7 @@ def main() -> None:
         ]
         print_table(headings, rows)
         detectors.main()
+        families.main()
 
 
 if __name__ == "__main__":

@@ -88,6 +88,12 @@ def first_line(error: BaseException) -> str:
     return lines[0][:400] if lines else type(error).__name__
 
 
+def root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return first_line(error)
+
+
 @contextmanager
 def os_errors_as(subject: object) -> Iterator[None]:
     """Report whatever the system refuses as an InputError that starts with `subject`."""

@@ -8,19 +8,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bnfold.errors import InputError
 from bnfold.report.messages import Refuse
 
 # "1x3x224x224", "x=1x3x224x224", a tuple of sizes, a dict of those by name, or several strings.
 Shape = str | Sequence[int] | Mapping[str, Sequence[int]] | Sequence[str]
-# An input's name, if one was given, and its sizes.
-NamedShape = tuple[str | None, tuple[int, ...]]
 # "batch", "all", "none", the dynamic axes of every input, or those by input name.
 Dynamic = str | Sequence[int] | Mapping[str, Sequence[int]]
 
 _SIZES = r"\s*\d+(\s*[x\N{MULTIPLICATION SIGN}, ]\s*\d+)*\s*,?\s*"
+_TYPES = "bool int8 int16 int32 int64 uint8 float16 bfloat16 float32 float64 complex64 complex128"
+
+
+class NamedShape(NamedTuple):
+    """The name and the type are None where the user gave none."""
+
+    name: str | None
+    sizes: tuple[int, ...]
+    dtype: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,18 +122,21 @@ def parse_shapes(given: Shape | None) -> tuple[NamedShape, ...]:
     if given is None:
         return ()
     if isinstance(given, Mapping):
-        return tuple((name, parse_shape(sizes)[1]) for name, sizes in given.items())
+        return tuple(parse_shape(sizes)._replace(name=name) for name, sizes in given.items())
     if isinstance(given, str) or (len(given) and isinstance(given[0], Number)):
         return (parse_shape(given),)
     return tuple(map(parse_shape, given))
 
 
 def parse_shape(given: Any) -> NamedShape:
-    """Read `[NAME=]1x3x224x224`, `1,3,224,224`, `[1, 3, 224, 224]` or a sequence of sizes."""
+    """Read `[NAME=]1x3x224x224[:TYPE]`, `1,3,224,224`, `[1, 3]` or a sequence of sizes."""
     text = given if isinstance(given, str) else "x".join(map(str, given))
     name, _, listed = text.rpartition("=")
-    listed = listed.strip().strip("[]()").lower()
+    listed, _, dtype = (part.strip() for part in listed.lower().partition(":"))
+    if dtype and dtype not in _TYPES.split():
+        raise InputError(f"{dtype!r} is no type: write one of {', '.join(_TYPES.split())}")
+    listed = listed.strip("[]()")
     sizes = tuple(map(int, re.findall(r"\d+", listed)))
     if not re.fullmatch(_SIZES, listed) or 0 in sizes:
         raise InputError(f"{text!r} is no shape: write positive sizes, as in 1x3x224x224")
-    return name.strip() or None, sizes
+    return NamedShape(name.strip() or None, sizes, dtype or None)

@@ -74,3 +74,8 @@ def fold(module, x=None, tolerance=1e-4, **options):
 
 def kept(result):
     return {layer.name: layer.reason for layer in result.report.layers if layer.status == "kept"}
+
+
+def is_exported():
+    """For planting a fault that both of torch's exporters have."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()

@@ -137,7 +137,7 @@ TWINS = {
     "BatchNormalization InstanceNormalization": "batch_norm instance_norm",
     "GroupNormalization LayerNormalization RMSNormalization": r"(native_)?(group|layer|rms)_norm",
     "Add Sum Sub Mul Div Neg": "add r?sub mul div neg",
-    "Conv ConvTranspose": r"convolution conv(_transpose)?\dd",
+    "Conv ConvTranspose": r"_?convolution conv(_transpose)?\dd",
     "DeformConv": r"deform_conv2d.*",
     "Gemm MatMul Einsum": "linear matmul (add)?mm einsum",
     "Clip Min Max HardSigmoid": "clamp clip hardtanh relu6 hardsigmoid",

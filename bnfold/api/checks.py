@@ -11,14 +11,18 @@ from bnfold.inputs.plan import InputPlan
 from bnfold.onnx_model.analysis.names import ends, rename_ends
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import CheckOptions, InputOptions
+from bnfold.report.messages import Differs, Note
 from bnfold.report.records import Check
+from bnfold.runtime.onnx_draws import has_draws, with_fixed_draws
 from bnfold.runtime.pairing import Model, device_of, onnx_runner, paired_runners
 from bnfold.runtime.providers import resolve_provider
 from bnfold.runtime.raw_input_runner import RawInputRunner
 from bnfold.runtime.runner import Runner
+from bnfold.verification.comparing import differing_input
 from bnfold.verification.comparison import Comparison
 from bnfold.verification.judge import judge
 from bnfold.verification.numerics.tolerances import UserTolerance
+from bnfold.verification.origin import first_unmatched
 
 if TYPE_CHECKING:
     from bnfold.exporter.stages import Export
@@ -78,7 +82,29 @@ def check_export(export: Export, inputs: InputOptions, options: CheckOptions) ->
         if export.value_guards and not export.request.options.guards:
             # Nothing tells which other inputs take the traced branch.
             whole = Comparison(whole.reference, file, whole.inputs.only_requested())
-        return judge([of_fold, whole], _tolerance(options))
+        check = judge([of_fold, whole], _tolerance(options))
+    if has_draws(export.file.proto):
+        return replace(check, notes=(*check.notes, str(Note.FIXED_DRAWS())))
+    return check
+
+
+def with_origin(export: Export, check: Check, inputs: InputOptions, options: CheckOptions) -> Check:
+    """A failed check, with the first operation of the module that the export gets wrong."""
+    if check.verdict != "different":
+        return check
+    with ExitStack() as stack:
+        file = _runner_of(export, export.file, options.provider, stack)
+        whole = _module_against(file, export, inputs, options)
+        if not (feed := differing_input(whole, _tolerance(options))):
+            return check
+        unfolded = _runner_of(export, export.unfolded, options.provider, stack)
+        origin = first_unmatched(whole.reference, unfolded, feed)
+    if not origin:
+        return check
+    reason = Differs.FIRST_IN(
+        reason=check.reason, op=origin.op, module=origin.module or "forward", line=origin.line
+    )
+    return replace(check, reason=str(reason))
 
 
 def needed_shape_guards(export: Export, inputs: InputOptions, options: CheckOptions) -> ShapeGuards:
@@ -98,7 +124,7 @@ def needed_shape_guards(export: Export, inputs: InputOptions, options: CheckOpti
 
 
 def _runner_of(export: Export, model: OnnxModel, provider: str, stack: ExitStack) -> Runner:
-    runner = stack.enter_context(onnx_runner(model, provider))
+    runner = stack.enter_context(onnx_runner(with_fixed_draws(model), provider))
     raw_input = export.request.raw_input
     return RawInputRunner(runner, raw_input) if raw_input else runner
 
@@ -113,6 +139,7 @@ def _module_against(
     module.take_names_from(file, by_position=True)
     # State has been refused by now, unless the user wants it frozen.
     module.shows_state = False
+    module.has_fixed_draws = has_draws(export.file.proto)
     plan = InputPlan.of(module.in_own_terms(inputs), module.inputs, module.example)
     return Comparison(module, file, plan, export.shape_guards, is_traced=True)
 

@@ -8,14 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bnfold.api.checks import check_export, check_module_fold, needed_shape_guards
+from bnfold.api.checks import check_export, check_module_fold, needed_shape_guards, with_origin
 from bnfold.api.reporting import Job, checked_report
 from bnfold.api.result import FoldResult, OnnxResult, StrPath
+from bnfold.errors import InputError
 from bnfold.inputs.images import ImageFormat
 from bnfold.options import CheckOptions, ExportOptions, InputOptions
-from bnfold.report.messages import Message, Warn
+from bnfold.report.messages import Message, Undecided, Warn
 from bnfold.report.records import Check, Report
 from bnfold.runtime.providers import resolve_provider
+from bnfold.runtime.torch_draws import is_random
 from bnfold.runtime.torch_runner import device_for
 from bnfold.torch_model.compat.process import exclusive
 from bnfold.torch_model.examples import implied_example
@@ -28,6 +30,7 @@ from bnfold.torch_model.trace.rebinding import share_hooks
 if TYPE_CHECKING:
     from torch import nn
 
+    from bnfold.exporter.attempts import Attempts
     from bnfold.exporter.stages import Export
 
 log = logging.getLogger(__name__)
@@ -81,15 +84,11 @@ def export_source(
 def _export(
     model: TorchModel, job: Job, options: ExportOptions, warnings: Sequence[Message]
 ) -> OnnxResult:
-    from bnfold.exporter.attempts import export_module
+    from bnfold.exporter.attempts import Attempts, request_for
 
     with exclusive():
-        export = export_module(model, options, job.folding, ImageFormat.of(job.inputs))
-        if job.checking:
-            export, check = _checked_and_guarded(export, job.inputs, job.checking)
-        else:
-            # Only a run can show that a condition is harmless.
-            export, check = replace(export, shape_guards=export.shape_guards.guarding_all()), None
+        attempts = Attempts(request_for(model, options, job.folding, ImageFormat.of(job.inputs)))
+        export, check = _first_right(attempts, job)
     summary = export.summary
     if export.guards:
         summary.after = export.file.size()
@@ -103,26 +102,47 @@ def _export(
     return OnnxResult(checked_report(summary, check, job), summary.outcome, export.file)
 
 
+def _first_right(attempts: Attempts, job: Job) -> tuple[Export, Check | None]:
+    """Or else the first that is wrong, with the check that says so."""
+    wrong: tuple[Export, Check] | None = None
+    for export in attempts:
+        if not job.checking:
+            # Only a run can show that a condition is harmless.
+            return replace(export, shape_guards=export.shape_guards.guarding_all()), None
+        try:
+            export, check = _checked_and_guarded(export, job.inputs, job.checking)
+        except InputError:
+            # The user's inputs need not fit a file that has given up its dynamic batch.
+            if not wrong:
+                raise
+            continue
+        if check or not _is_files_fault(check):
+            return (export, check) if check or not wrong else wrong
+        if not wrong and is_random(export.module):
+            return export, replace(check, verdict="undecided", reason=str(Undecided.RANDOM()))
+        wrong = wrong or (export, check)
+    if not wrong:
+        raise attempts.refusal()
+    assert job.checking
+    return wrong[0], with_origin(*wrong, job.inputs, job.checking)
+
+
 def _checked_and_guarded(
     export: Export, inputs: InputOptions, options: CheckOptions
 ) -> tuple[Export, Check]:
-    """A file that is wrong at other sizes gets guards for them, or else a fixed batch."""
-    from bnfold.exporter.attempts import again_with_fixed_batch
-
+    """A file that is wrong at other sizes gets guards for them."""
     check = check_export(export, inputs, options)
-    if _has_differed(check):
+    if check.verdict == "different" and check.inputs:
         guards = needed_shape_guards(export, inputs, options)
         if guards.needed != export.shape_guards.needed:
             export = replace(export, shape_guards=guards)
             check = check_export(export, inputs, options)
-    if _has_differed(check) and export.request.options.dynamic == "batch" and export.has_free_batch:
-        export = again_with_fixed_batch(export)
-        check = check_export(export, inputs, options)
     return export, check
 
 
-def _has_differed(check: Check) -> bool:
-    return check.verdict == "different" and bool(check.inputs)
+def _is_files_fault(check: Check) -> bool:
+    """It differs, or has not run. Where inputs leave an output dead, another file is no help."""
+    return check.verdict == "different" or not check.tensors
 
 
 def _private_copy(source: SourceModule, example: Any, job: Job, dtype: object) -> TorchModel:

@@ -139,8 +139,8 @@ inputs = _group(
         ["--shape", "shapes"],
         multiple=True,
         callback=_shapes,
-        metavar="[NAME=]1x3x224x224",
-        help="An input's shape.",
+        metavar="[NAME=]2x8[:int64]",
+        help="An input's shape, and its type if that is no float.",
     ),
     Option(
         ["--inputs", "samples"], type=PATH, help="Real inputs: .npy, .npz, test data or images."

@@ -26,6 +26,10 @@ class WithConditions(Flat):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         with RightSums(self._opset) as recorder:
             outputs = list(super().forward(*tensors))
+        # torch would name an input that is returned after the output, or give two outputs one name.
+        for index, output in enumerate(outputs):
+            if any(output is other for other in (*tensors, *outputs[:index])):
+                outputs[index] = output.clone()
         self.decisions = [d for site, d in recorder.decisions.items() if site not in self._harmless]
         for decision in self.decisions:
             outputs += [decision.holds(), decision.holds(only_nonzero=True)]

@@ -7,21 +7,24 @@ import onnx
 import torch
 from onnx import ModelProto
 from onnxscript import ir
-from torch import nn
 
 from bnfold.engine.ops.operators import Unfoldable
 from bnfold.engine.outcome import LayerStatus
-from bnfold.errors import InputError, first_line, reraise_own_bug
-from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes
-from bnfold.exporter.torchscript import free_axes
+from bnfold.errors import InputError, reraise_own_bug
+from bnfold.exporter.decompositions import with_mended_operators
+from bnfold.exporter.failures import FixesSizes, translation_failure
+from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes, is_free_axis
+from bnfold.exporter.naming import name_ends, name_norms
 from bnfold.options import ExportOptions
 from bnfold.report.messages import Refuse
+from bnfold.torch_model.compat.internals import free_recurrent_lengths
 from bnfold.torch_model.compat.process import quietly
 from bnfold.torch_model.fold.context import arguments
 from bnfold.torch_model.fold.reader import read
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names, user_path
-from bnfold.torch_model.trace.capture import Axes, Capture, NotTraceable, capture
+from bnfold.torch_model.trace.aliasing import op_name
+from bnfold.torch_model.trace.capture import Capture, capture
 from bnfold.torch_model.trace.program import Program
 
 log = logging.getLogger(__name__)
@@ -30,32 +33,32 @@ log = logging.getLogger(__name__)
 OLDEST_NATIVE_OPSET = 18
 
 
-class FixesLength(NotTraceable):
-    """The model could be written, but only for the example's length."""
-
-
 def export_with_dynamo(
-    model: TorchModel, interface: Interface, options: ExportOptions, *, may_fix_length: bool
+    model: TorchModel,
+    interface: Interface,
+    options: ExportOptions,
+    *,
+    is_strict: bool,
+    may_fix_sizes: bool,
 ) -> Unfolded:
     choices = dynamic_axes(model, options.dynamic, interface.inputs)
-    captured = capture(model.flat, model.example, choices)
-    fixed = _axes_that_came_out_fixed(captured, choices[0])
-    if not may_fix_length and _fixes_a_recurrent_length(model, fixed):
-        raise FixesLength("torch's exporter fixes the length of a recurrent layer")
-    for name, axes, shape in zip(interface.inputs, fixed, captured.shapes, strict=True):
-        if axes and not isinstance(options.dynamic, str):
-            raise InputError(
-                f"axis {axes[0]} of {name} cannot be dynamic: the model, or an example size of "
-                f"one, fixes it at {shape[axes[0]]}"
-            )
+    captured = capture(model.flat, model.example, choices, is_strict=is_strict)
+    are_named = not isinstance(options.dynamic, str)
+    for index, shape in enumerate(captured.shapes):
+        for axis in (axis for axis in choices[0][index] if isinstance(shape[axis], int)):
+            refusal = Refuse.FIXED_AXIS(axis=axis, name=interface.inputs[index], size=shape[axis])
+            if (are_named or not may_fix_sizes) and is_free_axis(model, index, axis):
+                raise FixesSizes(refusal)
+            if are_named:
+                raise InputError(refusal)
     scope = read(Program(captured))
-    norms = scope.view.remaining(Unfoldable)
+    unfoldable = scope.view.remaining(Unfoldable)
     return Unfolded(
         proto=_to_onnx(captured, options.opset, interface),
         conditions=captured.conditions,
         traced_shapes=captured.traced_shapes,
         state=captured.state,
-        decomposed_norms=[LayerStatus(norm.name, norm.kind, norm.reason) for norm in norms],
+        decomposed_norms=[LayerStatus(norm.name, norm.kind, norm.reason) for norm in unfoldable],
     )
 
 
@@ -67,19 +70,15 @@ def instance_norms_to_batch_norms(program: torch.export.ExportedProgram) -> None
             node.target = aten.batch_norm.default
 
 
+def traced_convolutions_to_plain_ones(program: torch.export.ExportedProgram) -> None:
+    """A child from torch.jit.trace has a form with cuDNN's switches, which torch cannot write."""
+    for node in program.graph.nodes:
+        if op_name(node) == "_convolution":
+            node.target, node.args = torch.ops.aten.convolution.default, node.args[:9]
+
+
 # Each changes the program in place, before torch translates it.
-PROGRAM_PASSES = (instance_norms_to_batch_norms,)
-
-
-def _axes_that_came_out_fixed(captured: Capture, wanted: Axes) -> list[list[int]]:
-    pairs = zip(wanted, captured.shapes, strict=True)
-    return [[axis for axis in axes if isinstance(shape[axis], int)] for axes, shape in pairs]
-
-
-def _fixes_a_recurrent_length(model: TorchModel, fixed: list[list[int]]) -> bool:
-    if not any(isinstance(inner, nn.RNNBase) for inner in model.flat.modules()):
-        return False
-    return any(set(axes) & set(free_axes(model, index)) - {0} for index, axes in enumerate(fixed))
+PROGRAM_PASSES = (instance_norms_to_batch_norms, traced_convolutions_to_plain_ones)
 
 
 def _to_onnx(captured: Capture, opset: int | None, interface: Interface) -> ModelProto:
@@ -93,34 +92,27 @@ def _to_onnx(captured: Capture, opset: int | None, interface: Interface) -> Mode
         run_pass(captured.program)
     captured.program.graph_module.recompile()
     try:
-        with quietly():
+        with quietly(), free_recurrent_lengths():
             program = torch.onnx.export(
-                captured.program,
+                with_mended_operators(captured.program),
                 dynamo=True,
                 optimize=False,
                 verbose=False,
                 opset_version=opset and max(opset, OLDEST_NATIVE_OPSET),
-                input_names=interface.inputs,
-                output_names=interface.returned,
             )
     except Exception as error:
         reraise_own_bug(error)
-        raise NotTraceable(
-            f"torch cannot export the model to ONNX: {_root_cause(error)}"
-        ) from error
+        raise translation_failure(error) from error
     assert program
     if opset and program.model.opset_imports[""] < opset:
         cause = "torch's exporter does not reach it"
         raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=cause))
+    name_ends(program.model, interface.inputs, interface.returned)
     names = Names(captured.flat.model)
     for node in program.model.graph.all_nodes():
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
         if len(scopes) > 1:
             node.name = names.of(user_path(scopes[-2]), scopes[-1])
-    return ir.to_proto(program.model)
-
-
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    return first_line(error)
+    proto = ir.to_proto(program.model)
+    name_norms(proto, names)
+    return proto

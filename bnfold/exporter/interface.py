@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+import torch
 from onnx import ModelProto
 
 from bnfold.engine.outcome import LayerStatus
@@ -28,7 +30,7 @@ class Interface:
     @staticmethod
     def of(model: TorchModel, options: ExportOptions) -> Interface:
         inputs = _names(options.input_names, model.flat.calling.nest.names, "input")
-        returns, _ = run_example(model.flat, model.example)
+        returns = model.returns or run_example(model.flat, model.example)[0]
         defaults, wanted = output_names(returns), list(dict.fromkeys(options.outputs))
         if wanted and set(wanted) <= set(defaults):
             # Given names are then for the outputs that are left.
@@ -87,6 +89,20 @@ def model_batch_axes(model: TorchModel) -> Axes:
     are_listed = all(name[-1].isdecimal() and "." in name for name in names)
     are_images = all(x.dim() == 3 and len(x) == 3 for x in tensors)
     return no_axes(tensors) if are_listed and are_images else batch_axes(tensors)
+
+
+def is_free_axis(model: TorchModel, index: int, axis: int) -> bool:
+    """The model takes twice the example along it, alone or with the other axes of that size."""
+    size = model.example[index].shape[axis]
+    alone = [torch.cat([x, x], axis) if i == index else x for i, x in enumerate(model.example)]
+    alike = [
+        torch.cat([x, x], axis) if x.shape[axis : axis + 1] == (size,) else x for x in model.example
+    ]
+    for example in [alike, alone][: len(model.example)]:
+        with suppress(InputError):
+            run_example(model.flat, example)
+            return True
+    return False
 
 
 def _names(

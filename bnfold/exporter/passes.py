@@ -5,18 +5,21 @@ from dataclasses import dataclass
 
 import onnxscript
 from onnx import ModelProto, helper
-from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 from onnxscript import ir
 from onnxscript.rewriter import onnx_fusions
 
-from bnfold.errors import InputError
+from bnfold.errors import InputError, reraise_own_bug, root_cause
 from bnfold.exporter.dynamo import OLDEST_NATIVE_OPSET
+from bnfold.exporter.failures import BadFile
 from bnfold.exporter.interface import Interface
+from bnfold.exporter.naming import name_ends
 from bnfold.exporter.preprocessing import prepend_preprocessing
 from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.passes.downgrading import downgrade
 from bnfold.options import ExportOptions
+from bnfold.report.messages import Refuse
 from bnfold.torch_model.compat.process import quietly
 from bnfold.torch_model.trace.capture import NotTraceable
 
@@ -36,8 +39,8 @@ class Exporting:
     raw_input: RawInput | None
     # The further outputs that guards will read.
     conditions: list[str]
-    # The TorchScript exporter declares the example's shapes, which an optimizer would rely on.
-    has_true_shapes: bool
+    # Never after the TorchScript exporter, which declares the example's shapes as true.
+    optimizes: bool
 
 
 def keep_wanted_outputs(work: Exporting) -> None:
@@ -49,13 +52,21 @@ def keep_wanted_outputs(work: Exporting) -> None:
 
 def clean_up(work: Exporting) -> None:
     """torch's own clean-up, with the BNs out of its sight: its rules for them are not safe."""
+    graph = work.proto.graph
+    names = [value.name for value in graph.input], [value.name for value in graph.output]
     with quietly():
         model = ir.from_proto(work.proto)
-        if work.has_true_shapes:
-            _optimize(model)
-        else:
-            RemoveUnusedNodesPass()(model)
-            NameFixPass()(model)
+        try:
+            if work.optimizes:
+                _optimize(model)
+            else:
+                InlinePass()(model)
+                _resolve_cast_likes(model)
+                RemoveUnusedNodesPass()(model)
+        except Exception as error:
+            reraise_own_bug(error)
+            raise BadFile(Refuse.CLEAN_UP_FAILS(cause=root_cause(error))) from error
+        name_ends(model, *names)
     work.proto = ir.to_proto(model)
 
 
@@ -121,7 +132,13 @@ def set_metadata(work: Exporting) -> None:
     helper.set_model_props(work.proto, {str(k): str(v) for k, v in work.options.metadata.items()})
 
 
-BEFORE_FOLD = (keep_wanted_outputs, clean_up_keeping_names, name_dimensions, add_preprocessing)
+BEFORE_FOLD = (
+    keep_wanted_outputs,
+    clean_up_keeping_names,
+    strip_debug_data,
+    name_dimensions,
+    add_preprocessing,
+)
 AFTER_FOLD = (clean_up, strip_debug_data, lower_opset, set_metadata)
 
 
@@ -142,6 +159,15 @@ def _optimize(model: ir.Model) -> None:
             model.graph.register_initializer(value)
     model.opset_imports.pop(_HIDDEN, None)
     model.opset_imports.setdefault("", OLDEST_NATIVE_OPSET)
+
+
+def _resolve_cast_likes(model: ir.Model) -> None:
+    """torch writes a missing bias as zeros like the input, which would not count as a constant."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "CastLike" and (like := node.inputs[1]) and like.dtype:
+            node.op_type = "Cast"
+            node.attributes["to"] = ir.AttrInt64("to", like.dtype)
+            node.resize_inputs(1)
 
 
 def _dim_name(tensor: str, axis: int) -> str:

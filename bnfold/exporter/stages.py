@@ -13,6 +13,7 @@ from bnfold.engine.ir.reasons import Cause
 from bnfold.engine.outcome import LayerStatus, Summary
 from bnfold.errors import InputError
 from bnfold.exporter.dynamo import export_with_dynamo
+from bnfold.exporter.failures import BadFile, FreezesNumber
 from bnfold.exporter.guards import Guard, with_guards
 from bnfold.exporter.interface import Interface, Unfolded, model_batch_axes
 from bnfold.exporter.passes import AFTER_FOLD, BEFORE_FOLD, Exporting, clean_up, keep_wanted_outputs
@@ -45,7 +46,13 @@ class Request:
 @dataclass(frozen=True)
 class Attempt:
     exporter: Literal["torch.export", "TorchScript"]
-    may_fix_length: bool = False
+    # Trace Python's bytecode, which keeps `int(x.item())` free, and takes less of Python.
+    is_strict: bool = False
+    # Run onnxscript's optimizer.
+    optimizes: bool = True
+    # Accept axes that come out fixed, and without guards also frozen numbers.
+    may_freeze: bool = False
+    fixes_batch: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +65,6 @@ class Export:
     value_guards: list[Guard]
     shape_guards: ShapeGuards
     summary: Summary
-    has_free_batch: bool
-    # The trace has made a constant of the free batch.
-    has_frozen_batch: bool
 
     @property
     def module(self) -> TorchModel:
@@ -86,7 +90,7 @@ class Export:
             options=self.request.options,
             raw_input=self.request.raw_input,
             conditions=[],
-            has_true_shapes=False,
+            optimizes=False,
         )
         if work.options.guards:
             is_channels_last = bool(work.raw_input and work.raw_input.is_channels_last)
@@ -103,25 +107,28 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
     is_dynamo = attempt.exporter == "torch.export"
     if is_dynamo:
         traced = export_with_dynamo(
-            model, interface, options, may_fix_length=attempt.may_fix_length
+            model,
+            interface,
+            options,
+            is_strict=attempt.is_strict,
+            may_fix_sizes=attempt.may_freeze or attempt.is_strict,
         )
     else:
         traced = export_with_torchscript(model, interface, options)
-    if options.guards:
-        _require_nothing_frozen(traced)
+    _require_nothing_frozen(traced, options, attempt)
     work = Exporting(
         proto=traced.proto,
         conditions=[guard.output for guard in traced.guards if guard.output],
         interface=interface,
         options=options,
         raw_input=request.raw_input,
-        has_true_shapes=is_dynamo,
+        optimizes=is_dynamo and attempt.optimizes,
     )
     for run_pass in BEFORE_FOLD:
         run_pass(work)
 
     folded = OnnxModel(work.proto)
-    unfolded = _runnable_copy(folded)
+    before, unfolded = folded.size(), _runnable_copy(folded)
     summary = fold_onnx(
         Folding(
             model=folded,
@@ -146,21 +153,21 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
         summary=Summary(
             outcome=summary.outcome,
             statuses=_statuses(request, traced, summary.statuses, is_dynamo),
-            before=unfolded.size(),
+            before=before,
             after=result.size(),
             warnings=[*_warnings(request, traced), *summary.warnings, *request.warnings],
             exporter=attempt.exporter,
         ),
-        has_free_batch=not traced.conditions.has_fixed_batch,
-        has_frozen_batch=traced.has_frozen_batch,
     )
 
 
-def _require_nothing_frozen(traced: Unfolded) -> None:
-    if traced.state:
+def _require_nothing_frozen(traced: Unfolded, options: ExportOptions, attempt: Attempt) -> None:
+    if traced.state and options.guards:
         raise InputError(Refuse.FROZEN_STATE(names=", ".join(traced.state)))
-    if traced.frozen:
-        raise InputError(Refuse.FROZEN_NUMBER(site=traced.frozen[0]))
+    if traced.frozen and (options.guards or not attempt.may_freeze):
+        raise FreezesNumber(Refuse.FROZEN_NUMBER(site=traced.frozen[0]))
+    if traced.has_frozen_batch and options.dynamic == "batch":
+        raise BadFile("the trace holds for the example's batch alone")
 
 
 def _runnable_copy(model: OnnxModel) -> OnnxModel:

@@ -9,35 +9,39 @@ from __future__ import annotations
 import logging
 import re
 import tempfile
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, helper
 
-from bnfold.errors import InputError, reraise_own_bug
+from bnfold.errors import reraise_own_bug
 from bnfold.exporter.conditions import WithConditions, add_guards
-from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes
+from bnfold.exporter.failures import translation_failure
+from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes, is_free_axis
+from bnfold.exporter.naming import name_norms
 from bnfold.exporter.probing import numbers_read
 from bnfold.exporter.sums import require_right_sums
 from bnfold.onnx_model import protos
 from bnfold.options import ExportOptions
+from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.calling import Flat
-from bnfold.torch_model.compat.internals import torchscript_log_on_stderr
+from bnfold.torch_model.compat.internals import torchscript_log_off
 from bnfold.torch_model.compat.process import quietly
 from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names, user_path
-from bnfold.torch_model.trace.capture import Axes, NotTraceable, explain, run_example
+from bnfold.torch_model.trace.capture import Axes, NotTraceable
 from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.trace.state import carried_state, repeatable, same_randomness
 
 log = logging.getLogger(__name__)
 
 _OPSET = 17
+# For each input, the name of each dynamic axis.
+DynamicNames = dict[str, dict[int, str]]
 
 
 def export_with_torchscript(
@@ -46,7 +50,7 @@ def export_with_torchscript(
     log.info("Exporting to ONNX with the TorchScript exporter")
     axes = dynamic_axes(model, options.dynamic, interface.inputs)[0]
     if options.dynamic == "all":
-        axes = [free_axes(model, index) for index in range(len(axes))]
+        axes = [[a for a in each if is_free_axis(model, i, a)] for i, each in enumerate(axes)]
     opset, state = options.opset or _OPSET, carried_state(model.flat, model.example)
     with quietly():
         root = None
@@ -60,10 +64,6 @@ def export_with_torchscript(
             if not (root and root.leave_out_harmless(model)):
                 raise
             proto = _trace(model, root, interface, axes, opset)
-    if unused := set(interface.inputs) - {value.name for value in proto.graph.input}:
-        raise NotTraceable(
-            f"it drops the input {min(unused)}, which the traced branch does not use"
-        )
     _name_nodes(proto, Names(model.flat.model))
     shapes = [
         tuple(dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim)
@@ -103,13 +103,10 @@ def _trace(
         args, kwargs = flat.calling.unflatten(example)
         root, arguments = flat.model, (*args, *kwargs.values())
         require_right_sums(root, opset)
-    dynamic = {
-        name: {axis: f"{name}_dim{axis}" if axis else "batch" for axis in chosen}
-        for name, chosen in zip(interface.inputs, axes, strict=True)
-    }
+    dynamic = _dynamic_names(model, interface, axes)
     with (
         tempfile.TemporaryDirectory(prefix="bnfold-") as folder,
-        torchscript_log_on_stderr(),
+        torchscript_log_off(),
         repeatable(flat.model),
     ):
         path = Path(folder) / "model.onnx"
@@ -130,45 +127,44 @@ def _trace(
             raise
         except Exception as error:
             reraise_own_bug(error)
-            raise NotTraceable(explain(error)) from error
-        return onnx.load(path)
+            raise translation_failure(error) from error
+        proto = onnx.load(path)
+    _restore_unused_inputs(proto, model, dynamic)
+    return proto
 
 
-def free_axes(model: TorchModel, index: int) -> list[int]:
-    """The axes of an input along which the model takes twice the example."""
-    x = model.example[index]
-    free = []
-    for axis in range(x.dim()):
-        # The inputs share their batch.
-        others = [
-            torch.cat([y, y]) if not axis and y.shape[:1] == x.shape[:1] else y
-            for y in model.example
-        ]
-        with suppress(InputError):
-            run_example(
-                model.flat, [*others[:index], torch.cat([x, x], axis), *others[index + 1 :]]
-            )
-            free.append(axis)
-    return free
+def _restore_unused_inputs(proto: ModelProto, model: TorchModel, dynamic: DynamicNames) -> None:
+    """torch drops them, and a caller passes them all the same."""
+    kept = {value.name: value for value in proto.graph.input}
+    del proto.graph.input[:]
+    for (name, axes), tensor in zip(dynamic.items(), model.example, strict=True):
+        elem_type = helper.np_dtype_to_tensor_dtype(to_numpy(tensor).dtype)
+        shape = [axes.get(axis, size) for axis, size in enumerate(tensor.shape)]
+        proto.graph.input.append(
+            kept.get(name) or helper.make_tensor_value_info(name, elem_type, shape)
+        )
+
+
+def _dynamic_names(model: TorchModel, interface: Interface, axes: Axes) -> DynamicNames:
+    """Inputs that are as long as the first share its batch."""
+    batch = model.example[0].shape[:1]
+    return {
+        name: {
+            axis: "batch" if not axis and tensor.shape[:1] == batch else f"{name}_dim{axis}"
+            for axis in chosen
+        }
+        for name, tensor, chosen in zip(interface.inputs, model.example, axes, strict=True)
+    }
 
 
 def _name_nodes(model: ModelProto, names: Names) -> None:
-    stored = {tensor.name for tensor in model.graph.initializer}
-    stored |= {node.output[0] for node in protos.nodes(model) if node.op_type == "Identity"}
     by_scope: dict[str, list[str]] = {}
     for path in names.modules:
         # A scope is a module's own name, and any numbers that follow it.
         by_scope.setdefault(re.sub(r"^.*\.(?=\D)", "", path), []).append(path)
     for node in protos.nodes(model):
-        path = _path_by_parameter(node, stored, names) or _path_by_scope(node.name, by_scope)
-        node.name = names.of(path, node.name.rpartition("/")[2])
-
-
-def _path_by_parameter(node: NodeProto, stored: set[str], names: Names) -> str | None:
-    if node.op_type == "BatchNormalization":
-        paths = (user_path(name).rpartition(".")[0] for name in node.input[:0:-1] if name in stored)
-        return next((path for path in paths if path in names.modules), None)
-    return None
+        node.name = names.of(_path_by_scope(node.name, by_scope), node.name.rpartition("/")[2])
+    name_norms(model, names)
 
 
 def _path_by_scope(name: str, by_scope: dict[str, list[str]]) -> str:

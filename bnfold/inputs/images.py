@@ -32,7 +32,7 @@ class ImageFormat:
         return ImageFormat(
             mean=np.ravel(0.0 if options.mean is None else options.mean).tolist(),
             std=np.ravel(1.0 if options.std is None else options.std).tolist(),
-            shape=options.shapes[0][1] if options.shapes else usual_shape,
+            shape=options.shapes[0].sizes if options.shapes else usual_shape,
         )
 
     def require_fit(self, channels: int) -> None:

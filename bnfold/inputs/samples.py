@@ -177,16 +177,18 @@ def _matched(arrays: Any, specs: list[InputSpec]) -> Arrays:
 
 def _converted(given: Any, spec: InputSpec) -> Array:
     array = np.asarray(given)
+    if array.dtype.kind == "c" and is_float(spec.dtype):
+        array = np.stack([array.real, array.imag], -1)
     if not spec.admits(array.shape):
         raise InputError(
             f"input {spec.name} takes {spec.describe()}, not {format_shape(array.shape)}"
         )
     if spec.dtype == object:
         return array.astype(object)
-    if not (is_float(array.dtype) or array.dtype.kind in "iub"):
+    if not (is_float(array.dtype) or array.dtype.kind in "iubc"):
         raise InputError(f"input {spec.name} takes {spec.dtype}, not {array.dtype}")
     with np.errstate(all="ignore"):
         converted = array.astype(spec.dtype, order="C")
-    if not is_float(spec.dtype) and (converted != array).any():
+    if spec.dtype.kind in "iub" and (converted != array).any():
         raise InputError(f"input {spec.name} takes {spec.dtype}, which cannot hold these values")
     return converted

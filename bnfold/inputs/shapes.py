@@ -21,7 +21,7 @@ def assign_shapes(specs: list[InputSpec], given: Sequence[NamedShape]) -> list[S
     """Group shapes into sets. Unnamed ones go to the inputs in order; a repeat starts a new set."""
     by_name = {spec.name: spec for spec in specs}
     sets = [Shapes()]
-    for name, shape in given:
+    for name, shape, dtype in given:
         name = name or next((n for n in by_name if n not in sets[-1]), next(iter(by_name), ""))
         if name not in by_name:
             raise InputError(f"the model has no input {name!r}; it has {', '.join(by_name)}")
@@ -29,6 +29,8 @@ def assign_shapes(specs: list[InputSpec], given: Sequence[NamedShape]) -> list[S
             raise InputError(
                 f"input {name} takes {by_name[name].describe()}, not {format_shape(shape)}"
             )
+        if dtype and dtype != by_name[name].dtype.name:
+            raise InputError(f"input {name} takes {by_name[name].dtype}, not {dtype}")
         if name in sets[-1]:
             sets.append({})
         sets[-1][name] = shape

@@ -123,7 +123,7 @@ def generate(
         elif spec.dtype == np.uint8:
             values = np.clip(signal.pattern(rng, shape) * 255, 0, 255)
         elif example:
-            values = _like(example[spec.name], shape, rng)
+            values = _like(example, spec.name, shapes, rng)
         elif spec.dtype.kind in "iub":
             limit = 2 if spec.dtype == bool else signal.integer_limit
             values = _integers(limit, shape, signal, rng)
@@ -133,11 +133,26 @@ def generate(
     return feed
 
 
-def _like(example: Array, shape: tuple[int, ...], rng: Generator) -> Array:
+def _like(example: Arrays, name: str, shapes: Shapes, rng: Generator) -> Array:
     """Only the user knows which ids and masks are valid, unless the example is a blank."""
-    if np.unique(example).size > 1 or example.dtype.kind not in "iub":
-        return np.resize(example, shape)
-    return rng.integers(0, int(example.max(initial=1)) + 1, shape)
+    given, shape = example[name], shapes[name]
+    if given.dtype.kind not in "iub":
+        return np.resize(given, shape)
+    top = int(given.max(initial=1))
+    # Lengths go up to a size of another input, and indices to one less. Both follow that size.
+    new_tops = [
+        new - old + top
+        for other, x in example.items()
+        for old, new in zip(x.shape, shapes[other], strict=False)
+        if other != name and top > 1 and top in (old, old - 1)
+    ]
+    if new_tops:
+        scaled = np.resize(np.ceil(given * (new_tops[-1] / top) - 1e-9), shape)
+        scaled.flat[scaled.argmax()] = new_tops[-1]
+        return scaled
+    if np.unique(given).size > 1:
+        return np.resize(given, shape)
+    return rng.integers(0, top + 1, shape)
 
 
 def _integers(limit: int, shape: tuple[int, ...], signal: Signal, rng: Generator) -> Array:

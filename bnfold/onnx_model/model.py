@@ -16,7 +16,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from bnfold.errors import InputError, first_line, naming
 from bnfold.onnx_model import protos
-from bnfold.onnx_model.io.streaming import spliced, without_weights
+from bnfold.onnx_model.io.streaming import spliced, spliced_size, without_weights
 from bnfold.report.messages import Message
 from bnfold.report.records import Size
 
@@ -131,9 +131,7 @@ class OnnxModel:
         elif self.needs_data_file:
             total = self.tensor_bytes()
         else:
-            unwritten = (t for t in self.proto.graph.initializer if t.name in self.pending)
-            total = sum(map(protos.byte_count, unwritten))
-            total += sum(map(len, spliced(self.proto, self.pending, lambda tensor: ())))
+            total = spliced_size(self.proto, self.pending)
         return Size(len(ops), ops.count("Conv") + ops.count("ConvTranspose"), total)
 
     def tensor_bytes(self) -> int:

@@ -132,7 +132,15 @@ class Refuse(Wording):
         "TorchScript cannot be captured. Pass the Python model that it was made from, "
         "or export it to ONNX"
     )
-    NO_EXPORTER = "{dynamo}\ntorch's TorchScript exporter fails too: {torchscript}"
+    NO_EXPORTER = (
+        "neither of torch's exporters can write this model\n"
+        "torch.export: {dynamo}\nTorchScript: {torchscript}"
+    )
+    CLEAN_UP_FAILS = "onnxscript's optimizer fails: {cause}"
+    FIXED_AXIS = (
+        "axis {axis} of {name} cannot be dynamic: the model, or an example size of one, fixes it "
+        "at {size}"
+    )
     NEEDS_EXAMPLE = "a PyTorch model needs an example input: pass one, or <shape> or <inputs>"
     TOO_LARGE_TO_GENERATE = (
         "input {name} would be {shape}, and the check generates at most {most:,} values; "
@@ -239,6 +247,7 @@ class Differs(Wording):
     BY_STATE = "{reason}; forward keeps state in {names}"
     AT_A_SIZE = "{reason}; the result depends on a size, so make fewer axes dynamic"
     BY_PROVIDER = "{reason}; on the CPU the models agree, so this comes from {providers}"
+    FIRST_IN = "{reason}; the first result that differs is that of {op} in {module}{line}"
     IN_PART = "in {part}, {reason}"
 
     # How a tensor differs
@@ -260,6 +269,10 @@ class Undecided(Wording):
     NO_DECLARED_SHAPE = "input {name} has no declared shape; pass <shape> or <inputs>"
     NO_GENERATED_VALUES = "no values can be generated for input {name}; pass <inputs>"
     OUT_OF_MEMORY = "there is not enough memory to run both models"
+    RANDOM = (
+        "the model draws random numbers, which the file cannot draw alike; make them an input of "
+        "forward"
+    )
     NO_TENSORS = "no output is a tensor"
     OUTPUT = "output {name} {why} on every input tried; pass inputs that exercise it with <inputs>"
     REGION = "the region that writes {name} differs, and {why}"
@@ -283,6 +296,7 @@ class Note(Wording):
     REGIONS_ONLY = "only the regions that differ were run, since {cause}"
     REFUSED = "the candidate raises an error on {input}, which the reference takes"
     SATURATED_SCORES = "{input} does not count: it saturates the scores that choose the outputs"
+    FIXED_DRAWS = "the model draws random numbers, for which both sides got one fixed pattern"
     ONE_SHAPE = "no second shape was found that runs; pass one with <shape>"
     COARSER_CANDIDATE = "the candidate computes in {precision}; <rtol> allows for that"
     FLOAT32_COPY = "onnxruntime cannot run this {precision} model, so float32 copies ran"

@@ -93,6 +93,10 @@ class OnnxRunner(Runner):
                 tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
         return OnnxRunner(OnnxModel(proto), self.provider, self)
 
+    def all_tensors(self, feed: Arrays) -> Arrays:
+        names = [name for node in self.model.proto.graph.node for name in node.output if name]
+        return self.open(names)(feed) | feed
+
     def notes(self) -> list[Message]:
         notes = self.model.warnings.copy()
         if self._float32_copy:

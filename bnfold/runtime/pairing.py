@@ -68,9 +68,11 @@ def paired_runners(
         flat_inputs = inputs
         for index, module in modules.items():
             from bnfold.runtime.torch_runner import TorchRunner
+            from bnfold.torch_model.pairs import with_complex_inputs_as_pairs
 
             device = device_of(providers[index], options, beside_onnx=onnx is not None)
-            runner = TorchRunner(_with_example(module, [*modules.values()], onnx, inputs), device)
+            ours = _with_example(module, [*modules.values()], onnx, inputs)
+            runner = TorchRunner(with_complex_inputs_as_pairs(ours) if onnx else ours, device)
             if runners:
                 runner.take_names_from(next(iter(runners.values())), by_position=by_position)
             runners[index] = runner

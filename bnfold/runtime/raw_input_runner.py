@@ -43,6 +43,9 @@ class RawInputRunner(Runner):
         inner = self.inner.jittered(step, rng)
         return RawInputRunner(inner, self._raw) if inner else None
 
+    def all_tensors(self, feed: Arrays) -> Arrays:
+        return self.inner.all_tensors(self.graph_feed(feed))
+
     def notes(self) -> list[Message]:
         return self.inner.notes()
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from numpy.random import Generator
 
-from bnfold.arrays import Arrays, InputSpec, coarsest
+from bnfold.arrays import Array, Arrays, InputSpec, coarsest
 from bnfold.errors import GUARD_PREFIX, CannotRun, GuardError, GuardTripped
 from bnfold.report.messages import Message
 
@@ -57,6 +57,19 @@ class Logits:
     axis: int
 
 
+@dataclass(frozen=True)
+class Operation:
+    """One step of a module's run, on the way from its inputs to its outputs."""
+
+    module: str
+    op: str
+    # The user's line of code, after a line break, or nothing for one of torch's own layers.
+    line: str
+    result: Array
+    # The positions of the earlier operations that it read.
+    operands: tuple[int, ...]
+
+
 class Runner:
     def __init__(self, inputs: list[InputSpec], outputs: list[str] | None, provider: str) -> None:
         """`outputs` is None where only a run can tell."""
@@ -98,6 +111,14 @@ class Runner:
     def state(self) -> list[str]:
         """The attributes and buffers through which one call changes the next."""
         return []
+
+    def operations(self, feed: Arrays) -> list[Operation]:
+        """For a module, what it computes on this input, in order."""
+        return []
+
+    def all_tensors(self, feed: Arrays) -> Arrays:
+        """For a graph, what each node computes on this input."""
+        return {}
 
     def has_equal_scores(self, feed: Arrays) -> bool:
         """It is known to sort or choose among scores that are exactly equal, on this input."""

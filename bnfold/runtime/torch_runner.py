@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -20,9 +20,11 @@ from bnfold.errors import CannotRun, InputError, reraise_own_bug
 from bnfold.inputs.perturbations import jittered
 from bnfold.inputs.samples import as_arrays
 from bnfold.options import InputOptions
-from bnfold.runtime.runner import Lineage, Run, Runner, failure
+from bnfold.runtime.runner import Lineage, Operation, Run, Runner, failure
+from bnfold.runtime.torch_draws import FixedDraws
 from bnfold.runtime.torch_lineage import EqualScores, LineageRecorder
-from bnfold.torch_model.arrays import like, to_numpy, type_name
+from bnfold.runtime.torch_operations import OperationRecorder
+from bnfold.torch_model.arrays import like, real_array, to_numpy, type_name
 from bnfold.torch_model.calling import Flat, Nest, output_names
 from bnfold.torch_model.compat.internals import guards_of, pytree
 from bnfold.torch_model.compat.tf32 import full_precision
@@ -68,6 +70,7 @@ class TorchRunner(Runner):
         self._is_by_position = False
         # False where only its first call counts.
         self.shows_state = True
+        self.has_fixed_draws = False
 
     def take_names_from(self, other: Runner, *, by_position: bool) -> None:
         """Tensors are paired by name where both sides have the same ones, and else by position."""
@@ -90,8 +93,10 @@ class TorchRunner(Runner):
         current = [spec.name for spec in self.inputs]
         renamed = dict(zip(self._flat.calling.nest.names, current, strict=True))
         shapes = tuple(
-            (name if name is None or name in current else renamed.get(name, name), shape)
-            for name, shape in options.shapes
+            given._replace(name=renamed[given.name])
+            if given.name in renamed and given.name not in current
+            else given
+            for given in options.shapes
         )
         return replace(options, samples=self._flattened(options.samples), shapes=shapes)
 
@@ -127,6 +132,14 @@ class TorchRunner(Runner):
             if tensor.is_floating_point() and tensor.layout == torch.strided:
                 tensor.data = like(jittered(to_numpy(tensor), step, rng), tensor)
         return other
+
+    def operations(self, feed: Arrays) -> list[Operation]:
+        tensors, model = self._as_tensors(feed), self._flat.model
+        recorder = OperationRecorder(tensors)
+        with full_precision(), repeatable(model), running_a_model(), self._draws():
+            with recorder.watching(model):
+                results = self._flat.run(tensors)[1]
+            return recorder.leading_to(results)
 
     def has_equal_scores(self, feed: Arrays) -> bool:
         with EqualScores() as scores:
@@ -168,7 +181,7 @@ class TorchRunner(Runner):
     def _run(self, feed: Arrays, is_later: bool) -> Arrays:
         tensors = self._as_tensors(feed)
         with full_precision(), repeatable(self._flat.model):
-            with running_a_model():
+            with running_a_model(), self._draws():
                 if is_later:
                     warm_up(self._flat, tensors)
                 nest, results = self._flat.run(tensors)
@@ -179,6 +192,9 @@ class TorchRunner(Runner):
             for position, value in nest.plain.items():
                 arrays[f"{_PLAIN_VALUE} {position}"] = _plain_array(value)
         return arrays
+
+    def _draws(self) -> AbstractContextManager[Any]:
+        return FixedDraws() if self.has_fixed_draws else nullcontext()
 
     def _names_of(self, returned: Nest) -> Sequence[str | None]:
         own, theirs = output_names(returned), self._partner_outputs
@@ -209,14 +225,6 @@ def running_a_model() -> Iterator[None]:
     except Exception as error:
         reraise_own_bug(error)
         raise failure(error, explain(error)) from error
-
-
-def real_array(value: Any) -> Array:
-    """A copy: a result may be a buffer that is about to be restored, or be changed in place."""
-    tensor = torch.as_tensor(value)
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    return to_numpy(tensor.clone())
 
 
 def _free_shapes(arrays: list[Array]) -> list[tuple[int | str, ...]]:

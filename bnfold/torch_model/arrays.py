@@ -36,3 +36,11 @@ def like(array: NDArray[Any], original: Tensor) -> Tensor:
 def type_name(dtype: object) -> str:
     """`float32` for `torch.float32`, as NumPy has it."""
     return str(dtype).removeprefix("torch.")
+
+
+def real_array(value: Any) -> NDArray[Any]:
+    """A copy: a result may be a buffer that is about to be restored, or be changed in place."""
+    tensor = torch.as_tensor(value)
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return to_numpy(tensor.clone())

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from bnfold.errors import GuardError, InputError
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.arrays import from_numpy, type_name
-from bnfold.torch_model.calling import Calling, Flat
+from bnfold.torch_model.calling import Calling, Flat, Nest
 from bnfold.torch_model.compat.internals import pytree
 from bnfold.torch_model.compat.tf32 import full_precision
 from bnfold.torch_model.trace.capture import ModelFails, run_example
@@ -38,10 +38,12 @@ class SourceModule:
     @staticmethod
     def of(module: nn.Module) -> SourceModule:
         """timm and Lightning models carry their own input."""
-        size = getattr(module, "pretrained_cfg", {}).get("input_size")
-        return SourceModule(
-            module, size and (1, *size), getattr(module, "example_input_array", None)
-        )
+        config, shape = getattr(module, "pretrained_cfg", {}), None
+        if size := config.get("input_size"):
+            # The configuration is that of the pretrained weights, whatever `in_chans` was.
+            channels = getattr(module, "in_chans", size[0])
+            shape = 1, channels, *size[1:]
+        return SourceModule(module, shape, getattr(module, "example_input_array", None))
 
     @property
     def unexpected_precision(self) -> str | None:
@@ -69,6 +71,8 @@ class TorchModel:
     trace: Trace | None = None
     # A name for each tensor that it returns, or None for one that an export leaves out.
     output_names: Sequence[str | None] | None = None
+    # What it returns for the example, if it has run on that.
+    returns: Nest | None = None
 
     @staticmethod
     def of(module: nn.Module, example: Any, dtype: Any = None) -> TorchModel:
@@ -90,7 +94,8 @@ class TorchModel:
         if dtype is not None:
             tensors = [x.to(wanted) if x.is_floating_point() else x for x in tensors]
         flat = Flat(module, calling)
+        returns = None
         # Whoever runs it next says why it fails, if that is not the reason.
         with suppress(ModelFails, GuardError), full_precision():
-            run_example(flat, tensors, OriginalUntouched(original))
-        return TorchModel(flat, tensors)
+            returns, _ = run_example(flat, tensors, OriginalUntouched(original))
+        return TorchModel(flat, tensors, returns=returns)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 
+import torch
 from torch import fx, nn
 
 from bnfold.engine.outcome import LayerStatus
@@ -32,7 +34,10 @@ def is_batch_norm(module: nn.Module) -> bool:
     held = " ".join(name for name, value in attributes.items() if value is not None).lower()
     is_named = any("batchnorm" in kind.__name__.lower() for kind in type(module).__mro__)
     is_named |= "batchnorm" in getattr(module, "original_name", "").lower()
-    return is_named or ("mean" in held and "var" in held and not slots(module, "modules"))
+    if not slots(module, "modules"):
+        return is_named or ("mean" in held and "var" in held)
+    # timm's have an activation as a child. One that holds a BN is a container, whatever its name.
+    return is_named and not any(map(is_batch_norm, islice(module.modules(), 1, None)))
 
 
 class Names:
@@ -53,8 +58,9 @@ class Names:
         stored = [
             str(n.target).rpartition(".")[0] for n in node.all_input_nodes if n.op == "get_attr"
         ]
-        # A graph that was traced before has lost its calls, but its parameters keep their paths.
-        if stored and stored[0] and isinstance(self.modules.get(path), fx.GraphModule):
+        # A graph or TorchScript has lost its calls, but its parameters keep their paths.
+        has_no_calls = isinstance(self.modules.get(path), fx.GraphModule | torch.jit.ScriptModule)
+        if stored and stored[0] and has_no_calls:
             return stored[0]
         return self.of(path, node.name)
 

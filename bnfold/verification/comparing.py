@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from bnfold.arrays import Shapes, epsilon, shapes_of
+from bnfold.arrays import Arrays, Shapes, epsilon, shapes_of
 from bnfold.errors import CannotRun
 from bnfold.inputs.plan import Input
 from bnfold.inputs.signals import INTEGER_SIGNALS, LOUD, SIGNALS, Signal
@@ -37,6 +37,12 @@ def compare(comparison: Comparison, user: UserTolerance) -> Check:
     return _Comparer(comparison, user).check()
 
 
+def differing_input(comparison: Comparison, user: UserTolerance) -> Arrays | None:
+    comparer = _Comparer(comparison, user)
+    with np.errstate(all="ignore"):
+        return comparer.last_feed if comparer.check().verdict == "different" else None
+
+
 class _Comparer:
     def __init__(self, comparison: Comparison, user: UserTolerance) -> None:
         self._comparison, self._user, self._plan = comparison, user, comparison.inputs
@@ -47,6 +53,7 @@ class _Comparer:
         self._labels: list[str] = []
         self._signals: list[tuple[Signal | None, Shapes]] = []
         self._notes: list[Message] = []
+        self.last_feed: Arrays | None = None
 
     def check(self) -> Check:
         try:
@@ -217,7 +224,7 @@ class _Comparer:
 
     def _run(self, choice: Input, *, with_regions: bool) -> None:
         log.info("Comparing on %s", choice.label)
-        feed = self._candidate.nearest(choice.feed)
+        feed = self.last_feed = self._candidate.nearest(choice.feed)
         reference = self._whole.run_reference(choice.label, feed)
         if _has_overflowed(choice, reference):
             raise CannotRun(f"{choice.label} is out of the model's range")

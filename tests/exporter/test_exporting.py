@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import bnfold
-from tests.modules import Custom, bn, conv, image, network, trained
+from tests.modules import Custom, bn, conv, image, is_exported, network, trained
 from tests.nets import ops, run
 from tests.torch_model.examples import NORMS, Rich
 
@@ -133,7 +133,7 @@ def test_several_inputs_and_nested_outputs(path):
 
 
 def test_a_wrong_export_is_not_written(path):
-    model = Custom(lambda m, x: m.conv(x) + torch.compiler.is_exporting(), conv=conv())
+    model = Custom(lambda m, x: m.conv(x) + float(is_exported()), conv=conv())
     with pytest.raises(bnfold.NotEquivalentError):
         bnfold.export(model, image(), path, dynamic="none")
     assert not path.exists()

@@ -130,15 +130,26 @@ def test_a_harmless_decision_gets_none(path, forward):
 LIMITS = types.SimpleNamespace(window=(2000, 2001))
 
 FROZEN = {
-    "item": lambda f, x: f(x) / (int(x.abs().max().item() // 100) + 1),
     "numpy": lambda f, x: f(x) / float(max(np.abs(x.numpy()).max(), 100)),
     "tolist": lambda f, x: f(x) * sorted(x[0, 0, 0].tolist())[0],
     "range": lambda f, x: f(x) + sum(1 for _ in range((x > 1e6).sum())),
     "index": lambda f, x: f(x) * [1, 2][(x.max() > 1e6).long()],
     "window": lambda f, x: f(x) * (2 if 2000 < x.max().item() < 3000 else 1),
     "global": lambda f, x: f(x) * (LIMITS.window[0] < x.max().item() < 1.5 * LIMITS.window[1] or 2),
-    "len": lambda f, x: f(x) / max(len(x[x > 1]), 1),
 }
+FREE = {
+    "item": lambda f, x: f(x) / (int(x.abs().max().item() // 100) + 1),
+    "len": lambda f, x: f(x) / max(len(x[x > 1]), 1),
+    "float": lambda f, x: f(x) * float(x[0, 0, 0, 0]),
+}
+
+
+@pytest.mark.parametrize("guards", [True, False])
+@pytest.mark.parametrize("forward", FREE.values(), ids=FREE)
+def test_a_number_stays_free_where_torch_can_keep_it_so(path, forward, guards):
+    report = bnfold.export(model := model_of(forward), image(), path, guards=guards)
+    assert (report.guards, report.warnings) == ((), ())
+    assert_right(path, model, 100 * image(3))
 
 
 @pytest.mark.parametrize("forward", FROZEN.values(), ids=FROZEN)

@@ -23,7 +23,11 @@ def export(tmp_path):
 @pytest.mark.parametrize(
     ("forward", "dynamic", "words"),
     [
-        (lambda f, x: torch.cat([f(p) for p in x.split(256)]), "batch", "a batch of 256 or less"),
+        (
+            lambda f, x: torch.cat([f(p).cumsum(0) for p in x.split(256)]),
+            "batch",
+            "a batch of 256 or less",
+        ),
         (lambda f, x: f(x) * (2 if x.shape[-1] < 20 else 1), "all", "a width of 20 or more"),
         (
             lambda f, x: f(x[..., ::2, :] if x.shape[2] > 1024 else x),

@@ -22,8 +22,8 @@ TWO = [InputSpec("a", FLOAT, ("n", 3)), InputSpec("b", np.dtype(np.int32), ("n",
     "text", ["1x3x8x9", "1,3,8,9", "[1, 3, 8, 9]", "(1, 3, 8, 9)", " 1X3X8X9 ", "1 3 8 9"]
 )
 def test_shapes_as_people_type_them(text):
-    assert parse_shape(text) == (None, (1, 3, 8, 9))
-    assert parse_shape(f"input:0={text}") == ("input:0", (1, 3, 8, 9))
+    assert parse_shape(text) == (None, (1, 3, 8, 9), None)
+    assert parse_shape(f"input:0={text}:int64") == ("input:0", (1, 3, 8, 9), "int64")
 
 
 @pytest.mark.parametrize("text", ["", "1x-3", "1xNx8", "1x0", "1.5x2", "1xx2"])

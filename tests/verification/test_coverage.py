@@ -7,6 +7,7 @@ from onnx import helper
 
 import bnfold
 from tests import modules
+from tests.modules import is_exported
 from tests.nets import block, build
 from tests.verification.pairs import by_regions, end_to_end, model_of
 
@@ -92,7 +93,7 @@ def exporting(code):
     """`code(y, is_exported)` follows a layer and its BN."""
 
     def forward(m, x):
-        return code(m.bn(m.conv(x)), torch.compiler.is_exporting())
+        return code(m.bn(m.conv(x)), is_exported())
 
     return modules.trained(modules.Custom(forward, conv=modules.conv(), bn=modules.bn()))
 

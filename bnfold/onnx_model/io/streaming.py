@@ -4,7 +4,7 @@ protobuf would need all weights in the message, and then two more copies of them
 the message is serialized without them, and each is computed and spliced in when its turn comes.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from onnx import GraphProto, ModelProto, TensorProto
 
@@ -47,6 +47,26 @@ def spliced(
             yield chunk
             if tensor is not None:
                 yield from data(tensor)
+
+
+def spliced_size(message: ModelProto | GraphProto, missing: Container[str]) -> int:
+    """Weight by weight, which is ten times as fast as protobuf's count for the whole."""
+    total = 0
+    for field, content in message.ListFields():
+        items: Any = [content] if isinstance(content, int | str | bytes | GraphProto) else content
+        for item in items:
+            if isinstance(item, int):
+                total += len(_varint(field.number << 3) + _varint(item % 2**64))
+                continue
+            if isinstance(item, str | bytes):
+                size = len(item.encode() if isinstance(item, str) else item)
+            else:
+                size = spliced_size(item, missing) if field.name == "graph" else item.ByteSize()
+            if isinstance(item, TensorProto) and item.name in missing:
+                data = protos.byte_count(item)
+                size += len(_opening(TensorProto.RAW_DATA_FIELD_NUMBER, data)) + data
+            total += len(_opening(field.number, size)) + size
+    return total
 
 
 def without_weights(content: bytes, location: str) -> ModelProto:

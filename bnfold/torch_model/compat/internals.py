@@ -4,8 +4,10 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import SymInt, Tensor, nn
@@ -15,12 +17,14 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.modules.batchnorm import _BatchNorm as TorchBatchNorm
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OpOverload", "TorchBatchNorm", "pytree"]
+__all__ = ["OpOverload", "TorchBatchNorm", "TorchDispatchMode", "pytree"]
 
 # Where torch.compile keeps the module that it wraps.
 COMPILED_CHILD = "_orig_mod"
-_MODULE_CALL = nn.Module._call_impl.__code__
+_CALL_MODULE = torch.fx.Tracer.call_module
+_CALL_CODE = nn.Module._call_impl.__code__
 
 
 def schema(operation: OpOverload) -> Any:
@@ -29,7 +33,7 @@ def schema(operation: OpOverload) -> Any:
 
 def slots(module: nn.Module, kind: str) -> dict[str, Any]:
     """The module's own "parameters", "buffers" or "modules", to read or to change."""
-    held = vars(module)[f"_{kind}"]
+    held = getattr(module, f"_{kind}")
     # TorchScript keeps them in C++.
     return held if isinstance(held, dict) else dict(held.items())
 
@@ -41,15 +45,20 @@ def set_slots(module: nn.Module, kind: str, held: dict[str, Any]) -> None:
 def is_a_module_running() -> bool:
     """This thread has called one, and it has not returned."""
     return any(
-        frame.f_code is _MODULE_CALL for frame, _ in traceback.walk_stack(inspect.currentframe())
+        frame.f_code is _CALL_CODE for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
+
+
+def module_versions(state: Mapping[str, Any]) -> dict[str, Any]:
+    """What a state dict records of each module, by its path, to read or to change."""
+    return getattr(state, "__dict__", {}).setdefault("_metadata", {})
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside any wrappers for parallelism and compilation."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    compiled = module._modules.get(COMPILED_CHILD)
+    compiled = slots(module, "modules").get(COMPILED_CHILD)
     return module if compiled is None else unwrapped(compiled)
 
 
@@ -87,12 +96,16 @@ def version(tensor: Tensor) -> int:
 
 def guards_of(module: nn.Module) -> Callable[..., None] | None:
     """In a module from torch.export, what raises AssertionError for shapes it was not made for."""
-    return getattr(module._modules.get("_guards_fn"), "forward", None)
+    return getattr(slots(module, "modules").get("_guards_fn"), "forward", None)
 
 
-def export(module: nn.Module, args: Any, kwargs: Any, dynamic: Any) -> ExportedProgram:
+def export(
+    module: nn.Module, args: Any, kwargs: Any, dynamic: Any, *, strict: bool = False
+) -> ExportedProgram:
     """`torch.export`, with its conditions on sizes in a form that torch 2.9 can run too."""
-    program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic, strict=False)
+    register_missing_shape_functions()
+    with mock.patch.object(torch.fx.Tracer, "call_module", _call_module), free_recurrent_lengths():
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic, strict=strict)
     # Whether a kernel may index with 32 bits does not change what it computes.
     sources = [source for source in program._guards_code if str(2**31 - 1) not in source]
     for name, parameter in inspect.signature(module.forward).parameters.items():
@@ -104,10 +117,32 @@ def export(module: nn.Module, args: Any, kwargs: Any, dynamic: Any) -> ExportedP
     return program
 
 
+@contextmanager
+def free_recurrent_lengths() -> Iterator[None]:
+    """torch finds the shapes of an LSTM or a GRU by unrolling it. Since 2.10 it has a loop too."""
+    with ExitStack() as stack:
+        with suppress(ImportError):
+            from torch.export import _patches
+
+            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+            stack.enter_context(_patches.register_gru_while_loop_decomposition())
+        yield
+
+
+def _call_module(tracer: torch.fx.Tracer, *args: Any) -> Any:
+    """torch leaves a call that raises on its stack, and fails if the model's code goes on."""
+    depth = len(tracer.module_stack)
+    try:
+        return _CALL_MODULE(tracer, *args)
+    finally:
+        while len(tracer.module_stack) > depth:
+            tracer.module_stack.popitem()
+
+
 def recorded_conditions(program: ExportedProgram) -> list[str]:
     """What a trace of flat inputs assumed of their sizes, in terms of `shapes[input][axis]`."""
-    place = r"L\['\w+_(\d+)'\]\.size\(\)"
-    sources = (re.sub(place, r"shapes[\1]", source) for source in program._guards_code)
+    place = r"L\['(?:\w+_(\d+)'|flat_args'\]\[(\d+))\]\.size\(\)"
+    sources = (re.sub(place, r"shapes[\1\2]", source) for source in program._guards_code)
     # The others are about strides, which a graph of ATen operations does not depend on.
     return [source for source in sources if "L[" not in source]
 
@@ -174,11 +209,31 @@ def traced_uses(tensor: Tensor) -> int:
     return len(torch._C._get_value_trace(tensor).uses())  # type: ignore[attr-defined]
 
 
-@contextmanager
-def torchscript_log_on_stderr() -> Iterator[None]:
-    """When it fails it prints its whole graph, from C++, and stdout may be parsed."""
-    torch._C._jit_set_onnx_log_output_stream("stderr")
-    try:
-        yield
-    finally:
-        torch._C._jit_set_onnx_log_output_stream("stdout")
+def torchscript_log_off() -> AbstractContextManager[object]:
+    """When it fails it prints its whole graph, from C++."""
+    return mock.patch.object(torch._C, "_jit_onnx_log", lambda *texts: None)
+
+
+def source_of_node(node: object) -> str:
+    """The stack of calls that made a node of either tracer's graph, as text."""
+    if isinstance(node, torch.fx.Node):
+        return node.meta.get("stack_trace") or ""
+    return str(node.sourceRange()) if isinstance(node, torch._C.Node) else ""
+
+
+@cache
+def register_missing_shape_functions() -> torch.library.Library:
+    """Without them, a trace through a fake quantizer cannot have any dynamic size."""
+    library = torch.library.Library("aten", "IMPL")
+    for name in (
+        "fake_quantize_per_tensor_affine_cachemask",
+        "fake_quantize_per_channel_affine_cachemask",
+        "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+    ):
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
+            library.impl(name, _values_and_mask, "Meta")
+    return library
+
+
+def _values_and_mask(x: Tensor, *settings: object) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)

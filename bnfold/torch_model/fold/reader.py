@@ -28,7 +28,7 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "embedding": layers.embedding,
     layers.DEFORMABLE: layers.deformable,
     " ".join(RECURRENT): layers.recurrent,
-    "convolution conv1d conv2d conv3d": layers.convolution,
+    "convolution _convolution conv1d conv2d conv3d": layers.convolution,
     "conv_transpose1d conv_transpose2d conv_transpose3d": layers.convolution,
     "alias clone contiguous detach to type_as dropout feature_dropout": read_pass_through.copy,
     "relu": PLAIN["relu"],

@@ -4,8 +4,8 @@ import argparse
 import json
 import pickle
 import zipfile
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from bnfold.errors import (
     reraise_own_bug,
 )
 from bnfold.report.messages import Refuse, some
-from bnfold.torch_model.compat.internals import COMPILED_CHILD
+from bnfold.torch_model.compat.internals import COMPILED_CHILD, module_versions
 from bnfold.torch_model.compat.process import quietly
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
@@ -158,16 +158,28 @@ def _rank(key: str) -> int:
 def as_state(weights: Any) -> State:
     state = weights.state_dict() if isinstance(weights, nn.Module) else weights
     # torch's AveragedModel counts its steps beside the weights.
-    return {key: tensor for key, tensor in state.items() if key.rpartition(".")[2] != "n_averaged"}
+    return _renamed(state, lambda key: None if key.rpartition(".")[2] == "n_averaged" else key)
+
+
+def _renamed(state: State, rename: Callable[[str], str | None]) -> State:
+    """None drops a key. The versions of the modules go along: MNASNet is built by its version."""
+    found = OrderedDict((new, x) for key, x in state.items() if (new := rename(key)) is not None)
+    versions = {
+        new.rpartition(".")[0]: version
+        for path, version in module_versions(state).items()
+        if (new := rename(f"{path}.weight".removeprefix("."))) is not None
+    }
+    module_versions(found).update(versions)
+    return found
+
+
+def _without_prefix(state: State, prefix: str) -> State:
+    return _renamed(state, lambda key: key.removeprefix(f"{prefix}."))
 
 
 def _under(weights: Any, prefix: str) -> State:
-    state = as_state(weights)
-    return {
-        key.removeprefix(f"{prefix}."): x
-        for key, x in state.items()
-        if key.startswith(f"{prefix}.")
-    }
+    inside = _renamed(as_state(weights), lambda key: key if key.startswith(f"{prefix}.") else None)
+    return _without_prefix(inside, prefix)
 
 
 def _are_alike(a: Any, b: Any) -> bool:
@@ -190,20 +202,23 @@ def _is_state(content: Any) -> bool:
 def load_state(module: nn.Module, state: State, path: Path) -> None:
     expected = set(module.state_dict())
     # Wrappers add their part at any depth, and Lightning puts the network under an attribute.
-    bare = {
-        ".".join(part for part in key.split(".") if part not in _WRAPPER_PARTS): tensor
-        for key, tensor in state.items()
-    }
+    bare = _renamed(
+        state, lambda key: ".".join(part for part in key.split(".") if part not in _WRAPPER_PARTS)
+    )
     unprefixed = [
-        {key.removeprefix(f"{prefix}."): tensor for key, tensor in version.items()}
+        _without_prefix(version, prefix)
         for version in (state, bare)
         for prefix in dict.fromkeys(key.partition(".")[0] for key in version)
     ]
     state = max([state, bare, *unprefixed], key=lambda version: len(expected & version.keys()))
+    if not module_versions(state) and expected <= state.keys():
+        # safetensors records none, and weights with today's names are of today's version.
+        module_versions(state).update(module_versions(module.state_dict()))
     try:
         missing, unexpected = module.load_state_dict(state, strict=False)
-    except RuntimeError as error:
-        causes = [line.strip() for line in str(error).splitlines()[1:]]
+    except Exception as error:
+        reraise_own_bug(error)
+        causes = [line.strip() for line in str(error).splitlines()[1:]] or [first_line(error)]
         raise InputError(f"{path} does not fit the model: {_some(causes)}") from error
     # safetensors stores a tied weight under one of its names.
     tensors = module.state_dict(keep_vars=True)

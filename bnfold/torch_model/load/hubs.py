@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from bnfold.errors import InputError, require_extra
+from bnfold.options import as_names
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.load.checkpoints import State
 from bnfold.torch_model.model import SourceModule
@@ -36,10 +37,11 @@ def _timm(name: str, state: State | None, arguments: Arguments) -> SourceModule:
             raise _question(name, "bn_eps", pretrained="1e-3", default="1e-5")
     module = timm.create_model(name, **{"pretrained": not state} | arguments)
     # A fine-tuned checkpoint has its own number of classes.
-    head = f"{module.pretrained_cfg.get('classifier')}.weight"
-    sizes = [len(tensor) for key, tensor in (state or {}).items() if f".{key}".endswith(f".{head}")]
-    if len(sizes) == 1 and sizes[0] != module.num_classes:
-        module = timm.create_model(name, **{"num_classes": sizes[0]} | arguments)
+    heads = module.pretrained_cfg.get("classifier") or ()
+    ends = tuple(f".{head}.weight" for head in as_names(heads))
+    sizes = {len(tensor) for key, tensor in (state or {}).items() if f".{key}".endswith(ends)}
+    if len(sizes) == 1 and sizes != {module.num_classes}:
+        module = timm.create_model(name, **{"num_classes": sizes.pop()} | arguments)
     return SourceModule.of(module)
 
 

@@ -33,11 +33,17 @@ log = logging.getLogger(__name__)
 Axes = list[Sequence[int]]
 # Plain convolutional networks stay under 3,000, and windowed attention goes far over.
 _MAX_GUARD_CHARACTERS = 8000
+_LIBRARIES = (torch.__path__[0], str(Path(__file__).parents[2]))
+_PLUMBING = ("inner", "wrapper", "run_path", "_run_code", "_run_module_code")
 _ON_VALUES = "its control flow depends on the values in a tensor"
 
 
 class NotTraceable(InputError):
     """A tracer cannot take the model whole."""
+
+
+class CaptureFails(NotTraceable):
+    """torch.export cannot."""
 
 
 class ModelFails(InputError):
@@ -95,7 +101,9 @@ def no_axes(tensors: Sequence[Tensor]) -> Axes:
     return [() for _ in tensors]
 
 
-def capture(flat: Flat, example: list[Tensor], choices: Sequence[Axes]) -> Capture:
+def capture(
+    flat: Flat, example: list[Tensor], choices: Sequence[Axes], *, is_strict: bool = False
+) -> Capture:
     """Use the first choice of dynamic axes that gives a faithful trace."""
     log.info("Capturing the model")
     with torch.no_grad(), quietly():
@@ -104,8 +112,9 @@ def capture(flat: Flat, example: list[Tensor], choices: Sequence[Axes]) -> Captu
         tries = ((axes, traced) for axes in choices for traced in _examples_to_trace(example, axes))
         for axes, traced in tries:
             try:
-                with nullcontext() if axes is choices[-1] else _simple_sizes_only(flat):
-                    return _trace(flat, returns, example, expected, traced, axes, state)
+                is_watched = axes is not choices[-1] and not is_strict
+                with _simple_sizes_only(flat) if is_watched else nullcontext():
+                    return _trace(flat, returns, example, expected, traced, axes, state, is_strict)
             except Exception as error:
                 reraise_own_bug(error)
                 failure = error
@@ -115,7 +124,7 @@ def capture(flat: Flat, example: list[Tensor], choices: Sequence[Axes]) -> Captu
     cause = explain(failure)
     if state:
         cause = f"forward keeps state in {', '.join(state)}, and {cause}"
-    raise NotTraceable(f"the model cannot be captured: {cause}") from failure
+    raise CaptureFails(f"the model cannot be captured: {cause}") from failure
 
 
 def run_example(
@@ -147,7 +156,8 @@ def _simple_sizes_only(flat: Flat) -> Iterator[None]:
             if sum(lengths) > _MAX_GUARD_CHARACTERS:
                 raise InputError("its conditions on dynamic sizes are too intricate")
 
-    hooks = [module.register_forward_pre_hook(watch) for module in flat.model.modules()]
+    modules = (m for m in flat.model.modules() if not isinstance(m, torch.jit.ScriptModule))
+    hooks = [module.register_forward_pre_hook(watch) for module in modules]
     try:
         yield
     finally:
@@ -175,12 +185,13 @@ def _trace(
     traced: list[Tensor],
     axes: Axes,
     state: list[str],
+    is_strict: bool = False,
 ) -> Capture:
     dynamic = tuple(dict.fromkeys(chosen, Dim.AUTO) for chosen in axes)
     with repeatable(flat.model):
-        nests: list[Nest] = []
-        root = _Faithful(flat, state, lambda nest: nests.append(nest))
-        program = export(root, tuple(traced), None, (dynamic,))
+        nests = [returns]
+        root = flat if is_strict else _Faithful(flat, state, lambda nest: nests.append(nest))
+        program = export(root, tuple(traced), None, (dynamic,), strict=is_strict)
     if expected and any(a.shape != b.shape for a, b in zip(example, traced, strict=True)):
         # Code that treats a batch of one differently must be traced with a batch of one.
         with repeatable(runnable := program.module()):
@@ -231,20 +242,16 @@ class _RecordContiguous(TorchFunctionMode):
 
 def explain(error: BaseException) -> str:
     """The cause in one line, and the last line of the user's own code that led to it."""
-    libraries = tuple(
-        str(Path(file).parent) for file in (torch.__file__, Path(__file__).parents[1])
-    )
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.line
-        and not frame.filename.startswith((*libraries, "<"))
-        and frame.name not in ("inner", "wrapper", "run_path", "_run_code", "_run_module_code")
-    ]
     cause = _ON_VALUES if depends_on_values(error) else first_line(error)
     # This goes into reports, which must not tell of the user's folders.
     cause = re.sub(r"""[^\s"'(=]*[/\\](?=[\w.-]+\.py\b)""", "", cause)
-    where = [
-        f"\n  {Path(frame.filename).name}:{frame.lineno}: {frame.line}" for frame in frames[-1:]
-    ]
-    return cause + "".join(where)
+    return cause + users_line(traceback.extract_tb(error.__traceback__))
+
+
+def users_line(frames: Sequence[traceback.FrameSummary]) -> str:
+    """The innermost that is not torch's or bnfold's, on a line of its own."""
+    for frame in reversed(frames):
+        is_plumbing = frame.filename.startswith((*_LIBRARIES, "<")) or frame.name in _PLUMBING
+        if frame.line and not is_plumbing:
+            return f"\n  {Path(frame.filename).name}:{frame.lineno}: {frame.line}"
+    return ""

@@ -42,10 +42,18 @@ def eval_copy(module: nn.Module, device: torch.device | None = None) -> nn.Modul
         raise InputError(f"the module cannot be copied: {first_line(error)}") from error
     for inner in duplicate.modules():
         forget_compilation(inner)
+        _restore_parameters(inner)
     rebind_functions(duplicate, memo)
     _set_eval_mode(duplicate)
     flatten_recurrent_weights(duplicate.to(device) if device else duplicate)
     return duplicate
+
+
+def _restore_parameters(module: nn.Module) -> None:
+    """The copy of a TorchScript child holds plain tensors, which torch.export refuses."""
+    if isinstance(module, torch.jit.ScriptModule):
+        for name, tensor in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(tensor.detach(), tensor.requires_grad))
 
 
 def _set_eval_mode(module: nn.Module) -> None:

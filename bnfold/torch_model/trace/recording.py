@@ -51,7 +51,7 @@ def record(flat: Flat, example: list[Tensor], *, with_arguments: bool = False) -
             if not isinstance(module, torch.jit.ScriptModule):
                 enter, leave = recorder.hooks(path)
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(leave))
+                stack.enter_context(module.register_forward_hook(leave, always_call=True))
         settings = stack.enter_context(settings_read_by(flat.model))
         run_example(flat, example, recorder)
     recorder.found.reads_settings = bool(settings)

@@ -136,7 +136,8 @@ class ShapeGuards:
     def _edges_towards(self, shapes: InputShapes) -> list[Edge]:
         broken = self._conditions.broken_by(shapes)
         edges = [e for e in self._edges if e.source in broken and self._is_towards(e, shapes)]
-        return [edge for edge in edges if not self._is_routine(edge)] or edges[:1]
+        notable = {edge.source for edge in self.notable()}
+        return [edge for edge in edges if edge.source in notable] or edges[:1]
 
     def _reads(self, source: str, symbol: str) -> bool:
         places = re.findall(r"shapes\[(\d+)\]\[(\d+)\]", source)
@@ -215,4 +216,6 @@ class ShapeGuards:
         sides = list(range(2, len(shape))) if 1 not in free else free
         title = dict(zip(sides, titles.get(len(sides), ()), strict=False)).get(axis, f"size {axis}")
         title = title if axis else "batch"
-        return f"{self._names[index]} {title}" if len(self._names) > 1 and axis else title
+        batches = {symbol for symbol, (_, at) in self._places.items() if not at}
+        is_ambiguous = len(self._names) > 1 if axis else len(batches) > 1
+        return f"{self._names[index]} {title}" if is_ambiguous else title

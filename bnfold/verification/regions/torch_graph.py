@@ -15,8 +15,8 @@ from bnfold.arrays import Array, Arrays, coarsest
 from bnfold.inputs.perturbations import jittered
 from bnfold.runtime.runner import Lineage, Run, Runner
 from bnfold.runtime.torch_lineage import effect_of
-from bnfold.runtime.torch_runner import real_array, running_a_model
-from bnfold.torch_model.arrays import from_numpy, like, to_numpy, type_name
+from bnfold.runtime.torch_runner import running_a_model
+from bnfold.torch_model.arrays import from_numpy, like, real_array, to_numpy, type_name
 from bnfold.torch_model.compat.tf32 import full_precision
 from bnfold.torch_model.model import Trace
 from bnfold.torch_model.trace.aliasing import op_name

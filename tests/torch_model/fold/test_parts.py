@@ -107,7 +107,7 @@ def test_a_recurrent_layer_takes_any_length(dynamic, tmp_path):
     report = bnfold.export(
         trained(model), torch.randn(2, 4, 9), tmp_path / "m.onnx", dynamic=dynamic
     )
-    assert (report.exporter, report.warnings) == ("TorchScript", ())
+    assert report.warnings == ()
     (got,) = run(tmp_path / "m.onnx", {"x": (x := torch.randn(3, 4, 17)).numpy()})
     torch.testing.assert_close(torch.tensor(got), model(x))
 

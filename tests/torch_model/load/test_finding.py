@@ -277,3 +277,38 @@ def test_a_timm_model_from_hugging_face_keeps_its_classifier(tmp_path):
     found, x = find(f"hf:{tmp_path}", None, trust=False), torch.randn(1, 3, 160, 160)
     assert found.shape == x.shape
     torch.testing.assert_close(found.module.eval()(x).logits, model.eval()(x))
+
+
+@pytest.mark.parametrize("name", ["w.pth", "w.safetensors"])
+def test_a_checkpoint_keeps_the_versions_of_its_modules(name, tmp_path):
+    wrapped = torch.nn.DataParallel(torchvision.models.mnasnet0_5()).state_dict()
+    (torch.save if name == "w.pth" else save_file)(wrapped, tmp_path / name)
+    found = find("torchvision:mnasnet0_5", tmp_path / name).module
+    assert torch.equal(found.layers[0].weight, wrapped["module.layers.0.weight"])
+
+
+def test_timm_with_two_heads_and_one_channel(tmp_path):
+    state = timm.create_model("repvit_m0_9", num_classes=10, in_chans=1).state_dict()
+    torch.save(state, tmp_path / "w.pth")
+    found = find("timm:repvit_m0_9", tmp_path / "w.pth", model_args={"in_chans": 1})
+    assert found.module.eval()(torch.zeros(found.shape)).shape == (1, 10)
+
+
+class Speech(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.speakers, self.norm = torch.nn.Embedding(3, 6), torch.nn.BatchNorm1d(6)
+
+    def forward(self, x, lengths, speaker):
+        mask = torch.arange(lengths.max()) < lengths[:, None, None]
+        return self.norm(x * mask) + self.speakers(speaker)[..., None]
+
+
+@pytest.mark.parametrize("names", [("x=", "lengths=", "speaker="), ("", "", "")])
+def test_a_shape_with_an_integer_type_gets_valid_values(cli, names):
+    shapes = map("--shape={}{}".format, names, ["2x6x20", "2:int64", "2:int32"])
+    cli("export", f"{__name__}:Speech", *shapes, "-o", "m.onnx")
+    feed = {"x": np.ones((1, 6, 20), "f"), "lengths": [20], "speaker": np.int32([2])}
+    assert run("m.onnx", feed)[0].shape == (1, 6, 20)
+    refused = cli("verify", "m.onnx", "m.onnx", "--shape=lengths=2:int32", status=2)
+    assert "takes int64, not int32" in refused.output

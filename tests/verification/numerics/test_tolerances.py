@@ -10,7 +10,7 @@ from onnx import TensorProto
 import bnfold
 from bnfold.runtime.onnx_runner import OnnxRunner
 from bnfold.verification.numerics import tolerances
-from tests.modules import Custom
+from tests.modules import Custom, is_exported
 from tests.nets import block, build, noise, ops
 from tests.verification.pairs import by_regions, end_to_end, model_of, renamed
 
@@ -219,7 +219,7 @@ def test_saturated_scores_hide_nothing_in_another_tools_model():
 def test_saturated_scores(tmp_path):
     def exported(score, in_file):
         def forward(m, x):
-            x = in_file(x) if torch.compiler.is_exporting() else x
+            x = in_file(x) if is_exported() else x
             return x.gather(1, score(x).topk(4).indices)
 
         with suppress(bnfold.NotEquivalentError):

@@ -1,0 +1,64 @@
+"""No two runtimes draw the same random numbers. So for a check, both sides get a fixed pattern.
+
+Value `i` of each draw is `(i * STEP % PERIOD + 0.5) / PERIOD` of the way from `low` to `high`.
+"""
+
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.names import FreshNames
+from bnfold.onnx_model.model import OnnxModel
+
+STEP, PERIOD = 37, 101
+# A uniform pattern of this half-width has a variance of one.
+UNIT_SPREAD = 3**0.5
+_DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_OLDEST_OPSET, _CAST_LIKE_OPSET = 11, 15
+
+
+def has_draws(model: ModelProto) -> bool:
+    is_recent = protos.opset_of(model) >= _OLDEST_OPSET
+    return is_recent and any(protos.op_of(node) in _DRAWS for node in model.graph.node)
+
+
+def with_fixed_draws(model: OnnxModel) -> OnnxModel:
+    if not has_draws(model.proto):
+        return model
+    copy = model.copy()
+    fresh, nodes = FreshNames(copy.proto), list[NodeProto]()
+    opset = protos.opset_of(model.proto)
+    for node in model.proto.graph.node:
+        nodes += _pattern_for(node, fresh, opset) if protos.op_of(node) in _DRAWS else [node]
+    del copy.proto.graph.node[:]
+    copy.proto.graph.node.extend(nodes)
+    return copy
+
+
+def _pattern_for(draw: NodeProto, fresh: FreshNames, opset: int) -> list[NodeProto]:
+    given, nodes = protos.attributes(draw), []
+
+    def node(op: str, *operands: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(op, operands, [fresh("draw")], **attributes))
+        return nodes[-1].output[0]
+
+    def constant(value: Any, dtype: Any = np.int64) -> str:
+        return node("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+
+    low, high = given.get("low", 0.0), given.get("high", 1.0)
+    if "Normal" in draw.op_type:
+        mean, spread = given.get("mean", 0.0), given.get("scale", 1.0) * UNIT_SPREAD
+        low, high = mean - spread, mean + spread
+    shape = node("Shape", draw.input[0]) if draw.input else constant(given["shape"])
+    counted = node("Range", constant(0), node("ReduceProd", shape, keepdims=0), constant(1))
+    steps = node("Mod", node("Mul", counted, constant(STEP)), constant(PERIOD))
+    table = low + (high - low) * (np.arange(PERIOD) + 0.5) / PERIOD
+    values = node("Reshape", node("Gather", constant(table, np.float32), steps), shape)
+    if draw.input and "dtype" not in given and opset >= _CAST_LIKE_OPSET:
+        node("CastLike", values, draw.input[0])
+    else:
+        node("Cast", values, to=given.get("dtype", TensorProto.FLOAT))
+    nodes[-1].output[0] = draw.output[0]
+    return nodes
