@@ -4,7 +4,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 # that lie together, so a module's fixtures are seldom built twice.
 PYTEST = OMP_NUM_THREADS=1 $(<D)/bin/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-webgpu test-lowest bench
+.PHONY: demo test test-webgpu test-gpu test-lowest bench
 
 demo: .venv-demo/installed
 	@mkdir -p build
@@ -22,6 +22,11 @@ test-webgpu: .venv-dev/installed build/vulkan/installed
 	LD_LIBRARY_PATH="$(CURDIR)/build/vulkan/lib" \
 	VK_DRIVER_FILES="$$(ls "$(CURDIR)"/build/vulkan/share/vulkan/icd.d/lvp_icd.*.json)" \
 	$(PYTEST) tests/gpu/test_onnx.py
+
+# In the environment at hand, since only its owner knows which torch and onnxruntime suit the GPU.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu --quiet
+	$(PYTHON) -m benchmarks gpu
 
 test-lowest: .venv-lowest/installed
 	$(PYTEST)

@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-NAMES = ("reach", "runtimes", "cost", "faults", "int8", "modules", "sweep", "layer", "gpu")
+NAMES = (
+    "reach",
+    "runtimes",
+    "cost",
+    "faults",
+    "int8",
+    "float16",
+    "modules",
+    "sweep",
+    "layer",
+    "gpu",
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is called {unknown.pop()}; choose from {', '.join(NAMES)}")

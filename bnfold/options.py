@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,7 +76,26 @@ class ExportOptions:
     outputs: tuple[str, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
     raw_input: str | Sequence[str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionOptions:
+    # A name, or a type of torch's or NumPy's.
     dtype: object = None
+    keep_io_types: bool = False
+
+    def __post_init__(self) -> None:
+        if self.keep_io_types and not self.is_float16:
+            raise InputError(Refuse.IO_TYPES_WITHOUT_FLOAT16())
+
+    @property
+    def is_float16(self) -> bool:
+        name = getattr(self.dtype, "__name__", str(self.dtype))
+        return name.removeprefix("torch.") in ("float16", "half")
+
+    def require_float16_or_none(self) -> None:
+        if self.dtype is not None and not self.is_float16:
+            raise InputError(Refuse.ONLY_FLOAT16(given=self.dtype))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +118,10 @@ class InputOptions:
 class CheckOptions:
     provider: str = "cpu"
     reference_provider: str | None = None
+    # For `provider`, and not for another one that runs the reference.
+    provider_options: Mapping[str, object] = field(default_factory=dict)
+    # A library of onnxruntime's custom operators.
+    custom_ops: str | PathLike[str] | None = None
     rtol: float | None = None
     atol: float | None = None
 

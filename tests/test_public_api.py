@@ -11,8 +11,11 @@ import bnfold
 from bnfold.cli import main
 from tests.nets import block
 
-CHECKING = "shape provider reference_provider rtol atol"
-FOLDING = f"keep adjacent_only merge fold_all equalize kept_as opset verify inputs {CHECKING}"
+CHECKING = "shape provider reference_provider rtol atol provider_options custom_ops dtype"
+FOLDING = (
+    "keep adjacent_only merge fold_all equalize kept_as opset verify inputs keep_io_types "
+    + CHECKING
+)
 LAYER = "num_features eps decay", "affine unbiased sync process_group device dtype"
 # The arguments that may be given by position, and the other keywords.
 FUNCTIONS = {
@@ -20,7 +23,7 @@ FUNCTIONS = {
     "export": (
         "module example_inputs path",
         f"{FOLDING} fold guards dynamic input_names output_names outputs metadata "
-        "dtype raw_input mean std",
+        "raw_input mean std",
     ),
     "verify": ("reference candidate inputs", f"{CHECKING} by_position"),
     "load": ("model path", ""),
@@ -58,14 +61,15 @@ ANY_COMMAND = (
     "--weights --weights-key --model-arg --trust --shape --inputs --mean --std --json --quiet"
 )
 PLANNING = "--keep --adjacent-only --no-merge --fold-all --equalize --kept-as --opset"
-JUDGING = "--provider --reference-provider --rtol --atol --report"
+RUNNING = "--provider --provider-option --custom-ops"
+JUDGING = "--reference-provider --rtol --atol --report --dtype " + RUNNING
 FLAGS = {
-    "fold": f"-o --no-verify {PLANNING} {JUDGING} --freeze-initializers",
-    "export": f"-o --no-verify {PLANNING} {JUDGING} --dynamic --input-name --output-name "
-    "--only-output --raw-input --dtype --metadata --no-fold --no-guards",
+    "fold": f"-o --no-verify --keep-io-types {PLANNING} {JUDGING} --freeze-initializers",
+    "export": f"-o --no-verify --keep-io-types {PLANNING} {JUDGING} --dynamic --input-name "
+    "--output-name --only-output --raw-input --dtype --metadata --no-fold --no-guards",
     "verify": f"{JUDGING} --by-position",
     "inspect": f"{PLANNING} --freeze-initializers --report",
-    "bench": "--provider --threads --runs",
+    "bench": f"{RUNNING} --threads --runs",
 }
 
 
@@ -96,7 +100,8 @@ def test_report_keys(cli):
     for record, keys in [
         (
             report,
-            "format layers arithmetic before after check warnings parts exporter equalized guards",
+            "format layers arithmetic before after check warnings parts exporter equalized guards "
+            "float16",
         ),
         (report["layers"][0], "name kind status reason form"),
         (report["before"], "nodes convolutions bytes"),

@@ -41,7 +41,8 @@ IMPORTS = {name: set(imports(tree)) & TREES.keys() for name, tree in TREES.items
 PLAIN = "arrays errors files options report"
 MAY_IMPORT = {
     "cli": "api onnx_model",
-    "api": "engine exporter inputs onnx_model runtime torch_model verification",
+    "float16": "onnx_model runtime",
+    "api": "engine exporter float16 inputs onnx_model runtime torch_model verification",
     "report": "engine",
     "engine": "",
     "onnx_model": "engine",

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from bnfold.inputs.plan import InputPlan
+from bnfold.inputs.samples import Sample
 from bnfold.onnx_model.analysis.names import ends, rename_ends
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import CheckOptions, InputOptions
 from bnfold.report.messages import Differs, Note
 from bnfold.report.records import Check
+from bnfold.runtime.float16_runner import Float16Runner
+from bnfold.runtime.float32 import float_types
 from bnfold.runtime.onnx_draws import has_draws, with_fixed_draws
 from bnfold.runtime.pairing import Model, device_of, onnx_runner, paired_runners
-from bnfold.runtime.providers import resolve_provider
+from bnfold.runtime.providers import SessionSettings, resolve_provider
 from bnfold.runtime.raw_input_runner import RawInputRunner
+from bnfold.runtime.rounding import with_real_rounding
 from bnfold.runtime.runner import Runner
 from bnfold.verification.comparing import differing_input
 from bnfold.verification.comparison import Comparison
-from bnfold.verification.judge import judge
+from bnfold.verification.judge import combined, judge
 from bnfold.verification.numerics.tolerances import UserTolerance
 from bnfold.verification.origin import first_unmatched
 
@@ -34,6 +39,7 @@ def require_onnx_providers(options: CheckOptions) -> None:
     """Fail before the work starts."""
     resolve_provider(options.provider_of_reference)
     resolve_provider(options.provider)
+    SessionSettings.of(options)
 
 
 def check_pair(
@@ -43,13 +49,59 @@ def check_pair(
     options: CheckOptions,
     *,
     by_position: bool = False,
+    allows_float16: bool = False,
 ) -> Check:
-    """Any two models, such as an ONNX file and its fold: one comparison."""
+    """Any two models, such as an ONNX file and its fold."""
     if by_position and isinstance(reference, OnnxModel) and isinstance(candidate, OnnxModel):
         rename_ends(candidate.proto.graph, *ends(reference.proto.graph))
         candidate.content = None
-    with paired_runners([reference, candidate], inputs, options, by_position) as (runners, plan):
-        return judge([Comparison(runners[0], runners[1], plan)], _tolerance(options))
+    tolerance = replace(_tolerance(options), allows_float16=allows_float16)
+    if not (isinstance(candidate, OnnxModel) and _has_float16(candidate)) or _has_float16(
+        reference
+    ):
+        with paired_runners([reference, candidate], inputs, options, by_position) as (
+            runners,
+            plan,
+        ):
+            return judge([Comparison(runners[0], runners[1], plan)], tolerance)
+    models = [reference, with_real_rounding(candidate)]
+    with paired_runners(models, inputs, options, by_position) as (runners, plan):
+        return _judge_float16(
+            Comparison(runners[0], runners[1], plan), candidate, options, tolerance
+        )
+
+
+def check_float16(
+    source: OnnxModel, result: OnnxModel, samples: Sequence[Sample], options: CheckOptions
+) -> Check:
+    """A float32 model against its conversion, on the inputs that the conversion was made for."""
+    source, result = with_fixed_draws(source), with_fixed_draws(result)
+    with paired_runners([source, with_real_rounding(result)], InputOptions(), options) as opened:
+        (reference, rounded), plan = opened
+        comparison = Comparison(reference, rounded, replace(plan, samples=samples))
+        tolerance = replace(_tolerance(options), allows_float16=True)
+        return _judge_float16(comparison, result, options, tolerance)
+
+
+def _judge_float16(
+    rounded: Comparison, file: OnnxModel, options: CheckOptions, tolerance: UserTolerance
+) -> Check:
+    """A copy with float16's real rounding is judged by its values. Then the file itself runs."""
+    check = judge([rounded], tolerance)
+    if not check:
+        return check
+    with onnx_runner(file, options.provider, options) as runner:
+        itself = replace(rounded, candidate=Float16Runner(runner), purpose="wiring")
+        as_run = judge([itself], tolerance)
+    return combined([as_run, check] if as_run else [check, as_run])
+
+
+def _has_float16(model: Model) -> bool:
+    if isinstance(model, OnnxModel):
+        return "float16" in float_types(model.proto)
+    from bnfold.torch_model.model import computes_in_float16
+
+    return computes_in_float16(model)
 
 
 def check_module_fold(fold: ModuleFold, inputs: InputOptions, options: CheckOptions) -> Check:
@@ -73,10 +125,10 @@ def check_module_fold(fold: ModuleFold, inputs: InputOptions, options: CheckOpti
 def check_export(export: Export, inputs: InputOptions, options: CheckOptions) -> Check:
     """The ONNX model before the fold against that after it, then the module against the file."""
     with ExitStack() as stack:
-        unfolded = _runner_of(export, export.unfolded, options.provider_of_reference, stack)
-        folded = file = _runner_of(export, export.folded, options.provider, stack)
+        unfolded = _runner_of(export, export.unfolded, options, stack, is_reference=True)
+        folded = file = _runner_of(export, export.folded, options, stack)
         if export.file is not export.folded:
-            file = _runner_of(export, export.file, options.provider, stack)
+            file = _runner_of(export, export.file, options, stack)
         whole = _module_against(file, export, inputs, options)
         of_fold = Comparison(unfolded, folded, whole.inputs, export.shape_guards)
         if export.value_guards and not export.request.options.guards:
@@ -93,11 +145,11 @@ def with_origin(export: Export, check: Check, inputs: InputOptions, options: Che
     if check.verdict != "different":
         return check
     with ExitStack() as stack:
-        file = _runner_of(export, export.file, options.provider, stack)
+        file = _runner_of(export, export.file, options, stack)
         whole = _module_against(file, export, inputs, options)
         if not (feed := differing_input(whole, _tolerance(options))):
             return check
-        unfolded = _runner_of(export, export.unfolded, options.provider, stack)
+        unfolded = _runner_of(export, export.unfolded, options, stack)
         origin = first_unmatched(whole.reference, unfolded, feed)
     if not origin:
         return check
@@ -107,11 +159,19 @@ def with_origin(export: Export, check: Check, inputs: InputOptions, options: Che
     return replace(check, reason=str(reason))
 
 
+def samples_of_file(export: Export, inputs: InputOptions, options: CheckOptions) -> list[Sample]:
+    """The user's inputs, or else the example, as the file takes them."""
+    with ExitStack() as stack:
+        file = _runner_of(export, export.file, options, stack)
+        plan = _module_against(file, export, inputs, options).inputs.only_requested()
+    return [Sample(sample.label, file.graph_feed(sample.feed)) for sample in plan.samples]
+
+
 def needed_shape_guards(export: Export, inputs: InputOptions, options: CheckOptions) -> ShapeGuards:
     """Those past which the file differs from the module."""
     guards, by_verdict = export.shape_guards, defaultdict(list)
     with ExitStack() as stack:
-        file = _runner_of(export, export.file, options.provider, stack)
+        file = _runner_of(export, export.file, options, stack)
         whole = _module_against(file, export, inputs, options)
         for choices in guards.sizes_to_run():
             for shapes in (shapes for shapes in choices if not guards.is_guarded(shapes)):
@@ -123,8 +183,16 @@ def needed_shape_guards(export: Export, inputs: InputOptions, options: CheckOpti
     return guards.guarding(by_verdict["different"], by_verdict["equivalent"])
 
 
-def _runner_of(export: Export, model: OnnxModel, provider: str, stack: ExitStack) -> Runner:
-    runner = stack.enter_context(onnx_runner(with_fixed_draws(model), provider))
+def _runner_of(
+    export: Export,
+    model: OnnxModel,
+    options: CheckOptions,
+    stack: ExitStack,
+    *,
+    is_reference: bool = False,
+) -> Runner:
+    provider = options.provider_of_reference if is_reference else options.provider
+    runner = stack.enter_context(onnx_runner(with_fixed_draws(model), provider, options))
     raw_input = export.request.raw_input
     return RawInputRunner(runner, raw_input) if raw_input else runner
 

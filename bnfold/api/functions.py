@@ -19,6 +19,7 @@ from bnfold.options import (
     FoldOptions,
     InputOptions,
     OnnxOptions,
+    PrecisionOptions,
     Shape,
     as_names,
     parse_shapes,
@@ -60,6 +61,10 @@ def fold(
     kept_as: Literal["conv", "arithmetic"] | None = None,
     opset: int | None = None,
     reference_provider: str | None = None,
+    dtype: str | None = None,
+    keep_io_types: bool = False,
+    provider_options: Mapping[str, object] | None = None,
+    custom_ops: StrPath | None = None,
 ) -> FoldResult[Model]:
     """Fold an `nn.Module`, an `onnx.ModelProto` or an ONNX file. The argument is not changed.
 
@@ -76,6 +81,8 @@ def fold(
         equalize: Even out the ranges of weights between neighbouring layers.
         kept_as: Write the BNs that stay without a BN operator.
         opset: Raise an ONNX model's opset to this. For a module, the opset of a saved .onnx.
+        dtype: "float16" converts an ONNX model after the fold.
+        keep_io_types: With that, inputs and outputs stay in float32.
         verify: Check the result against the original. The other arguments are `bnfold.verify`'s.
 
     Raises:
@@ -92,7 +99,12 @@ def fold(
         torch.Size([5, 8, 14, 14])
     """
     checking = CheckOptions(
-        provider=provider, reference_provider=reference_provider, rtol=rtol, atol=atol
+        provider=provider,
+        reference_provider=reference_provider,
+        provider_options=provider_options or {},
+        custom_ops=custom_ops,
+        rtol=rtol,
+        atol=atol,
     )
     job = jobs.Job(
         folding=FoldOptions(
@@ -105,6 +117,7 @@ def fold(
         ),
         inputs=InputOptions(samples=inputs, shapes=parse_shapes(shape)),
         checking=checking if verify else None,
+        precision=PrecisionOptions(dtype=dtype, keep_io_types=keep_io_types),
     )
     onnx_options = OnnxOptions(opset=opset, freeze_initializers=freeze_initializers)
     result = jobs.fold(open_model(model), example_inputs, job, onnx_options, keep_class=keep_class)
@@ -141,6 +154,9 @@ def export(
     equalize: bool = False,
     kept_as: Literal["conv", "arithmetic"] | None = None,
     reference_provider: str | None = None,
+    keep_io_types: bool = False,
+    provider_options: Mapping[str, object] | None = None,
+    custom_ops: StrPath | None = None,
 ) -> Report:
     """Write an `nn.Module`, as in eval mode, to a folded ONNX file. The module is not changed.
 
@@ -151,7 +167,7 @@ def export(
         opset: The default is torch's.
         dynamic: "batch", "all", "none", the dynamic axes of every input, or those by input name.
         input_names, output_names: The defaults come from `forward` and from what it returns.
-        dtype: Convert the model first, such as to "float32".
+        dtype: "float16" converts the file after the fold. Any other type converts the module first.
         raw_input: Any of "uint8" or "float32", "nhwc" and "bgr". The file then takes such images,
             and computes `(pixels - mean) / std` from RGB pixels between 0 and 1 itself.
         outputs: The names of the outputs to keep. The default is all.
@@ -170,7 +186,12 @@ def export(
     require_writable(Path(path))
     require_binary_suffix(Path(path))
     checking = CheckOptions(
-        provider=provider, reference_provider=reference_provider, rtol=rtol, atol=atol
+        provider=provider,
+        reference_provider=reference_provider,
+        provider_options=provider_options or {},
+        custom_ops=custom_ops,
+        rtol=rtol,
+        atol=atol,
     )
     job = jobs.Job(
         folding=FoldOptions(
@@ -183,6 +204,7 @@ def export(
         ),
         inputs=InputOptions(samples=inputs, shapes=parse_shapes(shape), mean=mean, std=std),
         checking=checking if verify else None,
+        precision=PrecisionOptions(dtype=dtype, keep_io_types=keep_io_types),
     )
     options = ExportOptions(
         fold=fold,
@@ -194,7 +216,6 @@ def export(
         outputs=as_names(outputs),
         metadata=metadata or {},
         raw_input=raw_input,
-        dtype=dtype,
     )
     return jobs.export(open_model(module), example_inputs, job, options).save(path)
 
@@ -210,6 +231,9 @@ def verify(
     atol: float | None = None,
     by_position: bool = False,
     reference_provider: str | None = None,
+    dtype: str | None = None,
+    provider_options: Mapping[str, object] | None = None,
+    custom_ops: StrPath | None = None,
 ) -> Check:
     """Compare two models, each an `nn.Module`, an `onnx.ModelProto` or an ONNX file.
 
@@ -221,6 +245,9 @@ def verify(
         rtol, atol: Replace the measured limit with `atol + rtol * size of the channel`.
         by_position: Match inputs and outputs in order, whatever their names.
         reference_provider: Run the reference on this one instead, such as "cpu".
+        dtype: "float16" allows for the rounding of a float16 candidate against a float32 reference.
+        provider_options: onnxruntime's options for the provider, such as `{"device_id": 1}`.
+        custom_ops: A library of custom operators for onnxruntime.
 
     Returns:
         A check that is true only if the verdict is "equivalent".
@@ -238,8 +265,14 @@ def verify(
         open_model(candidate),
         InputOptions(samples=inputs, shapes=parse_shapes(shape)),
         CheckOptions(
-            provider=provider, reference_provider=reference_provider, rtol=rtol, atol=atol
+            provider=provider,
+            reference_provider=reference_provider,
+            provider_options=provider_options or {},
+            custom_ops=custom_ops,
+            rtol=rtol,
+            atol=atol,
         ),
+        precision=PrecisionOptions(dtype=dtype),
         by_position=by_position,
     )
 

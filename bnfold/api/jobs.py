@@ -17,7 +17,7 @@ from bnfold.inputs.samples import require_use_of_normalization
 from bnfold.onnx_model.fold.reader import read
 from bnfold.onnx_model.folding import Folding, fold_onnx
 from bnfold.onnx_model.model import OnnxModel
-from bnfold.options import CheckOptions, ExportOptions, InputOptions, OnnxOptions
+from bnfold.options import CheckOptions, ExportOptions, InputOptions, OnnxOptions, PrecisionOptions
 from bnfold.report.messages import Refuse
 from bnfold.report.records import Check
 
@@ -34,9 +34,12 @@ def fold(
     if not isinstance(source, OnnxModel):
         from bnfold.api.module_jobs import fold_module
 
+        if job.precision.dtype is not None:
+            raise InputError(Refuse.DTYPE_OF_MODULE())
         return fold_module(source, example, job, options.opset, keep_class=keep_class)
     if keep_class:
         raise InputError(Refuse.CLASS_OF_ONNX())
+    job.precision.require_float16_or_none()
     if job.inputs.samples is None:
         job = replace(job, inputs=replace(job.inputs, samples=example))
     return _fold_onnx(source, job, options)
@@ -58,13 +61,22 @@ def verify(
     inputs: InputOptions,
     checking: CheckOptions,
     *,
+    precision: PrecisionOptions,
     by_position: bool = False,
 ) -> Check:
     from bnfold.api.checks import check_pair
 
+    precision.require_float16_or_none()
     require_use_of_normalization(inputs)
     with exclusive_if([reference, candidate]):
-        check = check_pair(reference, candidate, inputs, checking, by_position=by_position)
+        check = check_pair(
+            reference,
+            candidate,
+            inputs,
+            checking,
+            by_position=by_position,
+            allows_float16=precision.is_float16,
+        )
     has_run = any(tensor.live for tensor in check.tensors)
     if check.verdict == "undecided" or (check and not has_run):
         _name_any_damage([reference, candidate])
@@ -75,7 +87,7 @@ def bench(
     sources: Sequence[Source],
     titles: Sequence[str],
     inputs: InputOptions,
-    provider: str,
+    running: CheckOptions,
     threads: int,
     runs: int,
 ) -> list[Timing]:
@@ -83,24 +95,28 @@ def bench(
 
     require_use_of_normalization(inputs)
     try:
-        return time_models(sources, titles, inputs, provider, threads, runs)
+        return time_models(sources, titles, inputs, running, threads, runs)
     except UndecidedError:
         _name_any_damage(sources)
         raise
 
 
 def _fold_onnx(model: OnnxModel, job: Job, options: OnnxOptions) -> OnnxResult:
-    work = Folding(model=model, options=job.folding, onnx_options=options)
-    if not job.checking:
-        summary = fold_onnx(work)
-        return OnnxResult(checked_report(summary, None, job), summary.outcome, model)
-    from bnfold.api.checks import check_pair, require_onnx_providers
+    work, check = Folding(model=model, options=job.folding, onnx_options=options), None
+    if job.checking:
+        from bnfold.api.checks import check_pair, require_onnx_providers
 
-    require_onnx_providers(job.checking)
-    # Not every provider reads external data for a model that comes as bytes.
-    original = model.snapshot(may_point_to_file=job.checking.provider_of_reference == "cpu")
-    summary = fold_onnx(work)
-    check = check_pair(original, model, job.inputs, job.checking)
+        require_onnx_providers(job.checking)
+        # Not every provider reads external data for a model that comes as bytes.
+        original = model.snapshot(may_point_to_file=job.checking.provider_of_reference == "cpu")
+        summary = fold_onnx(work)
+        check = check_pair(original, model, job.inputs, job.checking)
+    else:
+        summary = fold_onnx(work)
+    if job.precision.is_float16:
+        from bnfold.api.narrowing import narrowed
+
+        model, check = narrowed(model, summary, check, job)
     return OnnxResult(checked_report(summary, check, job), summary.outcome, model)
 
 

@@ -8,7 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bnfold.api.checks import check_export, check_module_fold, needed_shape_guards, with_origin
+from bnfold.api.checks import (
+    check_export,
+    check_module_fold,
+    needed_shape_guards,
+    samples_of_file,
+    with_origin,
+)
+from bnfold.api.narrowing import narrowed
 from bnfold.api.reporting import Job, checked_report
 from bnfold.api.result import FoldResult, OnnxResult, StrPath
 from bnfold.errors import InputError
@@ -76,9 +83,11 @@ def export_source(
             device_for(job.checking.reference_provider)
         resolve_provider(job.checking.provider)
     warnings = []
-    if options.dtype is None and (precision := source.unexpected_precision):
+    # Float16 comes last: the fold and the check need the digits of float32.
+    dtype = "float32" if job.precision.is_float16 else job.precision.dtype
+    if dtype is None and (precision := source.unexpected_precision):
         warnings.append(Warn.HALF_WEIGHTS(dtype=precision))
-    return _export(_private_copy(source, example, job, options.dtype), job, options, warnings)
+    return _export(_private_copy(source, example, job, dtype), job, options, warnings)
 
 
 def _export(
@@ -97,9 +106,17 @@ def _export(
         summary.guards = [guard.words for guard in export.guards]
     else:
         summary.warnings += [Warn.UNGUARDED(condition=guard.words) for guard in export.guards]
+    file = export.file
+    if job.precision.is_float16:
+        with exclusive():
+            samples = samples_of_file(export, job.inputs, job.checking or CheckOptions())
+        # Frames that were asked for as float32 stay so.
+        has_float32_frames = "float32" in str(options.raw_input).lower()
+        frames = export.request.interface.inputs[:1] if has_float32_frames else []
+        file, check = narrowed(file, summary, check, job, samples=samples, wide_inputs=frames)
     if check is not None:
         check = replace(check, holds_for=tuple(export.shape_guards.needed.values()))
-    return OnnxResult(checked_report(summary, check, job), summary.outcome, export.file)
+    return OnnxResult(checked_report(summary, check, job), summary.outcome, file)
 
 
 def _first_right(attempts: Attempts, job: Job) -> tuple[Export, Check | None]:

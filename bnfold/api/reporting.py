@@ -1,11 +1,11 @@
 """The last stage of a fold or an export: its report, and an error unless the check has passed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bnfold.engine.outcome import Summary
 from bnfold.errors import NotEquivalentError, UndecidedError
-from bnfold.options import CheckOptions, FoldOptions, InputOptions
+from bnfold.options import CheckOptions, FoldOptions, InputOptions, PrecisionOptions
 from bnfold.report.messages import Message, Refuse, Warn
 from bnfold.report.reasons import as_layer
 from bnfold.report.records import Check, Report
@@ -22,6 +22,7 @@ class Job:
     inputs: InputOptions
     # None skips the check.
     checking: CheckOptions | None
+    precision: PrecisionOptions = field(default_factory=PrecisionOptions)
 
 
 def checked_report(summary: Summary, check: Check | None, job: Job) -> Report:
@@ -39,6 +40,7 @@ def checked_report(summary: Summary, check: Check | None, job: Job) -> Report:
         exporter=summary.exporter,
         guards=tuple(map(str, summary.guards)),
         equalized=tuple(equalized),
+        float16=summary.float16,
     )
     if check is not None and check.verdict == "different":
         raise NotEquivalentError(Refuse.DIFFERENT(reason=check.reason), report)

@@ -24,6 +24,7 @@ from bnfold.options import (
     InputOptions,
     LoadOptions,
     OnnxOptions,
+    PrecisionOptions,
 )
 from bnfold.report.messages import Refuse
 from bnfold.report.records import FORMAT, Report
@@ -87,6 +88,7 @@ def main() -> None:
 @flags.verify
 @flags.folding
 @flags.converting
+@flags.precision
 @flags.loading
 @flags.inputs
 @flags.checking
@@ -97,6 +99,7 @@ def fold(
     verify: bool,
     folding: FoldOptions,
     converting: OnnxOptions,
+    precision: PrecisionOptions,
     loading: LoadOptions,
     inputs: InputOptions,
     checking: CheckOptions,
@@ -114,8 +117,10 @@ def fold(
         raise InputError(Refuse.OUTPUT_FORMAT(path=output))
     if converting.opset is not None and suffix in _TORCH_OUTPUTS:
         raise InputError(Refuse.OPSET_WITHOUT_ONNX(path=output))
-    _turn_off_tensorrts_tf32(checking)
-    job = jobs.Job(folding=folding, inputs=inputs, checking=checking if verify else None)
+    _turn_off_tf32(checking)
+    job = jobs.Job(
+        folding=folding, inputs=inputs, checking=checking if verify else None, precision=precision
+    )
     with Output(printing, [source], inputs, output) as out:
         if source.is_pytorch and suffix == ".onnx":
             out.deliver(
@@ -131,6 +136,7 @@ def fold(
 @flags.output
 @flags.verify
 @flags.exporting
+@flags.precision
 @flags.folding
 @flags.loading
 @flags.inputs
@@ -141,6 +147,7 @@ def export(
     output: Path | None,
     verify: bool,
     exporting: ExportOptions,
+    precision: PrecisionOptions,
     folding: FoldOptions,
     loading: LoadOptions,
     inputs: InputOptions,
@@ -151,8 +158,10 @@ def export(
     from bnfold.api import jobs
 
     (source,) = _named_models([model], loading)
-    _turn_off_tensorrts_tf32(checking)
-    job = jobs.Job(folding=folding, inputs=inputs, checking=checking if verify else None)
+    _turn_off_tf32(checking)
+    job = jobs.Job(
+        folding=folding, inputs=inputs, checking=checking if verify else None, precision=precision
+    )
     with Output(printing, [source], inputs, output or _default_output(source, ".onnx")) as out:
         out.deliver(jobs.export(source.open(), None, job, exporting))
 
@@ -161,6 +170,7 @@ def export(
 @click.argument("reference")
 @click.argument("candidate")
 @click.option("--by-position", is_flag=True, help="Match inputs and outputs in order, not by name.")
+@flags.allowed_precision
 @flags.loading
 @flags.inputs
 @flags.checking
@@ -169,6 +179,7 @@ def verify(
     reference: str,
     candidate: str,
     by_position: bool,
+    precision: PrecisionOptions,
     loading: LoadOptions,
     inputs: InputOptions,
     checking: CheckOptions,
@@ -178,9 +189,16 @@ def verify(
     from bnfold.api import jobs
 
     first, second = _named_models([reference, candidate], loading)
-    _turn_off_tensorrts_tf32(checking)
+    _turn_off_tf32(checking)
     with Output(printing, [first, second], inputs) as out:
-        check = jobs.verify(first.open(), second.open(), inputs, checking, by_position=by_position)
+        check = jobs.verify(
+            first.open(),
+            second.open(),
+            inputs,
+            checking,
+            precision=precision,
+            by_position=by_position,
+        )
         out.show(Report(check=check))
     if not check:
         status = DIFFERENT if check.verdict == "different" else UNDECIDED
@@ -217,7 +235,7 @@ def inspect(
 @click.argument("models", nargs=-1, required=True)
 @flags.threads
 @flags.runs
-@flags.provider
+@flags.running
 @flags.loading
 @flags.inputs
 @flags.printing
@@ -225,7 +243,7 @@ def bench(
     models: tuple[str, ...],
     threads: int,
     runs: int,
-    provider: str,
+    running: CheckOptions,
     loading: LoadOptions,
     inputs: InputOptions,
     printing: Printing,
@@ -235,7 +253,7 @@ def bench(
 
     sources = _named_models(models, loading)
     with Output(printing, sources, inputs):
-        timings = jobs.bench([s.open() for s in sources], models, inputs, provider, threads, runs)
+        timings = jobs.bench([s.open() for s in sources], models, inputs, running, threads, runs)
     shape = timings[0].shape
     rows = [
         {"name": name, "provider": t.provider, **dataclasses.asdict(t.latency), "notes": t.notes}
@@ -253,9 +271,9 @@ def bench(
         click.echo(printable("\n".join(lines)))
 
 
-def _turn_off_tensorrts_tf32(checking: CheckOptions) -> None:
-    """It has no option for that, and keeps the value that its first session saw."""
-    if "tensorrt" in f"{checking.provider} {checking.reference_provider}".lower():
+def _turn_off_tf32(checking: CheckOptions) -> None:
+    """No option of onnxruntime's does that fully, and NVIDIA's libraries read this only once."""
+    if re.search("cuda|tensorrt", f"{checking.provider} {checking.reference_provider}", re.I):
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 

@@ -19,6 +19,7 @@ from bnfold.options import (
     InputOptions,
     LoadOptions,
     OnnxOptions,
+    PrecisionOptions,
     parse_shapes,
 )
 from bnfold.report.messages import Refuse
@@ -100,7 +101,19 @@ def _dynamic(context: click.Context, option: click.Parameter, texts: tuple[str, 
     return axes[""] if axes.keys() == {""} else axes
 
 
-_PROVIDER = "The onnxruntime provider: cuda, webgpu, ..."
+_RUNNING = (
+    Option(
+        ["--provider"], default="cpu", show_default=True, help="onnxruntime's: cuda, webgpu, ..."
+    ),
+    Option(
+        ["--provider-option", "provider_options"],
+        multiple=True,
+        callback=_pairs,
+        metavar="KEY=VALUE",
+        help="An option for that provider.",
+    ),
+    Option(["--custom-ops"], type=PATH, metavar="LIBRARY", help="Custom operators to load."),
+)
 _PRINTING = (
     Option(["--json", "as_json"], is_flag=True, help="Print JSON instead of text."),
     Option(["-q", "--quiet"], is_flag=True, help="Print nothing but errors."),
@@ -110,7 +123,6 @@ output = click.option("-o", "--output", type=PATH, help="The default is NAME.fol
 verify = click.option(
     "--no-verify", "verify", flag_value=False, default=True, help="Skip the check."
 )
-provider = click.option("--provider", default="cpu", show_default=True, help=_PROVIDER)
 threads = click.option(
     "--threads", type=click.IntRange(min=0), default=1, show_default=True, help="0 uses every core."
 )
@@ -151,10 +163,24 @@ inputs = _group(
 checking = _group(
     "checking",
     CheckOptions,
-    Option(["--provider"], default="cpu", show_default=True, help=_PROVIDER),
+    *_RUNNING,
     Option(["--reference-provider"], help="Run the original on this provider instead."),
     Option(["--rtol"], type=float, help="Use this limit, relative to each channel's size."),
     Option(["--atol"], type=float, help="Use this absolute limit."),
+)
+running = _group("running", CheckOptions, *_RUNNING)
+precision = _group(
+    "precision",
+    PrecisionOptions,
+    Option(
+        ["--dtype"], metavar="float16", help="Convert the result. export takes other types too."
+    ),
+    _flag("--keep-io-types", "Leave inputs and outputs in float32."),
+)
+allowed_precision = _group(
+    "precision",
+    PrecisionOptions,
+    Option(["--dtype"], metavar="float16", help="Allow for the candidate's rounding in that type."),
 )
 folding = _group(
     "folding",
@@ -188,7 +214,6 @@ exporting = _group(
     Option(["--input-name", "input_names"], multiple=True, help="Repeat it for each input."),
     Option(["--output-name", "output_names"], multiple=True, help="Repeat it for each output."),
     Option(["--only-output", "outputs"], multiple=True, metavar="NAME", help="Keep only these."),
-    Option(["--dtype"], metavar="float32|float16|...", help="Convert the model first."),
     Option(
         ["--raw-input"],
         metavar="uint8,nhwc,bgr",

@@ -14,7 +14,7 @@ from bnfold.engine.ops.linear import Absorbed, Linear
 from bnfold.engine.ops.operators import Unfoldable
 from bnfold.engine.passes.schedule import matches
 from bnfold.report.messages import Message
-from bnfold.report.records import Kind, Size, WeightRange
+from bnfold.report.records import Float16, Kind, Size, WeightRange
 
 Stage = Literal["fold", "merge", "equalize"]
 
@@ -79,6 +79,7 @@ class Summary:
     # For an export, which of torch's exporters ran.
     exporter: str | None = None
     guards: list[Message] = field(default_factory=list)
+    float16: Float16 | None = None
 
 
 def _start_of(stage: Stage, node: Linear) -> tuple[Linear, Absorbed] | None:

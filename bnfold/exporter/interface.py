@@ -100,6 +100,7 @@ def is_free_axis(model: TorchModel, index: int, axis: int) -> bool:
     ]
     for example in [alike, alone][: len(model.example)]:
         with suppress(InputError):
+            model.require_valid_indices(example)
             run_example(model.flat, example)
             return True
     return False

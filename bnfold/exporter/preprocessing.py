@@ -37,11 +37,12 @@ def _normalization(raw: RawInput) -> list[_Operation]:
     mean, std = (raw.mean[::-1], raw.std[::-1]) if raw.is_bgr else (raw.mean, raw.std)
     scale, shift = 1 / (raw.white * std), -mean / std
     operations = []
-    if raw.is_channels_last:
-        operations.append(_Operation("Transpose", None, {"perm": [0, 3, 1, 2]}))
+    # TensorRT takes bytes only as the operand of a Cast.
     if raw.frame_dtype != raw.model_dtype:
         elem_type = helper.np_dtype_to_tensor_dtype(raw.model_dtype)
         operations.append(_Operation("Cast", None, {"to": elem_type}))
+    if raw.is_channels_last:
+        operations.append(_Operation("Transpose", None, {"perm": [0, 3, 1, 2]}))
     if (scale != 1).any():
         operations.append(_Operation("Mul", scale.astype(raw.model_dtype), {}))
     if shift.any():

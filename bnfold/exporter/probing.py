@@ -21,7 +21,7 @@ from bnfold.exporter.decisions import Decision, DecisionRecorder, Site
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.compat.internals import pytree, traced_operations
 from bnfold.torch_model.model import TorchModel
-from bnfold.torch_model.trace.capture import NotTraceable, explain
+from bnfold.torch_model.trace.capture import ModelFails, NotTraceable, explain
 from bnfold.torch_model.trace.state import repeatable
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,8 @@ def numbers_read(model: TorchModel) -> dict[Site, str]:
 
 def numbers_that_change(model: TorchModel, other_example: list[Tensor]) -> set[Site]:
     own = numbers_read(model)
-    with suppress(NotTraceable):
+    with suppress(NotTraceable, ModelFails):
+        model.require_valid_indices(other_example)
         others = numbers_read(replace(model, example=other_example))
         return {site for site in own if others.get(site) != own[site]}
     return set()

@@ -96,8 +96,8 @@ SIGNALS = (
     Signal("noise of size 1e8", _normal, 0, 1e8, is_extreme=True),
     Signal("noise of size 1e12", _normal, 0, 1e12, is_extreme=True),
 )
-# These have ever wider integers.
-INTEGER_SIGNALS = SIGNALS[:4]
+# These are in the ranges that most models are made for, and have ever wider integers.
+USUAL_SIGNALS = SIGNALS[:4]
 
 
 def require_generable(name: str, shape: tuple[int, ...]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -75,6 +76,8 @@ class OnnxModel:
         return replace(self.copy(), content=self.content)
 
     def array(self, tensor: TensorProto) -> NDArray[Any]:
+        if compute := self.pending.get(tensor.name):
+            return compute().reshape(tensor.dims)
         try:
             if tensor.data_location != TensorProto.EXTERNAL:
                 return numpy_helper.to_array(tensor)
@@ -90,6 +93,17 @@ class OnnxModel:
             return numpy_helper.to_array(packed)
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"tensor {tensor.name} is damaged: {first_line(error)}") from error
+
+    def retype(self, tensor: TensorProto, source: OnnxModel, elem_type: int, name: str) -> None:
+        """Convert a tensor that was copied from `source`. One that is not in memory stays out."""
+        old, dtype = copy.deepcopy(tensor), helper.tensor_dtype_to_np_dtype(elem_type)
+        tensor.CopyFrom(TensorProto(name=name, data_type=elem_type, dims=old.dims))
+        is_initializer = any(other is tensor for other in self.proto.graph.initializer[::-1])
+        if is_initializer and source.is_elsewhere(old) and len(old.dims) > 1:
+            self.pending[name] = lambda: source.array(old).astype(dtype)
+        else:
+            self.pending.pop(name, None)
+            tensor.raw_data = source.array(old).astype(dtype).tobytes()
 
     def is_elsewhere(self, tensor: TensorProto) -> bool:
         return tensor.data_location == TensorProto.EXTERNAL or tensor.name in self.pending

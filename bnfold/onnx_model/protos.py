@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from google.protobuf.message import Message
@@ -142,6 +142,13 @@ def captured(node: NodeProto) -> list[str]:
         local = defined_names(body)
         names += [name for name in inner + [v.name for v in body.output] if name not in local]
     return names
+
+
+def rename_reads(outermost: Iterable[GraphProto], names: Mapping[str, str]) -> None:
+    """In these graphs' nodes, and in all graphs inside them."""
+    for graph in (graph for each in outermost for graph in graphs(each)) if names else ():
+        for node in graph.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
 
 
 def given_names(graph: GraphProto) -> set[str]:

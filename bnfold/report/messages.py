@@ -66,6 +66,10 @@ class Warn(Wording):
     )
     KEPT_FOR_HOOKS = "the class was kept, so that the hooks of {modules} go on running"
 
+    NO_INPUTS_FOR_FLOAT16 = (
+        "what fits into float16 was judged on {what} alone; pass real data with <inputs>"
+    )
+
     # Tracing
     FIXED_BATCH = "the batch is fixed at {batch}, because the model's code depends on it"
     FIXED_AXES = (
@@ -83,6 +87,17 @@ class Holds(Wording):
     SIZES = "{sizes}"
     BRANCH = "inputs that take the example's side of {site}"
     NUMBER = "inputs that give the example's number in {site}"
+
+
+class Stays(Wording):
+    """Why a node stays in float32."""
+
+    NO_FORM = "it has no float16 form"
+    CONSTANT = "the constant {name} reaches {peak:.3g}"
+    RANGE = "{name} reaches {peak:.3g}"
+    COUNTS = "it computes with sizes or positions"
+    LOSSY = "float16 would lose too much here"
+    SAVES_A_CAST = "that saves a cast"
 
 
 class Refuse(Wording):
@@ -185,6 +200,20 @@ class Refuse(Wording):
     SUM_OPSET = "{op} sums over repeated indices, which needs <opset={opset}> or later, in {site}"
     INDEXED_SUM = "it writes {op} as an overwrite, in {site}; use scatter_add"
 
+    # Float16
+    ONLY_FLOAT16 = "<dtype> can only be float16 here, not {given}"
+    DTYPE_OF_MODULE = "<dtype> is for ONNX results: use export, or convert the module yourself"
+    IO_TYPES_WITHOUT_FLOAT16 = "<keep_io_types=True> goes with <dtype='float16'>"
+    FLOAT16_OF_FLOAT64 = "float16 is made from float32, and this model computes in float64"
+    END_OUT_OF_RANGE = (
+        "{name} reaches {peak:.3g}, which float16 cannot hold; <keep_io_types=True> leaves inputs "
+        "and outputs in float32"
+    )
+    INPUT_TOO_FINE = (
+        "float16 has too few digits for {names}, so the outputs would be {error:.0%} off; "
+        "<keep_io_types=True> leaves inputs and outputs in float32"
+    )
+
     # Questions
     OTHER_WEIGHTS = "{path} holds several sets of weights, {keys}: choose one with <weights_key>"
     IMPLIED_ARGUMENT = (
@@ -248,6 +277,7 @@ class Differs(Wording):
     AT_A_SIZE = "{reason}; the result depends on a size, so make fewer axes dynamic"
     BY_PROVIDER = "{reason}; on the CPU the models agree, so this comes from {providers}"
     FIRST_IN = "{reason}; the first result that differs is that of {op} in {module}{line}"
+    OVERFLOW = "{name} overflows float16, where it reaches {peak:.3g}; {reason}"
     IN_PART = "in {part}, {reason}"
 
     # How a tensor differs
@@ -299,6 +329,9 @@ class Note(Wording):
     FIXED_DRAWS = "the model draws random numbers, for which both sides got one fixed pattern"
     ONE_SHAPE = "no second shape was found that runs; pass one with <shape>"
     COARSER_CANDIDATE = "the candidate computes in {precision}; <rtol> allows for that"
+    IN_FLOAT16 = "the candidate computes in float16; <dtype='float16'> or <rtol> allows for that"
+    LOUD_OVERFLOW = "{input} does not count: {name} overflows float16 on it"
+    RARE_OUTLIERS = "{name} has a few values over its limit, as after a steep activation"
     FLOAT32_COPY = "onnxruntime cannot run this {precision} model, so float32 copies ran"
     OPTIMIZER_AT_FAULT = (
         "onnxruntime's optimizer is at fault: it makes the reference go wrong too, "
@@ -312,9 +345,9 @@ class Note(Wording):
     TIED_ORDER = "{name} has nearly the same values, in an order that ties decide"
     QUANTIZATION_NOISE = "{name} is quantized on the way, and agrees within the quantization noise"
     STEADY_INTEGERS = "output {name} had the same integers on every input tried"
-    LEFT_TO_CPU = "{provider} left {count} of the nodes to the CPU: {ops}"
+    LEFT_TO_OTHER = "{provider} left {count} of the nodes to {other}: {ops}"
     SOFTWARE_DRIVER = "{provider} found no GPU, and ran on a software driver"
-    TENSORRT_TF32 = "TensorRT's TF32 was not off; set NVIDIA_TF32_OVERRIDE=0 before it starts"
+    TF32 = "{provider} may have used TF32; set NVIDIA_TF32_OVERRIDE=0 before it starts"
     UNCOUNTED_NODES = (
         "onnxruntime {version} does not say which nodes {provider} left to the CPU; that needs 1.24"
     )

@@ -119,6 +119,25 @@ class Check:
         return describe_check(self)
 
 
+@dataclass(frozen=True)
+class WideNode:
+    name: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Float16:
+    """What a conversion to float16 did. The figures are None where nothing ran."""
+
+    kept_in_float32: tuple[WideNode, ...]
+    # The float16 tensor that came closest to the end of the range, and how close.
+    largest_activation: str | None
+    share_of_range: float | None
+    # The outputs' largest error against float32, relative to their largest value.
+    error: float | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """`layers` lists the normalization layers, and `arithmetic` the other constant arithmetic."""
@@ -136,6 +155,7 @@ class Report:
     guards: tuple[str, ...] = ()
     # The layers that were equalized, before and after that.
     equalized: tuple[WeightRange, ...] = ()
+    float16: Float16 | None = None
 
     def __str__(self) -> str:
         return describe_report(self)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from bnfold.report.messages import some
 
 if TYPE_CHECKING:
-    from bnfold.report.records import Check, Layer, Regions, Report, TensorError
+    from bnfold.report.records import Check, Float16, Layer, Regions, Report, TensorError
 
 _MAX_SKIPPED_LISTED = 5
 
@@ -79,6 +79,23 @@ def _totals(report: Report) -> Iterator[str]:
         yield f"exporter   {report.exporter}"
     for guard in report.guards:
         yield f"guard      {guard}"
+    if report.float16:
+        yield from _describe_float16(report.float16)
+
+
+def _describe_float16(record: Float16) -> Iterator[str]:
+    facts = [f"{len(record.kept_in_float32)} nodes stay in float32"]
+    if record.error is not None:
+        facts.append(f"error {record.error:.1e} against float32")
+    yield f"float16    {', '.join(facts)}"
+    if record.share_of_range is not None:
+        share, name = record.share_of_range, record.largest_activation
+        yield f"           the largest activation, {name}, takes {share:.2%} of the range"
+    by_reason: dict[str, list[str]] = {}
+    for node in record.kept_in_float32:
+        by_reason.setdefault(node.reason, []).append(node.name)
+    for reason, names in list(by_reason.items())[:_MAX_SKIPPED_LISTED]:
+        yield f"float32    {some(names)}: {reason}"
 
 
 def _tally(layers: Sequence[Layer]) -> str:

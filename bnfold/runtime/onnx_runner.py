@@ -21,8 +21,17 @@ from bnfold.onnx_model.model import OnnxModel
 from bnfold.report.messages import Message, Note, some
 from bnfold.runtime.float32 import FLOAT_NAMES, float32_copy, float_types, has_sound_types
 from bnfold.runtime.onnx_lineage import output_lineages, output_logits
-from bnfold.runtime.providers import CPU, Tuning, caveats, open_session
-from bnfold.runtime.runner import Lineage, Run, Runner, failure
+from bnfold.runtime.providers import (
+    CPU,
+    LeftNode,
+    SessionSettings,
+    Tuning,
+    bound_run,
+    caveats,
+    open_session,
+)
+from bnfold.runtime.rounding import rounded, unrounded
+from bnfold.runtime.runner import Lineage, Overflow, Run, Runner, failure
 
 # A model with more bytes than this is opened for each run, so that two are never in memory at once.
 _LARGE_BYTES = 2**29
@@ -39,7 +48,13 @@ class _Opened:
 
 
 class OnnxRunner(Runner):
-    def __init__(self, model: OnnxModel, provider: str, whole: OnnxRunner | None = None) -> None:
+    def __init__(
+        self,
+        model: OnnxModel,
+        provider: str,
+        whole: OnnxRunner | None = None,
+        settings: SessionSettings | None = None,
+    ) -> None:
         """`whole` runs the model that this one is a subgraph of, and reports for both."""
         graph = model.proto.graph
         stored = {tensor.name for tensor in graph.initializer}
@@ -48,7 +63,10 @@ class OnnxRunner(Runner):
         self.model = model
         self.logits = dict(output_logits(model.proto))
         self._is_subgraph = whole is not None
-        self._left_to_cpu: Counter[str] = whole._left_to_cpu if whole else Counter()
+        self._settings: SessionSettings = settings or (
+            whole._settings if whole else SessionSettings()
+        )
+        self._left: Counter[LeftNode] = whole._left if whole else Counter()
         self._is_large = model.tensor_bytes() > _LARGE_BYTES
         self._float_types = float_types(model.proto)
         # What runs in its place, if onnxruntime cannot run its types.
@@ -62,7 +80,11 @@ class OnnxRunner(Runner):
         return self._open((), Tuning(optimized=True, reorders_weights=not self._is_large))
 
     def open_for_timing(self, threads: int) -> Run:
-        return self._open((), Tuning(optimized=True, is_timed=True, threads=threads))
+        tuning = Tuning(optimized=True, is_timed=True, threads=threads)
+        run = self._open((), tuning)
+        if self.provider == CPU or self._float32_copy:
+            return run
+        return bound_run(self._opened[tuning].session, self.provider)
 
     def close(self) -> None:
         """A session maps the model's files, and Windows does not let those be replaced."""
@@ -70,7 +92,10 @@ class OnnxRunner(Runner):
             opened.session = None
 
     def on_cpu(self) -> OnnxRunner:
-        return OnnxRunner(self.model, CPU)
+        return self.on(CPU)
+
+    def on(self, provider: str) -> OnnxRunner:
+        return OnnxRunner(self.model, provider, settings=self._settings)
 
     def lineage(self, output: str) -> Lineage:
         # A sequence is run as the tensors in it, such as `y[0]`.
@@ -97,15 +122,38 @@ class OnnxRunner(Runner):
         names = [name for node in self.model.proto.graph.node for name in node.output if name]
         return self.open(names)(feed) | feed
 
+    def first_overflow(self, feed: Arrays) -> Overflow | None:
+        """For a model from `with_real_rounding`."""
+        written = dict.fromkeys(
+            name for node in self.model.proto.graph.node for name in node.output
+        )
+        sources = {spec.name: spec.name for spec in self.inputs if rounded(spec.name) in written}
+        sources |= {name: unrounded(name) for name in written if unrounded(name) in written}
+        if not sources:
+            return None
+        values = self.open([name for name in sources.values() if name in written])(feed) | feed
+        for name, source in sources.items():
+            sizes = np.abs(values[source])
+            if np.isinf(sizes[np.isfinite(sizes)].astype(np.float16)).any():
+                return Overflow(name, float(sizes[np.isfinite(sizes)].max()))
+        return None
+
     def notes(self) -> list[Message]:
         notes = self.model.warnings.copy()
         if self._float32_copy:
             notes.append(Note.FLOAT32_COPY(precision=min(self._float_types - {"float32"})))
         for tuning in self._opened:
             notes += caveats(self.provider, tuning)
-        if count := self._left_to_cpu.total():
-            ops = some([op for op, _ in self._left_to_cpu.most_common()])
-            notes.append(Note.LEFT_TO_CPU(provider=self.provider, count=count, ops=ops))
+        for other in dict.fromkeys(node.provider for node in self._left):
+            ops = {node.op: n for node, n in self._left.most_common() if node.provider == other}
+            notes.append(
+                Note.LEFT_TO_OTHER(
+                    provider=self.provider,
+                    other="the CPU" if other == CPU else other,
+                    count=sum(ops.values()),
+                    ops=some(list(ops)),
+                )
+            )
         return notes
 
     @cached_property
@@ -162,8 +210,8 @@ class OnnxRunner(Runner):
             content += ModelProto(graph=GraphProto(output=extra)).SerializeToString()
         is_trial = "bfloat16" in self._float_types and not self._float32_copy
         provider = CPU if is_trial else self.provider
-        session, left_to_cpu = open_session(content, self.model.folder, provider, tuning)
-        self._left_to_cpu |= left_to_cpu
+        session, left = open_session(content, self.model.folder, provider, tuning, self._settings)
+        self._left |= left
         return session
 
     def _run(self, session: Any, feed: Arrays, names: list[str]) -> Arrays:

@@ -14,7 +14,7 @@ from bnfold.onnx_model.io.saving import on_disk
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import CheckOptions, InputOptions
 from bnfold.runtime.onnx_runner import OnnxRunner
-from bnfold.runtime.providers import resolve_provider
+from bnfold.runtime.providers import SessionSettings, resolve_provider
 from bnfold.runtime.runner import Run, Runner
 
 if TYPE_CHECKING:
@@ -26,10 +26,11 @@ Model: TypeAlias = "OnnxModel | TorchModel | SourceModule"
 
 
 @contextmanager
-def onnx_runner(model: OnnxModel, provider: str) -> Iterator[OnnxRunner]:
+def onnx_runner(model: OnnxModel, provider: str, options: CheckOptions) -> Iterator[OnnxRunner]:
+    settings = SessionSettings.of(options)
     with (
         on_disk(model) as readable,
-        closing(OnnxRunner(readable, resolve_provider(provider))) as runner,
+        closing(OnnxRunner(readable, resolve_provider(provider), settings=settings)) as runner,
     ):
         yield runner
 
@@ -47,7 +48,7 @@ def device_of(provider: str, options: CheckOptions, *, beside_onnx: bool) -> tor
     if beside_onnx:
         return None
     device = device_for(provider)
-    return device if device.type == "cuda" else None
+    return None if device.type == "cpu" else device
 
 
 @contextmanager
@@ -61,7 +62,7 @@ def paired_runners(
         modules: dict[int, TorchModel | SourceModule] = {}
         for index, model in enumerate(models):
             if isinstance(model, OnnxModel):
-                runners[index] = stack.enter_context(onnx_runner(model, providers[index]))
+                runners[index] = stack.enter_context(onnx_runner(model, providers[index], options))
             else:
                 modules[index] = model
         onnx = next(iter(runners.values()), None)

@@ -3,20 +3,24 @@
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from onnx import parser
 
+from bnfold.arrays import Arrays
 from bnfold.errors import CannotRun, InputError, first_line, require_extra, reraise_own_bug
 from bnfold.onnx_model.telemetry import import_onnxruntime
+from bnfold.options import CheckOptions
 from bnfold.report.messages import Message, Note
 from bnfold.runtime import nvidia
-from bnfold.runtime.runner import failure
+from bnfold.runtime.runner import Run, failure
 
 try:
     ort = import_onnxruntime()
@@ -29,9 +33,11 @@ CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
 _CAN_COUNT_NODES = hasattr(InferenceSession, "get_provider_graph_assignment_info")
+# A Conv, since CUDA starts without cuDNN and misses it only there.
 _TRIAL_MODEL = """
     <ir_version: 8, opset_import: ["": 17]> trial (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) {
-        y = Relu(x)
+        w = Constant<value = float[1, 1, 1, 1] {2}>()
+        y = Conv(x, w)
     }
 """
 _NEEDS_A_DRIVER = "It needs a GPU with a driver for Vulkan (libvulkan.so.1), Metal or Direct3D 12"
@@ -48,6 +54,41 @@ class Tuning:
     is_subgraph: bool = False
     # The optimizer may copy the weights into a layout that suits the CPU.
     reorders_weights: bool = True
+
+
+@dataclass(frozen=True)
+class SessionSettings:
+    """What the user wants of every session."""
+
+    # By the name of the provider that they are for.
+    provider_options: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    custom_ops: Path | None = None
+
+    @staticmethod
+    def of(options: CheckOptions) -> "SessionSettings":
+        """Raises InputError for one that onnxruntime does not take."""
+        given = {
+            key: str(int(value) if isinstance(value, bool) else value)
+            for key, value in options.provider_options.items()
+        }
+        library = Path(options.custom_ops).absolute() if options.custom_ops else None
+        if not (given or library):
+            return SessionSettings()
+        provider = resolve_provider(options.provider)
+        settings = SessionSettings({provider: given}, library)
+        try:
+            _open_trial(provider, settings)
+        except CannotRun as error:
+            cause = _cause(error.__cause__ or error)
+            raise InputError(f"{provider} does not take these options: {cause}") from error
+        return settings
+
+
+class LeftNode(NamedTuple):
+    """One that another provider has taken."""
+
+    provider: str
+    op: str
 
 
 def resolve_provider(name: str) -> str:
@@ -100,12 +141,20 @@ def _require_start(provider: str) -> None:
     """A model that cannot be at fault tells a missing device from a model that does not load."""
     if provider in (CUDA, TENSORRT):
         nvidia.load_libraries(ort)
-    trial = parser.parse_model(_TRIAL_MODEL).SerializeToString()
     try:
-        open_session(trial, None, provider, Tuning(is_subgraph=True))
+        _open_trial(provider, SessionSettings())
     except CannotRun as error:
         message = f"onnxruntime could not start {provider}: {_cause(error.__cause__ or error)}"
         raise InputError(_with_advice(message, provider)) from error
+
+
+def _open_trial(provider: str, settings: SessionSettings) -> None:
+    trial = parser.parse_model(_TRIAL_MODEL).SerializeToString()
+    session, _ = open_session(trial, None, provider, Tuning(is_subgraph=True), settings)
+    try:
+        session.run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
+    except Exception as error:
+        raise failure(error, first_line(error)) from error
 
 
 def _with_advice(message: str, provider: str) -> str:
@@ -127,12 +176,10 @@ def caveats(provider: str, tuning: Tuning) -> list[Message]:
     device = _plugin_device(provider) if provider == WEBGPU else None
     if device and device.device.type == ort.OrtHardwareDeviceType.CPU:
         notes.append(Note.SOFTWARE_DRIVER(provider=provider))
-    if (
-        provider == TENSORRT
-        and not tuning.is_timed
-        and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
-    ):
-        notes.append(Note.TENSORRT_TF32())
+    # TensorRT has no option against TF32, and CUDA's Conv falls back on it despite its option.
+    may_use_tf32 = provider in (CUDA, TENSORRT) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    if may_use_tf32 and not tuning.is_timed:
+        notes.append(Note.TF32(provider=provider))
     if provider != CPU and not _CAN_COUNT_NODES:
         notes.append(Note.UNCOUNTED_NODES(version=ort.__version__, provider=provider))
     if not tuning.reorders_weights:
@@ -141,9 +188,54 @@ def caveats(provider: str, tuning: Tuning) -> list[Message]:
 
 
 def open_session(
-    model: bytes, folder: Path | None, provider: str, tuning: Tuning
-) -> tuple[Any, Counter[str]]:
-    """A session, and the operators of the nodes that the provider left to the CPU."""
+    model: bytes, folder: Path | None, provider: str, tuning: Tuning, settings: SessionSettings
+) -> tuple[Any, Counter[LeftNode]]:
+    """A session, and the nodes that the provider left to others."""
+    options = _session_options(folder, provider, tuning)
+    if settings.custom_ops:
+        try:
+            options.register_custom_ops_library(str(settings.custom_ops))
+        except Exception as error:
+            raise InputError(f"{settings.custom_ops}: {_cause(error)}") from error
+    try:
+        providers = _choose(provider, options, tuning, settings)
+        session = InferenceSession(model, options, providers, enable_fallback=0)
+    except Exception as error:
+        reraise_own_bug(error)
+        raise failure(error, first_line(error)) from error
+    if session.get_providers()[0] != provider:
+        raise CannotRun("it would run on the CPU instead")
+    if provider == CPU or not _CAN_COUNT_NODES:
+        return session, Counter()
+    parts = session.get_provider_graph_assignment_info()
+    if not tuning.is_subgraph and all(part.ep_name != provider for part in parts):
+        raise InputError(f"{provider} takes none of the model's nodes: all would run elsewhere")
+    others = (part for part in parts if part.ep_name != provider)
+    return session, Counter(LeftNode(p.ep_name, n.op_type) for p in others for n in p.get_nodes())
+
+
+def bound_run(session: Any, provider: str) -> Run:
+    """For timing: an input is copied to the device once, and the outputs stay on NVIDIA's."""
+    binding, bound = session.io_binding(), list[Arrays]()
+    for output in session.get_outputs():
+        binding.bind_output(output.name, "cuda" if provider in (CUDA, TENSORRT) else "cpu")
+
+    def run(feed: Arrays) -> Arrays:
+        try:
+            if not bound or bound[0] is not feed:
+                for name, x in feed.items():
+                    binding.bind_cpu_input(name, x)
+                bound[:] = [feed]
+            session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+        except Exception as error:
+            raise failure(error, first_line(error)) from error
+        return {}
+
+    return run
+
+
+def _session_options(folder: Path | None, provider: str, tuning: Tuning) -> Any:
     options = ort.SessionOptions()
     options.graph_optimization_level = _optimization_level(tuning)
     options.log_severity_level = 4
@@ -161,20 +253,7 @@ def open_session(
         options.add_session_config_entry(key, os.fsencode(folder))
     if provider != CPU:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    try:
-        providers = _choose(provider, options, tuning)
-        session = InferenceSession(model, options, providers, enable_fallback=0)
-    except Exception as error:
-        reraise_own_bug(error)
-        raise failure(error, first_line(error)) from error
-    if session.get_providers()[0] != provider:
-        raise CannotRun("it would run on the CPU instead")
-    if provider == CPU or not _CAN_COUNT_NODES:
-        return session, Counter()
-    parts = session.get_provider_graph_assignment_info()
-    if not tuning.is_subgraph and all(part.ep_name != provider for part in parts):
-        raise InputError(f"{provider} takes none of the model's nodes: all would run on the CPU")
-    return session, Counter(n.op_type for p in parts if p.ep_name == CPU for n in p.get_nodes())
+    return options
 
 
 def _optimization_level(tuning: Tuning) -> Any:
@@ -184,10 +263,12 @@ def _optimization_level(tuning: Tuning) -> Any:
     return levels.ORT_ENABLE_ALL if tuning.reorders_weights else levels.ORT_ENABLE_EXTENDED
 
 
-def _choose(provider: str, options: Any, tuning: Tuning) -> list[Any] | None:
+def _choose(
+    provider: str, options: Any, tuning: Tuning, users: SessionSettings
+) -> list[Any] | None:
     """A built-in provider is listed for the session, and a plugin goes into its options."""
     cuda = {"use_tf32": str(int(tuning.is_timed))}
-    settings = cuda if provider == CUDA else {}
+    settings = (cuda if provider == CUDA else {}) | dict(users.provider_options.get(provider, {}))
     if device := provider != CPU and _plugin_device(provider):
         options.add_provider_for_devices([device], settings)
         return None

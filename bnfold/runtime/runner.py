@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from numpy.random import Generator
 
@@ -70,6 +70,11 @@ class Operation:
     operands: tuple[int, ...]
 
 
+class Overflow(NamedTuple):
+    name: str
+    peak: float
+
+
 class Runner:
     def __init__(self, inputs: list[InputSpec], outputs: list[str] | None, provider: str) -> None:
         """`outputs` is None where only a run can tell."""
@@ -119,6 +124,10 @@ class Runner:
     def all_tensors(self, feed: Arrays) -> Arrays:
         """For a graph, what each node computes on this input."""
         return {}
+
+    def first_overflow(self, feed: Arrays) -> Overflow | None:
+        """The first tensor that float16 cannot hold on this input, where that can be seen."""
+        return None
 
     def has_equal_scores(self, feed: Arrays) -> bool:
         """It is known to sort or choose among scores that are exactly equal, on this input."""

@@ -37,12 +37,12 @@ def time_models(
     models: Sequence[Model],
     titles: Sequence[str],
     inputs: InputOptions,
-    provider: str,
+    options: CheckOptions,
     threads: int,
     runs: int,
 ) -> list[Timing]:
     calls: list[Callable[[], object]] = []
-    with paired_runners(models, inputs, CheckOptions(provider=provider)) as (runners, plan):
+    with paired_runners(models, inputs, options) as (runners, plan):
         for title, runner in zip(titles, runners, strict=True):
             with _running(title):
                 run = runner.open_for_timing(threads)

@@ -55,6 +55,7 @@ class TorchRunner(Runner):
         if device:
             self._flat = Flat(eval_copy(model.flat.model, device), model.flat.calling)
             self._tensors = [tensor.to(device) for tensor in model.example]
+        self._placed = TorchModel(self._flat, self._tensors)
         names = model.flat.calling.nest.names
         arrays = [to_numpy(tensor) for tensor in self._tensors]
         shapes = model.shapes or _free_shapes(arrays)
@@ -180,13 +181,17 @@ class TorchRunner(Runner):
 
     def _run(self, feed: Arrays, is_later: bool) -> Arrays:
         tensors = self._as_tensors(feed)
+        pairs = zip(tensors, self._tensors, strict=True)
+        if any(x.shape != usual.shape or not x.is_floating_point() for x, usual in pairs):
+            with running_a_model():
+                self._placed.require_valid_indices(tensors)
         with full_precision(), repeatable(self._flat.model):
             with running_a_model(), self._draws():
                 if is_later:
                     warm_up(self._flat, tensors)
                 nest, results = self._flat.run(tensors)
-            pairs = zip(self._names_of(nest), results, strict=True)
-            arrays = {name: real_array(y) for name, y in pairs if name}
+            named = zip(self._names_of(nest), results, strict=True)
+            arrays = {name: real_array(y) for name, y in named if name}
         # ONNX has no place for plain values, so only two modules are compared on them.
         if not self._partner_outputs:
             for position, value in nest.plain.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,22 @@ class TorchModel:
     # What it returns for the example, if it has run on that.
     returns: Nest | None = None
 
+    def require_valid_indices(self, tensors: Sequence[Tensor]) -> None:
+        """Raises ModelFails, where an index out of range would end a GPU's context for good."""
+        if self._on_cpu:
+            run_example(self._on_cpu, [tensor.cpu() for tensor in tensors])
+
+    @cached_property
+    def _on_cpu(self) -> Flat | None:
+        """None if it is there anyway, or cannot run there."""
+        if all(tensor.is_cpu for tensor in self.example):
+            return None
+        flat = Flat(eval_copy(self.flat.model, torch.device("cpu")), self.flat.calling)
+        with suppress(ModelFails):
+            run_example(flat, [tensor.cpu() for tensor in self.example])
+            return flat
+        return None
+
     @staticmethod
     def of(module: nn.Module, example: Any, dtype: Any = None) -> TorchModel:
         """A private copy in eval mode. Arrays in the example become tensors that suit it."""
@@ -91,6 +108,9 @@ class TorchModel:
 
         example = dict(example) if isinstance(example, Mapping) else example
         calling, tensors = Calling.of(module, pytree.tree_map_only(np.ndarray, as_tensor, example))
+        # Where some are on its device already, the others are meant to be elsewhere.
+        if all(x.device != typical.device for x in tensors) and typical.numel():
+            tensors = [x.to(typical.device) for x in tensors]
         if dtype is not None:
             tensors = [x.to(wanted) if x.is_floating_point() else x for x in tensors]
         flat = Flat(module, calling)
@@ -99,3 +119,8 @@ class TorchModel:
         with suppress(ModelFails, GuardError), full_precision():
             returns, _ = run_example(flat, tensors, OriginalUntouched(original))
         return TorchModel(flat, tensors, returns=returns)
+
+
+def computes_in_float16(model: SourceModule | TorchModel) -> bool:
+    module = model.module if isinstance(model, SourceModule) else model.flat
+    return typical_tensor(module).dtype == torch.float16

@@ -9,10 +9,10 @@ import numpy as np
 from bnfold.arrays import Arrays, Shapes, epsilon, shapes_of
 from bnfold.errors import CannotRun
 from bnfold.inputs.plan import Input
-from bnfold.inputs.signals import INTEGER_SIGNALS, LOUD, SIGNALS, Signal
+from bnfold.inputs.signals import LOUD, SIGNALS, USUAL_SIGNALS, Signal
 from bnfold.report.messages import Differs, Message, Note, Undecided
 from bnfold.report.records import Check, Skipped, Verdict
-from bnfold.runtime.runner import Runner
+from bnfold.runtime.runner import Overflow, Runner
 from bnfold.verification.comparison import Comparison
 from bnfold.verification.coverage import OutputCoverage
 from bnfold.verification.end_to_end import CandidateDoesNotLoad, EndToEnd
@@ -47,8 +47,10 @@ class _Comparer:
     def __init__(self, comparison: Comparison, user: UserTolerance) -> None:
         self._comparison, self._user, self._plan = comparison, user, comparison.inputs
         self._reference, self._candidate = comparison.reference, comparison.candidate
-        self._regions = region_check_for(self._reference, self._candidate, user)
-        self._whole = EndToEnd(self._reference, self._candidate, self._regions, user)
+        self._regions = None
+        if comparison.purpose != "wiring":
+            self._regions = region_check_for(self._reference, self._candidate, user)
+        self._whole = EndToEnd(comparison, self._regions, user)
         self._outputs = OutputCoverage()
         self._labels: list[str] = []
         self._signals: list[tuple[Signal | None, Shapes]] = []
@@ -62,6 +64,11 @@ class _Comparer:
             self._outputs.record_difference(
                 {n: f for n, f in difference.findings.items() if f.error.role != "inner"}
             )
+            if overflow := self._overflow():
+                cause = Differs.OVERFLOW(
+                    name=overflow.name, peak=overflow.peak, reason=difference.reason
+                )
+                difference = Difference(cause, overflow.name, difference.findings)
             return self._verdict("different", difference.reason, difference)
         except (CannotRun, CandidateDoesNotLoad) as error:
             return self._verdict("undecided", error)
@@ -148,7 +155,7 @@ class _Comparer:
         # A live output may still hide a branch that a flag selects, or a range that is clipped.
         if all(signal is not tried for tried, _ in self._signals):
             has_integers = any(spec.dtype.kind in "ib" for spec in self._plan.specs)
-            if signal in INTEGER_SIGNALS and has_integers and not self._plan.example:
+            if signal in USUAL_SIGNALS and has_integers and not self._plan.example:
                 return True
             if signal is LOUD and (uncovered or self._has_near_miss) and self._user.atol is None:
                 return True
@@ -192,8 +199,15 @@ class _Comparer:
                 self._notes.append(Note.REFUSED(input=self._labels.pop()))
             elif self._has_saturated_scores(choice, difference):
                 self._notes.append(Note.SATURATED_SCORES(input=self._labels.pop()))
+            elif choice.signal and choice.signal.high >= LOUD.high and (over := self._overflow()):
+                self._notes.append(Note.LOUD_OVERFLOW(input=self._labels.pop(), name=over.name))
             else:
                 raise
+
+    def _overflow(self) -> Overflow | None:
+        with suppress(CannotRun):
+            return self._candidate.first_overflow(self.last_feed) if self.last_feed else None
+        return None
 
     def _has_saturated_scores(self, choice: Input, difference: Difference) -> bool:
         """Loud inputs make scores exactly equal, and each runtime breaks such ties its own way."""
@@ -332,8 +346,12 @@ class _Comparer:
         yield from (*of_candidate, *self._notes, *self._whole.notes)
         for name in self._outputs.names if verdict == "different" else ():
             ours, theirs = (r.lineage(name).precision for r in (self._reference, self._candidate))
-            if ours and theirs and epsilon(theirs) > epsilon(ours):
+            if not (ours and theirs and epsilon(theirs) > epsilon(ours)):
+                continue
+            if theirs != "float16":
                 yield Note.COARSER_CANDIDATE(precision=theirs)
+            elif not self._user.allows_float16:
+                yield Note.IN_FLOAT16()
 
 
 def _output_names(reference: ReferenceRun) -> list[str]:

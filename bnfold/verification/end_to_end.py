@@ -11,9 +11,11 @@ from bnfold.errors import CannotRun
 from bnfold.inputs.perturbations import shuffled
 from bnfold.report.messages import Differs, Message, Note, Undecided
 from bnfold.runtime.runner import Run, Runner
+from bnfold.verification.comparison import Comparison
 from bnfold.verification.numerics import tolerances
 from bnfold.verification.numerics.conclusiveness import Inconclusive
 from bnfold.verification.numerics.findings import Difference, Finding, Findings
+from bnfold.verification.numerics.limits import has_rare_outliers
 from bnfold.verification.numerics.quantization import within_quantization_noise
 from bnfold.verification.numerics.reference_run import OpenModel, ReferenceRun
 from bnfold.verification.numerics.statistics import ErrorStatistics, shared_lineage
@@ -32,9 +34,11 @@ def logits_of(output: str) -> str:
 
 class EndToEnd:
     def __init__(
-        self, reference: Runner, candidate: Runner, regions: RegionCheck | None, user: UserTolerance
+        self, comparison: Comparison, regions: RegionCheck | None, user: UserTolerance
     ) -> None:
+        reference, candidate = comparison.reference, comparison.candidate
         self._reference, self._candidate = reference, candidate
+        self._is_wiring = comparison.purpose == "wiring"
         self._regions, self._user = regions, user
         self.notes: list[Message] = []
         # The outputs that end in one saturating activation in both models, by their logits' name.
@@ -140,7 +144,10 @@ class EndToEnd:
         """Ties, and noise that no nudge shows, make right models differ."""
         name = finding.error.name
         tensor = reference.tensors[name]
-        if self._regions and self._is_covered(self._squashed.get(name, name)):
+        is_covered = self._is_wiring or self._is_covered(self._squashed.get(name, name))
+        if self._user.allows_float16 and not self._user.is_given and is_covered:
+            return self._with_float16_tolerances(tensor, finding, found)
+        if self._regions and is_covered:
             if finding.difference and self._is_amplified_rounding(reference, finding):
                 self.notes.append(Note.AMPLIFIED_ROUNDING(name=name))
                 return finding.tolerated(finding.inconclusive)
@@ -159,8 +166,23 @@ class EndToEnd:
             return finding.tolerated(None)
         return finding
 
+    def _with_float16_tolerances(
+        self, tensor: ErrorStatistics, finding: Finding, found: Array
+    ) -> Finding:
+        """Every region agrees. What follows a choice or a steep activation may still jump."""
+        if not finding.difference or finding.difference.kind is Differs.NOT_FINITE:
+            return finding
+        if not tensor.lineage.effects.isdisjoint(["choose", "quantize"]):
+            self.notes.append(Note.AMPLIFIED_ROUNDING(name=tensor.name))
+        elif has_rare_outliers(tensor, found, self._user):
+            self.notes.append(Note.RARE_OUTLIERS(name=tensor.name))
+        else:
+            return finding
+        return finding.tolerated(finding.inconclusive)
+
     def _is_covered(self, output: str) -> bool:
-        assert self._regions
+        if not self._regions:
+            return False
         return self._regions.uncovered_outputs().isdisjoint([output, output.partition("[")[0]])
 
     def _is_amplified_rounding(self, reference: ReferenceRun, finding: Finding) -> bool:

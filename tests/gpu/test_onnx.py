@@ -20,6 +20,7 @@ from tests.engine.foldable import FOLDS, einsum_with_an_ellipsis
 from tests.engine.ops.test_casts import narrowed, widened
 from tests.engine.passes import test_branches, test_sequences
 from tests.engine.passes.test_hard_swish import GATES, SWISHES
+from tests.float16.test_conversion import overflowing
 from tests.gpu import PROVIDER, needs_cuda_provider, on_a_provider
 from tests.nets import block, build, noise, run
 
@@ -54,6 +55,27 @@ def test_float16_passes(reference):
     model = build(lambda n: n.Relu(n.bn(n.conv(n.image()))), dtype=np.float16)
     check = bnfold.fold(model, provider=PROVIDER, reference_provider=reference).report.check
     assert not [note for note in check.notes if "float32" in note or "CPU" in note]
+
+
+@against_either
+@pytest.mark.parametrize("keep_io_types", [False, True])
+def test_a_conversion_to_float16_is_checked_there(reference, keep_io_types):
+    options = {
+        "provider": PROVIDER,
+        "reference_provider": reference,
+        "keep_io_types": keep_io_types,
+    }
+    x = np.random.default_rng(0).standard_normal((8, 16), "f")
+    for model, given in ("models/digits.onnx", None), (overflowing(), x):
+        check = bnfold.fold(model, given, dtype="float16", **options).report.check
+        assert (check.provider, "CPU" in str(check.notes)) == (PROVIDER, False)
+
+
+def test_an_overflow_in_float16_is_named_there():
+    check = bnfold.verify(
+        overflowing(), overflowing(np.float16), provider=PROVIDER, dtype="float16"
+    )
+    assert "overflows float16" in check.reason
 
 
 @against_either

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,11 +28,11 @@ def other_provider(monkeypatch):
     """The CPU under another name, which runs each operator in `swaps` as another."""
     swaps = {}
 
-    def open_session(content, folder, provider, tuning):
+    def open_session(content, folder, provider, tuning, settings):
         model = onnx.ModelProto.FromString(content)
         for node in model.graph.node if provider == OTHER else ():
             node.op_type = swaps.get(node.op_type, node.op_type)
-        return providers.open_session(model.SerializeToString(), folder, CPU, tuning)
+        return providers.open_session(model.SerializeToString(), folder, CPU, tuning, settings)
 
     monkeypatch.setattr(onnx_runner, "open_session", open_session)
     monkeypatch.setattr(providers, "_installed", lambda: {"cpu": CPU, "other": OTHER})
@@ -187,6 +188,7 @@ import bnfold, bnfold.cli
         ("bnfold.cli.main(['fold', 'm.onnx'])", {}, ("1", None)),
         ("bnfold.cli.main(['fold', 'm.onnx'])", {"ORT_DISABLE_TELEMETRY": "0"}, ("0", None)),
         ("bnfold.cli.main(['fold', 'm.onnx', '--provider', 'tensorrt'])", {}, ("1", "0")),
+        ("bnfold.cli.main(['fold', 'm.onnx', '--provider', 'cuda'])", {}, ("1", "0")),
         ("bnfold.cli.main(['bench', 'm.onnx', '--provider', 'tensorrt'])", {}, ("1", None)),
         ("bnfold.fold('m.onnx', provider='tensorrt')", {}, ("1", None)),
         ("bnfold.fold('m.onnx')", {"ORT_DISABLE_TELEMETRY": "0"}, ("0", None)),
@@ -230,3 +232,31 @@ def test_tf32_is_off_during_the_check_and_restored(request):
     model = modules.Custom(lambda m, x: seen.add(switches()) or x.sin())
     assert bnfold.verify(model, model, modules.image())
     assert (seen, switches()) == ({(False, False)}, (True, True))
+
+
+def test_a_providers_options_reach_its_sessions_alone(monkeypatch):
+    seen, real = [], providers.InferenceSession
+
+    def session(model, options, chosen, **more):
+        seen.append(chosen)
+        return real(model, options, chosen, **more)
+
+    monkeypatch.setattr(providers, "InferenceSession", session)
+    assert bnfold.fold(block(), provider_options={"use_arena": False}).report.check
+    assert seen == [[(CPU, {"use_arena": "0"})]] * len(seen)
+    settings = providers.SessionSettings({TENSORRT: {"device_id": "1"}})
+    assert providers._choose(CPU, None, Tuning(), settings) == [(CPU, {})]
+
+
+def test_a_library_of_custom_operators_is_loaded_into_every_session(cli, monkeypatch):
+    onnx.save(block(), "m.onnx")
+    assert "absent.so" in cli("fold", "m.onnx", "--custom-ops", "absent.so", status=2).stderr
+    loaded = []
+    monkeypatch.setattr(
+        providers.ort.SessionOptions,
+        "register_custom_ops_library",
+        lambda _, path: loaded.append(path),
+    )
+    cli("fold", "m.onnx", "--custom-ops", "ops.so")
+    assert len(loaded) > 4
+    assert {Path(path).name for path in loaded} == {"ops.so"}

@@ -41,6 +41,16 @@ def infer(model: OnnxModel, constants: Constants, *, trust_declared: bool) -> Gr
         raise InputError(f"the graph is malformed: {first_line(error)}") from error
 
 
+def element_types(model: OnnxModel) -> dict[str, int]:
+    """Of the tensors in all of its graphs, where they are known."""
+    inferred = infer(model, Constants(model, model.proto.graph), trust_declared=False)
+    found: dict[str, int] = {}
+    for graph in (*protos.graphs(model.proto.graph), *protos.graphs(inferred)):
+        found |= {name: kind.elem_type for name, kind in types_in(graph).items() if kind.elem_type}
+        found |= {name: t.data_type for name, t in protos.stored_tensors(graph).items()}
+    return found
+
+
 def type_conflict(model: OnnxModel) -> str | None:
     """What onnx has against the types that the model's nodes are given, if anything."""
     skeleton = _skeleton(model, Constants(model, model.proto.graph), trust_declared=False)

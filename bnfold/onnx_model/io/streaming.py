@@ -5,6 +5,7 @@ the message is serialized without them, and each is computed and spliced in when
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any
 
 from onnx import GraphProto, ModelProto, TensorProto
 

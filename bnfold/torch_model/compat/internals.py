@@ -23,6 +23,7 @@ __all__ = ["OpOverload", "TorchBatchNorm", "TorchDispatchMode", "pytree"]
 
 # Where torch.compile keeps the module that it wraps.
 COMPILED_CHILD = "_orig_mod"
+_CUDNN_BATCH = "[0] <= 65535"
 _CALL_MODULE = torch.fx.Tracer.call_module
 _CALL_CODE = nn.Module._call_impl.__code__
 
@@ -108,6 +109,9 @@ def export(
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic, strict=strict)
     # Whether a kernel may index with 32 bits does not change what it computes.
     sources = [source for source in program._guards_code if str(2**31 - 1) not in source]
+    if any(isinstance(x, Tensor) and x.is_cuda for x in pytree.tree_leaves((args, kwargs))):
+        # Nor does whether cuDNN takes a BN.
+        sources = [source for source in sources if not source.endswith(_CUDNN_BATCH)]
     for name, parameter in inspect.signature(module.forward).parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL:
             sources = [re.sub(rf"L\['{name}'\]\[(\d+)\]", rf"L['{name}_\1']", s) for s in sources]

@@ -6,7 +6,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from bnfold.errors import InputError, first_line, reraise_own_bug
 from bnfold.torch_model.compat.internals import forget_compilation, unwrapped
@@ -45,8 +45,25 @@ def eval_copy(module: nn.Module, device: torch.device | None = None) -> nn.Modul
         _restore_parameters(inner)
     rebind_functions(duplicate, memo)
     _set_eval_mode(duplicate)
-    flatten_recurrent_weights(duplicate.to(device) if device else duplicate)
+    if device:
+        _move(duplicate, device)
+    flatten_recurrent_weights(duplicate)
     return duplicate
+
+
+def _move(module: nn.Module, device: torch.device) -> None:
+    """Also what `to` leaves: plain tensors, and the devices that a graph from a .pt2 names."""
+    old = typical_tensor(module).device
+    for inner in module.to(device).modules():
+        plain = {name: x for name, x in vars(inner).items() if isinstance(x, Tensor)}
+        vars(inner).update({name: x.to(device) for name, x in plain.items() if x.device == old})
+        if isinstance(inner, fx.GraphModule):
+            for node in inner.graph.nodes:
+                node.args, node.kwargs = fx.node.map_aggregate(
+                    (node.args, node.kwargs),
+                    lambda x: device if isinstance(x, torch.device) and x == old else x,
+                )
+            inner.recompile()
 
 
 def _restore_parameters(module: nn.Module) -> None:

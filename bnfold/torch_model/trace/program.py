@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.compat.internals import OpOverload
 from bnfold.torch_model.compat.recurrent import flatten_recurrent_weights
+from bnfold.torch_model.compat.tf32 import full_precision
 from bnfold.torch_model.folded_module import ANCHOR
 from bnfold.torch_model.trace.aliasing import Memory, op_name
 from bnfold.torch_model.trace.capture import Capture
@@ -63,7 +64,7 @@ class Program:
             return self.attributes[str(node.target)]
         assert callable(node.target)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.evaluate)
-        with torch.no_grad():
+        with torch.no_grad(), full_precision():
             return node.target(*args, **kwargs)
 
     def is_frozen(self, nodes: Iterable[fx.Node]) -> bool:

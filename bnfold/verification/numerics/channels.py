@@ -48,3 +48,11 @@ def median_channel(values: Array) -> float:
 def _failing_share(shares: Array) -> float:
     failing = shares > 1
     return float(failing.mean()) if failing.any() else np.inf
+
+
+def of_each_value(by_channel: Array, shape: tuple[int, ...]) -> Array:
+    """For each value, the smaller of its two channels' entries."""
+    if len(shape) <= 2:
+        return by_channel
+    second = by_channel[: shape[1]].reshape(-1, *[1] * (len(shape) - 2))
+    return np.minimum(second, by_channel[shape[1] :])

@@ -8,9 +8,9 @@ most tensors. They are only measured for one that is over that, or that no regio
 
 import numpy as np
 
-from bnfold.arrays import Array
+from bnfold.arrays import Array, epsilon
 from bnfold.verification.numerics import tolerances
-from bnfold.verification.numerics.channels import channel_peaks, median_channel
+from bnfold.verification.numerics.channels import channel_peaks, median_channel, of_each_value
 from bnfold.verification.numerics.statistics import ErrorStatistics
 from bnfold.verification.numerics.tolerances import UserTolerance
 
@@ -20,12 +20,24 @@ def channel_limits(tensor: ErrorStatistics, user: UserTolerance) -> Array:
     users_limit = (user.atol or 0) + (user.rtol or 0) * sizes
     if user.is_given and tensor.role != "inner":
         return users_limit
+    if user.allows_float16 and tensor.role != "inner":
+        return _narrowed_limits(tensor)
     if tensor.role != "inner":
         sizes = _without_shared_offset(tensor, sizes)
     rounding = tolerances.ROUNDING_UNITS * tensor.unit * _largest_terms(tensor)
     fixed = np.maximum(_relative(tensor, noise) * sizes, rounding)
-    limits = np.maximum(fixed, tensor.tolerance.denormal) + tolerances.NOISE_MULTIPLE * noise
+    multiple = tolerances.NARROWED_NOISE if user.allows_float16 else tolerances.NOISE_MULTIPLE
+    limits = np.maximum(fixed, tensor.tolerance.denormal) + multiple * noise
     return np.maximum(limits, users_limit)
+
+
+def _narrowed_limits(tensor: ErrorStatistics) -> Array:
+    """Noise is no excuse here: a model that amplifies float16's rounding is wrong in float16."""
+    floor = min(tensor.peak, tolerances.NARROWED_SPREAD * median_channel(tensor.peaks))
+    sizes = _without_shared_offset(tensor, np.maximum(tensor.peaks, floor))
+    limits = tolerances.NARROWED * np.maximum(sizes, 1 if tensor.role == "logits" else 0)
+    of_one = tolerances.ROUNDING_UNITS * epsilon("float16") * _squashed_channels(tensor)
+    return np.maximum(limits, np.maximum(of_one, tolerances.BY_TYPE["float16"].denormal))
 
 
 def _relative(tensor: ErrorStatistics, noise: Array) -> float:
@@ -77,3 +89,12 @@ def _squashed_channels(tensor: ErrorStatistics) -> Array:
     reaches_minus_one = tensor.values.min(initial=0) < tolerances.SATURATION - 1
     is_tanh = reaches_minus_one and tensor.peak <= 1 + 1e-6
     return (tensor.peaks <= 1 + 1e-6) & (is_positive | is_tanh)
+
+
+def has_rare_outliers(tensor: ErrorStatistics, found: Array, user: UserTolerance) -> bool:
+    if found.shape != tensor.original.shape:
+        return False
+    if not tensor.is_float:
+        return bool(np.mean(found != tensor.original) <= tolerances.OUTLIER_SHARE)
+    limits = of_each_value(channel_limits(tensor, user), found.shape)
+    return bool(np.mean(tensor.distances(found) > limits) <= tolerances.OUTLIER_SHARE)

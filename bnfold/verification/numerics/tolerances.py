@@ -33,6 +33,8 @@ class UserTolerance:
 
     rtol: float | None = None
     atol: float | None = None
+    # The user has asked for float16, and so for its rounding.
+    allows_float16: bool = False
 
     @property
     def is_given(self) -> bool:
@@ -73,6 +75,15 @@ TIE_RATE = 10_000
 
 # Tied order: of what TopK or NMS chooses, this share may be another choice.
 TIE_CHOICES = 0.1
+
+# Float16 against float32: an output may be off by this share of its size. A channel counts as
+# large as the tensor, up to this many times the median channel.
+NARROWED = 5e-2
+NARROWED_SPREAD = 10
+# In a region, only one side rounds, and by half a unit, so less measured noise is allowed.
+NARROWED_NOISE = 2
+# Rare outliers: where regions agree, this share of such an output may be further off.
+OUTLIER_SHARE = 0.01
 
 # Quantization noise: an error may be this many times the largest of this many dithered runs.
 DITHER_MULTIPLE = 4

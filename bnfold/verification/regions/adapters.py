@@ -1,6 +1,7 @@
 """The graphs of two runners, where both have one of the same format."""
 
 from bnfold.runtime.onnx_runner import OnnxRunner
+from bnfold.runtime.providers import CUDA, TENSORRT
 from bnfold.runtime.raw_input_runner import RawInputRunner
 from bnfold.runtime.runner import Runner
 from bnfold.verification.numerics.tolerances import UserTolerance
@@ -16,7 +17,8 @@ def region_check_for(
         return None
     # On two providers, what is identical in the graphs may still differ.
     runs_all = reference.provider != candidate.provider
-    return RegionCheck(_graph_of(reference), _graph_of(candidate), user, runs_all=runs_all)
+    ours, theirs = (_graph_of(r, avoids_tensorrt=not runs_all) for r in (reference, candidate))
+    return RegionCheck(ours, theirs, user, runs_all=runs_all)
 
 
 def _have_graphs_alike(reference: Runner, candidate: Runner) -> bool:
@@ -25,11 +27,12 @@ def _have_graphs_alike(reference: Runner, candidate: Runner) -> bool:
     return are_onnx or all(getattr(runner, "trace", None) for runner in runners)
 
 
-def _graph_of(runner: Runner) -> GraphAdapter:
-    if isinstance(runner, RawInputRunner):
-        return OnnxGraph.of(runner.inner)
+def _graph_of(runner: Runner, *, avoids_tensorrt: bool) -> GraphAdapter:
+    """TensorRT would build two engines for each region, where only the fold is in question."""
+    runner = runner.inner if isinstance(runner, RawInputRunner) else runner
     if isinstance(runner, OnnxRunner):
-        return OnnxGraph.of(runner)
+        is_moved = avoids_tensorrt and runner.provider == TENSORRT
+        return OnnxGraph.of(runner.on(CUDA) if is_moved else runner)
     from bnfold.runtime.torch_runner import TorchRunner
     from bnfold.verification.regions.torch_graph import TorchGraph
 

@@ -23,6 +23,7 @@ from bnfold.onnx_model.analysis.names import ends, rename_ends
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.runtime.onnx_lineage import effect_of
 from bnfold.runtime.onnx_runner import OnnxRunner
+from bnfold.runtime.providers import CPU
 from bnfold.runtime.runner import Runner
 from bnfold.verification.regions.bounds import Bounds, infer_bounds
 from bnfold.verification.regions.graph import GraphAdapter, Lookup, Node
@@ -110,9 +111,13 @@ class OnnxGraph(GraphAdapter):
         proto = ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
         graph = proto.graph
         for name, x in example.items():
-            # Without a rank, a GPU provider takes other kernels than for the whole model.
+            # Without a rank, a GPU provider takes other kernels than for the whole model, and
+            # TensorRT's convolutions need to know their channels.
+            dims: list[int | None] = [None] * x.ndim
+            if x.ndim > 2 and self._runner.provider != CPU:
+                dims[1] = x.shape[1]
             elem_type = helper.np_dtype_to_tensor_dtype(x.dtype)
-            graph.input.append(helper.make_tensor_value_info(name, elem_type, [None] * x.ndim))
+            graph.input.append(helper.make_tensor_value_info(name, elem_type, dims))
         for node in nodes:
             added = graph.node.add()
             added.CopyFrom(node.source)
@@ -168,9 +173,8 @@ class OnnxGraph(GraphAdapter):
         return OnnxGraph(self._runner, proto, _Parent(self, node, key))
 
     def _array(self, tensor: TensorProto) -> Array:
-        compute = self._model.pending.get(tensor.name)
         with self._model.named():
-            return compute().reshape(tensor.dims) if compute else self._model.array(tensor)
+            return self._model.array(tensor)
 
     def _node(self, proto: NodeProto) -> Node:
         op = protos.op_of(proto)

@@ -1,13 +1,13 @@
 """Run both versions of one region on the same values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bnfold.arrays import Arrays
+from bnfold.arrays import Arrays, coarsest
 from bnfold.errors import CannotRun
 from bnfold.report.messages import Undecided
-from bnfold.runtime.runner import Run
+from bnfold.runtime.runner import Lineage, Run
 from bnfold.verification.numerics.findings import Findings
 from bnfold.verification.numerics.reference_run import OpenModel, ReferenceRun
 from bnfold.verification.numerics.statistics import ErrorStatistics, shared_lineage
@@ -46,9 +46,7 @@ class RegionRun:
         if skips_overflows:
             results = _without_overflows(results, values)
         tensors = {
-            name: ErrorStatistics(
-                name, "inner", y, shared_lineage(reference.runner, candidate.runner, name)
-            )
+            name: ErrorStatistics(name, "inner", y, self._lineage(reference, candidate, name))
             for name, y in values.items()
         }
         run = ReferenceRun(reference, label, feed, tensors, self.user)
@@ -58,9 +56,15 @@ class RegionRun:
         """Runs one version for tensors inside it."""
         return version.graph.subgraph(version.nodes, example, names).open()
 
+    def _lineage(self, reference: OpenModel, candidate: OpenModel, name: str) -> Lineage:
+        lineage = shared_lineage(reference.runner, candidate.runner, name)
+        if self.user.allows_float16:
+            return replace(lineage, precision=coarsest([lineage.precision, "float16"]))
+        return lineage
+
     def _open(self, version: Version, feed: Arrays) -> OpenModel:
         which = "reference" if version is self.region.reference else "candidate"
-        key = which, *((name, x.dtype, x.ndim) for name, x in feed.items())
+        key = which, *((name, x.dtype, x.ndim, x.shape[1:2]) for name, x in feed.items())
         if key not in self._opened:
             try:
                 runner = version.graph.subgraph(version.nodes, feed, self.region.writes)

@@ -49,7 +49,8 @@ class TorchGraph(GraphAdapter):
     def stores_the_same(self, name: str, other: TorchGraph, other_name: str) -> bool:
         ours, theirs = self._stored.get(name), other._stored.get(other_name)
         if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
-            return ours is theirs or (ours.dtype == theirs.dtype and torch.equal(ours, theirs))
+            is_alike = ours.dtype == theirs.dtype
+            return ours is theirs or (is_alike and torch.equal(ours, theirs.to(ours.device)))
         # The bodies of torch.cond and its kin.
         are_bodies = isinstance(ours, fx.GraphModule) and isinstance(theirs, fx.GraphModule)
         return are_bodies and ours.code == theirs.code  # type: ignore[union-attr]

@@ -1,0 +1,93 @@
+"""The stage that follows a fold or an export to float16: convert the result, and check that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+
+from bnfold.api.checks import check_float16
+from bnfold.api.reporting import Job
+from bnfold.engine.outcome import Summary
+from bnfold.errors import CannotRun, InputError
+from bnfold.float16.layout import Ends
+from bnfold.float16.planning import to_float16
+from bnfold.inputs.plan import InputPlan
+from bnfold.inputs.samples import Sample
+from bnfold.inputs.signals import USUAL_SIGNALS
+from bnfold.onnx_model.analysis.functions import Functions
+from bnfold.onnx_model.analysis.names import ends
+from bnfold.onnx_model.model import OnnxModel
+from bnfold.options import CheckOptions
+from bnfold.report.messages import Refuse, Warn
+from bnfold.report.records import Check
+from bnfold.runtime.float32 import float_types
+from bnfold.runtime.onnx_draws import with_fixed_draws
+from bnfold.runtime.pairing import onnx_runner
+from bnfold.runtime.runner import Runner
+from bnfold.verification.judge import combined
+
+
+def narrowed(
+    model: OnnxModel,
+    summary: Summary,
+    check: Check | None,
+    job: Job,
+    *,
+    samples: Sequence[Sample] | None = None,
+    wide_inputs: Sequence[str] = (),
+) -> tuple[OnnxModel, Check | None]:
+    """It adds to `summary`. `samples` are in the model's own terms, and stand for the job's."""
+    if check is not None and not check:
+        return model, check
+    types = float_types(model.proto)
+    if "float64" in types and "float32" not in types:
+        raise InputError(Refuse.FLOAT16_OF_FLOAT64())
+    inlined = Functions(model.proto).inlined(everything=True)
+    model = OnnxModel(inlined, model.folder, model.source_files, model.pending)
+    inputs, outputs = ends(model.proto.graph)
+    wide_ends = Ends(frozenset(wide_inputs))
+    if job.precision.keep_io_types:
+        wide_ends = Ends(frozenset(inputs), frozenset(outputs))
+
+    options = job.checking or CheckOptions()
+
+    def on_cpu(version: OnnxModel) -> AbstractContextManager[Runner]:
+        return onnx_runner(with_fixed_draws(version), "cpu", options)
+
+    with on_cpu(model) as runner:
+        if samples is None:
+            plan = InputPlan.of(job.inputs, runner.inputs, None)
+            samples = _samples_that_run(plan, runner)
+        feeds = [sample.feed for sample in samples]
+        result, record = to_float16(model, wide_ends, runner, on_cpu, feeds)
+
+    if job.inputs.samples is None:
+        what = "generated inputs" if len(samples) > 1 else "the example" if samples else "constants"
+        summary.warnings.append(Warn.NO_INPUTS_FOR_FLOAT16(what=what))
+    if check is not None:
+        own = check_float16(model, result, samples, options)
+        errors = [tensor.max_rel_error for tensor in own.tensors if tensor.role == "output"]
+        record, check = replace(record, error=max(errors, default=None)), combined([check, own])
+    summary.after, summary.float16 = result.size(), record
+    return result, check
+
+
+def _samples_that_run(plan: InputPlan, runner: Runner) -> Sequence[Sample]:
+    """The user's, or else one of each usual kind. Louder ones would keep nodes for nothing."""
+    found: list[Sample] = []
+    with suppress(CannotRun):
+        run = runner.open()
+        for choices in plan.requested():
+            for choice in choices:
+                with suppress(CannotRun):
+                    run(choice.feed)
+                    found.append(Sample(choice.source, choice.feed))
+                    break
+        if found and not plan.samples:
+            shapes = {name: x.shape for name, x in found[0].feed.items()}
+            for choice in (c for s in USUAL_SIGNALS[1:] for c in plan.generated(s, [shapes])):
+                with suppress(CannotRun):
+                    run(choice.feed)
+                    found.append(Sample(choice.source, choice.feed))
+    return found
