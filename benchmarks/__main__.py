@@ -13,6 +13,7 @@ NAMES = (
     "modules",
     "sweep",
     "layer",
+    "freezing",
     "gpu",
 )
 

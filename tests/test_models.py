@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import bnfold
 from bnfold.nn.layers import BatchNorm
-from models import compare, train
+from models import compare, finetune, train
 from models.digits import load_split
 from models.fitting import fit
 from models.networks import NETWORKS
@@ -93,6 +93,12 @@ def test_the_script_trains_the_same_model_alone_and_under_torchrun(tmp_path):
     )
     logits = [train.run_onnx(path, TEST.images) for path in (alone, together)]
     torch.testing.assert_close(*logits, rtol=0, atol=1e-3)
+
+
+def test_fine_tuning_reaches_the_same_accuracy_both_ways():
+    lines = CliRunner().invoke(finetune.main, ["--steps=40"]).stdout.splitlines()
+    before, plain, frozen = (float(line.split()[-1].strip("%")) for line in lines)
+    assert before + 20 < plain == pytest.approx(frozen, abs=0.5)
 
 
 def test_the_comparison_prints_every_setting_and_draws_its_plot(tmp_path):

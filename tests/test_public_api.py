@@ -39,6 +39,8 @@ FUNCTIONS = {
         "training eps decay unbiased sync process_group",
     ),
     "nn.convert": ("model", "sync process_group"),
+    "nn.freeze": ("model example_inputs", ""),
+    "nn.unfreeze": ("model", ""),
     "nn.revert": ("model", ""),
     "nn.recalibrate": ("model batches", "forward exact sync process_group"),
 }

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -51,14 +50,13 @@ def convert(
         if base is None or not layer.track_running_stats:
             continue
         momentum = layer.momentum
-        del layer.momentum, layer.track_running_stats
+        del layer.momentum
         _change_class(layer, _CLASSES_FROM_TORCH[base], NAMES_FROM_TORCH)
-        layer.decay = None if momentum is None else 1 - momentum
+        layer.momentum = momentum
         layer.unbiased = True
         layer.sync = base is nn.SyncBatchNorm
         layer.process_group = getattr(layer, "process_group", None)
-        if momentum is not None:
-            layer.num_batches_tracked = None
+        layer.add_counter(layer.num_batches_tracked)
     if sync:
         _synchronize(model, process_group)
     return model
@@ -81,16 +79,13 @@ def revert(model: Model) -> Model:
         if base is None:
             continue
         target = nn.SyncBatchNorm if layer.sync else _CLASSES_TO_TORCH[base]
-        decay = layer.decay
+        momentum, is_tracking = layer.momentum, layer.track_running_stats
         del layer.decay, layer.unbiased, layer.sync
         if target is not nn.SyncBatchNorm:
             del layer.process_group
         _change_class(layer, target, _NAMES_TO_TORCH)
-        # Rounded so that a momentum of 0.1 comes back as 0.1, not 0.09999999999999998.
-        layer.momentum = None if decay is None else round(1 - decay, 15)
-        layer.track_running_stats = True
-        if layer.num_batches_tracked is None:
-            layer.num_batches_tracked = layer.running_mean.new_zeros((), dtype=torch.long)
+        layer.momentum, layer.track_running_stats = momentum, is_tracking
+        layer.register_buffer("num_batches_tracked", layer.num_batches_tracked)
     return model
 
 
@@ -109,9 +104,13 @@ def _synchronize(model: nn.Module, group: dist.ProcessGroup | None) -> None:
         )
 
 
-def _modules_of(model: nn.Module) -> list[Any]:
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a torch.nn.Module, but got {type(model).__name__}")
+
+
+def _modules_of(model: nn.Module) -> list[Any]:
+    require_module(model)
     return list(model.modules())
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bnfold.errors import InputError
 from bnfold.nn.functional import batch_norm, check_settings
+from bnfold.torch_model.compat.internals import TorchBatchNorm, load_own_state
 
 NAMES_FROM_TORCH = {
     "weight": "gamma",
@@ -19,11 +20,14 @@ NAMES_FROM_TORCH = {
 }
 
 
-class BatchNorm(nn.Module):
+class BatchNorm(TorchBatchNorm):
     """`gamma * (x - mean) / sqrt(var + eps) + beta` for each channel of an `(N, C, ...)` input.
 
     Training uses the batch's mean and biased variance, and eval mode `moving_mean` and
     `moving_var`. This base takes any rank, as torch's SyncBatchNorm does.
+
+    It is one of torch's BatchNorms to other tools. `weight`, `bias`, `running_mean`, `running_var`
+    and `momentum` are other names for its own attributes, and `track_running_stats` is heeded.
 
     Args:
         num_features: The number of channels.
@@ -42,7 +46,8 @@ class BatchNorm(nn.Module):
     beta: nn.Parameter | None
     moving_mean: Tensor
     moving_var: Tensor
-    num_batches_tracked: Tensor | None
+    num_batches_tracked: Tensor
+    track_running_stats = True
 
     def __init__(
         self,
@@ -57,7 +62,8 @@ class BatchNorm(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        # torch's would register the tensors under its own names.
+        nn.Module.__init__(self)
         if num_features < 1:
             raise InputError(f"num_features must be at least 1, but is {num_features}")
         check_settings(eps, decay)
@@ -74,22 +80,12 @@ class BatchNorm(nn.Module):
             self.register_parameter(name, nn.Parameter(blank.clone()) if affine else None)
         for name in ("moving_mean", "moving_var"):
             self.register_buffer(name, blank.clone())
-        counter = blank.new_zeros((), dtype=torch.long) if decay is None else None
-        self.register_buffer("num_batches_tracked", counter)
+        self.add_counter(blank.new_zeros((), dtype=torch.long))
         self.reset_parameters()
 
-    def reset_running_stats(self) -> None:
-        self.moving_mean.zero_()
-        self.moving_var.fill_(1)
-        if self.num_batches_tracked is not None:
-            self.num_batches_tracked.zero_()
-
-    def reset_parameters(self) -> None:
-        self.reset_running_stats()
-        if self.gamma is not None:
-            nn.init.ones_(self.gamma)
-        if self.beta is not None:
-            nn.init.zeros_(self.beta)
+    def add_counter(self, count: Tensor) -> None:
+        """Tools set `momentum = None` for a while. A checkpoint has it only where that is meant."""
+        self.register_buffer("num_batches_tracked", count, persistent=self.decay is None)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.layouts and input.dim() not in self.layouts:
@@ -97,50 +93,70 @@ class BatchNorm(nn.Module):
                 f"{type(self).__name__} expects an input of shape "
                 f"{' or '.join(self.layouts.values())}, but got {tuple(input.shape)}"
             )
+        mean, var = self.moving_mean, self.moving_var
+        uses_batch = self.training or mean is None
+        is_tracking = self.training and self.track_running_stats and mean is not None
+        if uses_batch and not is_tracking:
+            like = input if self.gamma is None else self.gamma
+            mean, var = like.new_zeros(2, self.num_features)
         y = batch_norm(
             input,
             self.gamma,
             self.beta,
-            self.moving_mean,
-            self.moving_var,
-            training=self.training,
+            mean,
+            var,
+            training=uses_batch,
             eps=self.eps,
-            decay=self._decay_of_step() if self.training else 1.0,
+            decay=self._decay_of_step() if is_tracking else 1.0,
             unbiased=self.unbiased,
             sync=self.sync,
             process_group=self.process_group,
         )
-        if self.training and self.num_batches_tracked is not None:
+        if is_tracking:
             self.num_batches_tracked.add_(1)
         return y
 
     def _decay_of_step(self) -> float | Tensor:
         if self.decay is not None:
             return self.decay
-        if self.num_batches_tracked is None:
-            raise InputError("decay=None needs a count of batches: pass it to the constructor")
         # Stays a tensor, since reading it would break a compiled graph.
         dtype = torch.promote_types(self.moving_mean.dtype, torch.float32)
         seen = self.num_batches_tracked.to(dtype)
         return seen / (seen + 1)
 
-    # torch's names, read-only, so that hooks and model code keep working after `convert`.
+    # torch's names
 
     @property
-    def weight(self) -> nn.Parameter | None:
+    def weight(self) -> nn.Parameter | None:  # type: ignore[override]
         return self.gamma
 
     @property
-    def bias(self) -> nn.Parameter | None:
+    def bias(self) -> nn.Parameter | None:  # type: ignore[override]
         return self.beta
 
     @property
-    def running_mean(self) -> Tensor:
+    def running_mean(self) -> Tensor:  # type: ignore[override]
         return self.moving_mean
 
     @property
-    def running_var(self) -> Tensor:
+    def running_var(self) -> Tensor:  # type: ignore[override]
         return self.moving_var
+
+    @property
+    def momentum(self) -> float | None:  # type: ignore[override]
+        # Rounded so that a momentum of 0.1 comes back as 0.1, not 0.09999999999999998.
+        return None if self.decay is None else round(1 - self.decay, 15)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "momentum":
+            name, value = "decay", None if value is None else 1 - value
+        super().__setattr__(NAMES_FROM_TORCH.get(name, name), value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier pickles have a counter only with `decay=None`."""
+        super().__setstate__(state)
+        if self.num_batches_tracked is None:
+            self.add_counter(self.moving_mean.new_zeros((), dtype=torch.long))
 
     def extra_repr(self) -> str:
         return (
@@ -159,27 +175,27 @@ class BatchNorm(nn.Module):
             values = state_dict.get(key)
             if isinstance(values, Tensor) and self._is_broadcast_shape(values.shape):
                 state_dict[key] = values.flatten()
-        if self.num_batches_tracked is None:
+        if "num_batches_tracked" not in self.state_dict():
             state_dict.pop(prefix + "num_batches_tracked", None)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        load_own_state(self, state_dict, prefix, *args, **kwargs)
 
     def _is_broadcast_shape(self, shape: torch.Size) -> bool:
         return shape == (1, self.num_features, *[1] * (len(shape) - 2))
 
 
-class BatchNorm1d(BatchNorm):
+class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
     """`BatchNorm` for `(N, C)` or `(N, C, L)` inputs."""
 
     layouts: ClassVar[dict[int, str]] = {2: "(N, C)", 3: "(N, C, L)"}
 
 
-class BatchNorm2d(BatchNorm):
+class BatchNorm2d(BatchNorm, nn.BatchNorm2d):
     """`BatchNorm` for `(N, C, H, W)` inputs."""
 
     layouts: ClassVar[dict[int, str]] = {4: "(N, C, H, W)"}
 
 
-class BatchNorm3d(BatchNorm):
+class BatchNorm3d(BatchNorm, nn.BatchNorm3d):
     """`BatchNorm` for `(N, C, D, H, W)` inputs."""
 
     layouts: ClassVar[dict[int, str]] = {5: "(N, C, D, H, W)"}

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,12 +20,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import InputError
+from bnfold.nn.conversion import Model, require_module
 from bnfold.nn.distributed import count_ranks
 from bnfold.nn.layers import BatchNorm
 from bnfold.nn.moments import channel_moments, pool_moments, values_per_channel
-from bnfold.torch_model.compat.internals import TorchBatchNorm, unwrapped
+from bnfold.report.messages import some
+from bnfold.torch_model.compat.internals import TorchBatchNorm, base_of, pytree, unwrapped
+from bnfold.torch_model.frozen import is_frozen
+from bnfold.torch_model.names import is_batch_norm
 
-Model = TypeVar("Model", bound=nn.Module)
 Forward = Callable[[Any, Any], object]
 
 
@@ -40,8 +43,8 @@ def recalibrate(
 ) -> Model:
     """Set each BatchNorm's statistics to those of its input over `batches`, in eval mode.
 
-    Works in place, on our layers and torch's, and returns the model. Modes are restored, and
-    after an error so are the statistics.
+    Works in place, on any layer that is not frozen and that calls `F.batch_norm`, and returns
+    the model. Modes are restored, and after an error so are the statistics.
 
     Args:
         model: Any module, also inside DistributedDataParallel or `torch.compile`.
@@ -59,8 +62,7 @@ def recalibrate(
         >>> bnfold.nn.recalibrate(nn.BatchNorm1d(1), batches).running_mean
         tensor([4.])
     """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"expected a torch.nn.Module, but got {type(model).__name__}")
+    require_module(model)
     if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
         raise InputError(
             f"expected an iterable of batches, but got {type(batches).__name__}: "
@@ -85,7 +87,8 @@ def recalibrate(
                 passes.measure(layer)
     if missed := [layer.name for layer in layers if layer not in reached]:
         warnings.warn(
-            f"no batch reached {', '.join(missed)} in eval mode: their statistics are unchanged",
+            f"no batch reached {', '.join(missed)} in eval mode, by way of F.batch_norm: "
+            "their statistics are unchanged",
             stacklevel=2,
         )
     return model
@@ -135,8 +138,8 @@ class _Layer:
         if self.seen is not None:
             count = self.seen.count
             correction = count / (count - 1) if self.unbiased and count > 1 else 1
-            self.mean.copy_(self.seen.mean)
-            self.var.copy_(self.seen.var * correction)
+            self.mean.copy_(self.seen.mean.view(self.mean.shape))
+            self.var.copy_(self.seen.var.view(self.var.shape) * correction)
 
 
 class _LayerMeasured(Exception):
@@ -165,8 +168,10 @@ class _Passes:
             # Later layers then see the best estimate so far, whatever the old statistics were.
             layer.store()
 
+        has_data = False
         for batch in self.batches:
             calls.clear()
+            has_data |= all(x.numel() for x in pytree.tree_leaves(batch) if isinstance(x, Tensor))
             with _Observer(self.layers, observe):
                 self.forward(self.model, batch)
 
@@ -177,8 +182,11 @@ class _Passes:
             if layer.calls:
                 _settle(layer, seen)
         reached = [layer for layer in self.layers if layer.calls]
-        if not reached:
+        if not reached and not has_data:
             raise InputError("no data reached a BatchNorm: are the batches empty?")
+        if not reached:
+            names = some([layer.name for layer in self.layers])
+            raise InputError(f"no batch reached {names} in eval mode, by way of F.batch_norm")
         return sorted(reached, key=lambda layer: layer.depth)
 
     def measure(self, layer: _Layer) -> None:
@@ -226,12 +234,18 @@ class _Observer(TorchFunctionMode):
         self.observe = observe
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.batch_norm:
-            x, layer = args[0], self.layers.get(id(args[1]))
+        if func is nn.functional.batch_norm and args[1] is not None:
+            x, mean = args[:2]
+            layer = self.layers.get(id(mean)) or self.layers.get(id(base_of(mean)))
             if layer is not None and x.numel() > 0:
-                if x.shape[1:2] != layer.mean.shape:
+                if mean.numel() != layer.mean.numel():
                     raise InputError(
-                        f"{layer.name} has {len(layer.mean)} channels, "
+                        f"{layer.name} uses {mean.numel()} of its {layer.mean.numel()} channels, "
+                        "and one set of statistics cannot serve every width: freeze it first"
+                    )
+                if x.shape[1:2] != mean.shape:
+                    raise InputError(
+                        f"{layer.name} has {len(mean)} channels, "
                         f"but its input has shape {tuple(x.shape)}"
                     )
                 self.observe(layer, x)
@@ -241,14 +255,33 @@ class _Observer(TorchFunctionMode):
 def _find_layers(model: nn.Module) -> list[_Layer]:
     layers: dict[int, _Layer] = {}
     for name, module in model.named_modules():
-        if isinstance(module, BatchNorm | TorchBatchNorm):
-            mean, var = module.running_mean, module.running_var
-            if mean is not None and var is not None:
-                unbiased = module.unbiased if isinstance(module, BatchNorm) else True
-                layers.setdefault(id(mean), _Layer(name or "the model", mean, var, unbiased))
+        if not is_frozen(module) and (statistics := _statistics_of(module)):
+            unbiased = module.unbiased if isinstance(module, BatchNorm) else True
+            layers.setdefault(id(statistics[0]), _Layer(name or "the model", *statistics, unbiased))
     if not layers:
-        raise InputError("the model has no BatchNorm module that keeps statistics")
+        raise InputError(
+            "the model has no BatchNorm module that keeps statistics and is not frozen"
+        )
     return list(layers.values())
+
+
+def _statistics_of(module: nn.Module) -> tuple[Tensor, Tensor] | None:
+    mean: Tensor | None
+    var: Tensor | None
+    if isinstance(module, TorchBatchNorm):
+        mean, var = module.running_mean, module.running_var
+    elif _is_hand_written(module) and list(module.parameters(recurse=False)):
+        # One without parameters is a frozen BN of another library's.
+        buffers = list(module.named_buffers(recurse=False))
+        mean, var = (next((x for n, x in buffers if word in n), None) for word in ("mean", "var"))
+    else:
+        return None
+    return None if mean is None or var is None else (mean, var)
+
+
+def _is_hand_written(module: nn.Module) -> bool:
+    is_instance_norm = isinstance(module, nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d)
+    return is_batch_norm(module) and not is_instance_norm
 
 
 def _forward_batch(model: nn.Module, batch: Any) -> object:

@@ -177,6 +177,10 @@ class Refuse(Wording):
         "{first} and {second} were folded together, and this call uses them apart; fold again "
         "with either in <keep>"
     )
+    FROZEN_APART = (
+        "{first} and {second} are computed as one layer, and this call uses them apart; freeze "
+        "again with this call as the example, or with none"
+    )
     OTHER_INPUT_TYPE = (
         "this model was captured for {name} of type {wanted}, not {found}; fold it again with an "
         "example of that type"

@@ -43,20 +43,23 @@ class Sealed:
     def __init__(self, tensor: Tensor, pair: Pair) -> None:
         self.tensor, self.pair = tensor, pair
 
+    def refuse(self) -> NoReturn:
+        _refuse(self.pair)
+
     def __getattr__(self, name: str) -> Any:
-        if name in METADATA:
-            return getattr(self.tensor, name)
         if name.startswith("_"):
             raise AttributeError(name)
-        _refuse(self.pair)
+        if name not in METADATA:
+            self.refuse()
+        return getattr(self.tensor, name)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
-        _refuse(next(leaf for leaf in leaves if isinstance(leaf, Sealed)).pair)
+        next(leaf for leaf in leaves if isinstance(leaf, Sealed)).refuse()
 
     def _use(self, *_: object) -> NoReturn:
-        _refuse(self.pair)
+        self.refuse()
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _use
     __rtruediv__ = __matmul__ = __pow__ = __neg__ = __lt__ = __gt__ = __le__ = __ge__ = _use
@@ -85,7 +88,7 @@ class RequireUnsealed:
     def __call__(self, module: nn.Module, args: Any, result: Any) -> None:
         for leaf in pytree.tree_leaves(result):
             if isinstance(leaf, Sealed):
-                _refuse(leaf.pair)
+                leaf.refuse()
 
 
 class SealedWeights(dict[str, Any]):

@@ -6,8 +6,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from bnfold.errors import InputError
-from bnfold.nn import BatchNorm1d, BatchNorm2d, recalibrate
+from bnfold.nn import BatchNorm1d, BatchNorm2d, freeze, recalibrate
 from tests.nn.reference import assert_near, off_centre, scramble
+from tests.torch_model.examples import Functional, HandWritten
 
 SIZES = [1, 17, 0, 4, 18]
 
@@ -171,3 +172,27 @@ def test_an_error_leaves_the_model_as_it_was(model, images, batches_of, error, m
 def test_a_model_without_statistics_is_an_error():
     with pytest.raises(InputError, match="no BatchNorm module that keeps statistics"):
         recalibrate(nn.BatchNorm1d(3, track_running_stats=False), [off_centre(4, 3)])
+
+
+def test_frozen_layers_are_left_alone():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))
+    freeze(model[0])
+    recalibrate(model, [off_centre(9, 2)])
+    assert [bool(layer.running_mean.any()) for layer in model] == [False, True]
+
+
+def test_a_module_that_calls_the_function_is_recalibrated_and_one_that_does_not_is_named():
+    x = off_centre(9, 4, 2, 2)
+    layer = recalibrate(Functional(), [x])
+    torch.testing.assert_close(layer.moving_mean.flatten(), x.mean((0, 2, 3)))
+    with pytest.raises(InputError, match="reached 0 in eval mode, by way of"):
+        recalibrate(nn.Sequential(HandWritten()), [x])
+
+
+def test_a_layer_that_uses_some_of_its_channels_is_named():
+    class Slimmable(nn.BatchNorm1d):
+        def forward(self, x):
+            return nn.functional.batch_norm(x, self.running_mean[:2], self.running_var[:2])
+
+    with pytest.raises(InputError, match="0 uses 2 of its 5 channels"):
+        recalibrate(nn.Sequential(Slimmable(5)), [off_centre(9, 2)])

@@ -55,6 +55,33 @@ def module_versions(state: Mapping[str, Any]) -> dict[str, Any]:
     return getattr(state, "__dict__", {}).setdefault("_metadata", {})
 
 
+def load_own_state(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """As any module does, without what its base classes add."""
+    nn.Module._load_from_state_dict(module, *args, **kwargs)
+
+
+def is_plain_convolution(layer: nn.Module) -> bool:
+    """It computes as torch's does, whatever its class."""
+    kind: Any = type(layer)
+    return any(
+        kind.forward is base.forward and kind._conv_forward is base._conv_forward
+        for base in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    )
+
+
+def convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """With the layer's own padding, strides and groups."""
+    return layer._conv_forward(x, weight, bias)
+
+
+def is_in_reentrant_checkpoint() -> bool:
+    """A forward is being repeated for a backward, which takes nothing but tensors from it."""
+    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+        return False
+    # The other kind of checkpoint collects what is saved through hooks.
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside any wrappers for parallelism and compilation."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -88,6 +115,10 @@ def require_type(graph: torch.fx.Graph, node: torch.fx.Node) -> None:
 def forget_compilation(module: nn.Module) -> None:
     """Module.compile() leaves a function that stays bound to the original in a copy."""
     module._compiled_call_impl = None
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
 
 
 def version(tensor: Tensor) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from bnfold.errors import InputError, first_line, reraise_own_bug
 from bnfold.torch_model.compat.internals import forget_compilation, unwrapped
 from bnfold.torch_model.compat.recurrent import flatten_recurrent_weights
+from bnfold.torch_model.frozen import thaw
 from bnfold.torch_model.trace.rebinding import rebind_functions
 
 _PLAIN = (type(None), bool, int, float, str, bytes, type, FunctionType, nn.Module)
@@ -43,6 +44,7 @@ def eval_copy(module: nn.Module, device: torch.device | None = None) -> nn.Modul
     for inner in duplicate.modules():
         forget_compilation(inner)
         _restore_parameters(inner)
+    thaw(duplicate)
     rebind_functions(duplicate, memo)
     _set_eval_mode(duplicate)
     if device:
