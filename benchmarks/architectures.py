@@ -7,6 +7,7 @@ import inspect
 import timm
 import torch
 import torchvision
+import transformers
 from torch import nn
 
 
@@ -40,7 +41,19 @@ def _iresnet18() -> nn.Module:
     )
 
 
+class _Segformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        config = transformers.SegformerConfig(num_labels=19)
+        self.net = transformers.SegformerForSemanticSegmentation(config)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.net(x).logits
+
+
 def _create(name: str) -> nn.Module:
+    if name == "segformer_b0":
+        return _Segformer()
     if name == "iresnet18":
         return _iresnet18()
     if not name.startswith("torchvision:"):
@@ -62,7 +75,7 @@ def seeded(name: str, shape: tuple[int, ...]) -> nn.Module:
             layer.bias.normal_(std=0.3)
     for path, parameter in model.named_parameters():
         # Layer scales start so small that they would hide their branch.
-        if "layer_scale" in path:
+        if "layer_scale" in path or path.endswith("conv3.gain"):
             parameter.fill_(0.3)
     model.train()(torch.randn(8 if len(shape) == 4 else 2, *shape[1:]))
     return model.eval()

@@ -49,7 +49,8 @@ ZOO = [
     *map(Model, ["resnet50", "mobilenetv3_large_100", "efficientnet_b0"]),
     Model("iresnet18", (1, 3, 112, 112)),
     *map(Model, ["resnetv2_50", "densenet121", "levit_128s"]),
-    *map(Model, ["repvgg_a0", "mobileone_s0", "fastvit_t8"]),
+    *map(Model, ["repvgg_a0", "mobileone_s0", "fastvit_t8", "nfnet_l0"]),
+    Model("segformer_b0", (1, 3, 256, 256)),
 ]
 _V3, _V4 = "rapidocr-onnxruntime==1.2.3", "rapidocr-onnxruntime==1.4.4"
 TRAINED = [

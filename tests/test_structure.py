@@ -148,6 +148,7 @@ TWINS = {
     "AveragePool MaxPool GlobalAveragePool GlobalMaxPool": r"(adaptive_)?(avg|max)_pool\dd",
     "ReduceMean ReduceMax ReduceMin ReduceSum Gather": "mean a?max a?min sum select embedding",
     "Resize Upsample": r"upsample_\w+",
+    "GatherND ScatterND ScatterElements": "index(_select|_add)? scatter_(add|reduce)",
     "Pad": "pad constant_pad_nd",
     "Transpose": "permute transpose swap(axes|dims) move(dim|axis) t mT numpy_T",
     "Reshape Flatten Squeeze Unsqueeze": "(_unsafe_)?view (view|reshape)_as reshape (un)?flatten",
@@ -155,7 +156,7 @@ TWINS = {
     "DepthToSpace SpaceToDepth": "pixel_(un)?shuffle",
     "Concat Split Slice": "(con)?cat split(_with_sizes)? chunk slice",
     "QuantizeLinear DequantizeLinear": r"fake_quantize_\w+ fused_moving_avg_obs_fake_quant",
-    "Shape Size": "sym_size sym_numel",
+    "Shape Size": "sym_size sym_numel zeros_like new_zeros",
 }
 
 

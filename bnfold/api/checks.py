@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 from bnfold.inputs.plan import InputPlan
 from bnfold.inputs.samples import Sample
+from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import ends, rename_ends
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import CheckOptions, InputOptions
-from bnfold.report.messages import Differs, Note
+from bnfold.report.messages import Differs, Note, Undecided
 from bnfold.report.records import Check
 from bnfold.runtime.float16_runner import Float16Runner
 from bnfold.runtime.float32 import float_types
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from bnfold.exporter.stages import Export
     from bnfold.torch_model.fold.result import ModuleFold
     from bnfold.torch_model.trace.shape_guards import ShapeGuards
+
+_OLDEST_OPSET = 7
 
 
 def require_onnx_providers(options: CheckOptions) -> None:
@@ -63,7 +66,8 @@ def check_pair(
             runners,
             plan,
         ):
-            return judge([Comparison(runners[0], runners[1], plan)], tolerance)
+            check = judge([Comparison(runners[0], runners[1], plan)], tolerance)
+        return _with_old_opset_named(check, [reference, candidate])
     models = [reference, with_real_rounding(candidate)]
     with paired_runners(models, inputs, options, by_position) as (runners, plan):
         return _judge_float16(
@@ -94,6 +98,14 @@ def _judge_float16(
         itself = replace(rounded, candidate=Float16Runner(runner), purpose="wiring")
         as_run = judge([itself], tolerance)
     return combined([as_run, check] if as_run else [check, as_run])
+
+
+def _with_old_opset_named(check: Check, models: Sequence[Model]) -> Check:
+    opsets = [protos.opset_of(model.proto) for model in models if isinstance(model, OnnxModel)]
+    if check.verdict != "undecided" or min(opsets, default=_OLDEST_OPSET) >= _OLDEST_OPSET:
+        return check
+    reason = Undecided.OLD_OPSET(opset=min(opsets), oldest=_OLDEST_OPSET, cause=check.reason)
+    return replace(check, reason=str(reason))
 
 
 def _has_float16(model: Model) -> bool:

@@ -11,7 +11,7 @@ from bnfold.engine.ir.graph import Graph, Node, Value
 from bnfold.engine.ops.activations import HardActivation
 from bnfold.engine.ops.affine import Affine
 from bnfold.engine.ops.linear import Geometry, Linear
-from bnfold.engine.ops.pass_through import Sum
+from bnfold.engine.ops.pass_through import Filter, Sum
 from bnfold.engine.ops.quantization import Quantization
 
 
@@ -34,17 +34,20 @@ class NewNode(NamedTuple):
     """A new node. Its first operand is the result of the one before."""
 
     op: Literal[
-        "BatchNorm", "Conv", "Dense", "Mul", "Add", "Sub", "HardSigmoid", "HardSwish", "Identity"
-    ]
+        "BatchNorm", "Conv", "Dense", "Mul", "Add", "Sub", "HardSigmoid", "HardSwish", "Identity",
+        "Moved",
+    ]  # fmt: skip
     operands: tuple[TensorName | Parameter, ...] = ()
     epsilon: float = 0.0
     geometry: Geometry | None = None
     groups: int = 1
-    # The node of the original model whose weight a new one is modelled on.
+    # The node of the original model whose weight a new one is modelled on, or that has moved.
     template: Any = None
     slope: float = 0.0
     # Of its input, if that is known.
     rank: int | None = None
+    # Those that a moved node now has.
+    channels: int = 0
 
 
 class Rename(NamedTuple):
@@ -161,6 +164,10 @@ def _new_nodes(node: Node, name_of: Callable[[Value], TensorName]) -> list[NewNo
         return [NewNode("Add" if sign > 0 else "Sub", (name_of(x),)) for x, sign in operands]
     if isinstance(node, Linear):
         return [_plain_layer(node)]
+    if isinstance(node, Filter) and node.template is not None:
+        _, channels, *_ = node.outputs[0].shape or ()
+        assert isinstance(channels, int)
+        return [NewNode("Moved", template=node.template, channels=channels)]
     if isinstance(node, HardActivation):
         return [NewNode("HardSwish" if node.op == "HardSwish" else "HardSigmoid", slope=node.slope)]
     assert isinstance(node, Affine)

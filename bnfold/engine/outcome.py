@@ -26,6 +26,8 @@ class LayerStatus:
     # Why it stays, or None if it was folded.
     reason: Reason | None = None
     form: str | None = None
+    # It is part of a Mul and an Add with a number for each channel, as Keras writes a BN.
+    is_like_a_norm: bool = False
 
 
 @dataclass
@@ -106,11 +108,12 @@ def _affine_statuses(node: Affine) -> list[LayerStatus]:
     elif not node.rewritten:
         kept = order
     else:
-        # What is left of a shortened chain counts as its BN, or else as its first nodes.
+        # What is left of a shortened chain counts as its BN, or else as its last nodes.
         wanted = "batch_norm" if node.state.statistics else "arithmetic"
-        kept = sorted(order, key=lambda i: node.origins[i].kind != wanted)[: node.node_count]
+        kept = sorted(order, key=lambda i: (node.origins[i].kind != wanted, -i))[: node.node_count]
+    is_like_a_norm = len(node.origins) > 1 and bool(node.state.axes)
     return [
-        LayerStatus(origin.name, origin.kind, node.reason, node.form)
+        LayerStatus(origin.name, origin.kind, node.reason, node.form, is_like_a_norm)
         if index in kept
         else LayerStatus(origin.name, origin.kind)
         for index, origin in enumerate(node.origins)

@@ -307,6 +307,7 @@ class Undecided(Wording):
         "the model draws random numbers, which the file cannot draw alike; make them an input of "
         "forward"
     )
+    OLD_OPSET = "a model has opset {opset}, and onnxruntime starts at {oldest}: {cause}"
     NO_TENSORS = "no output is a tensor"
     OUTPUT = "output {name} {why} on every input tried; pass inputs that exercise it with <inputs>"
     REGION = "the region that writes {name} differs, and {why}"

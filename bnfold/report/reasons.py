@@ -40,7 +40,9 @@ WORDS: dict[CauseKind, str] = {
     "run_time_norm": "{}: it normalizes with statistics of its input at run time",
     "fused": "which is part of a decomposed {} that runtimes fuse",
     "in_place": "whose tensor is also changed in place, through a view or another name",
-    "in_body": "it is inside torch.cond, autocast or enable_grad, whose bodies are not folded",
+    "in_body": (
+        "it is inside torch.cond, an enabled autocast or enable_grad, whose bodies are not folded"
+    ),
     "not_reached": "the example never reached it",
     "not_traced": "the code around it cannot be traced",
     "tied": "whose table is read elsewhere too, and would have to be stored twice",
@@ -91,6 +93,7 @@ def as_layer(status: LayerStatus) -> Layer:
         reason=_sentence(status.reason, with_names=True) + form,
         cause=_sentence(status.reason, with_names=False) + form,
         form=status.form,
+        is_like_a_norm=status.is_like_a_norm,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from bnfold.report.text import describe_check, describe_report
 
 FORMAT = 1
+_FOR_TEXT = ("cause", "is_like_a_norm")
 
 Kind = Literal["batch_norm", "run_time_norm", "arithmetic"]
 Verdict = Literal["equivalent", "different", "undecided"]
@@ -26,6 +27,8 @@ class Layer:
     cause: str | None = field(default=None, repr=False, compare=False)
     # "conv" or "arithmetic", for a BN that was kept in such a form.
     form: str | None = None
+    # Arithmetic that is a BN in all but name, which a summary lists. It is not in the JSON either.
+    is_like_a_norm: bool = field(default=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -173,7 +176,7 @@ def _ratio(low: float, high: float) -> float:
 
 def _jsonable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _jsonable(item) for key, item in value.items() if key != "cause"}
+        return {key: _jsonable(item) for key, item in value.items() if key not in _FOR_TEXT}
     if isinstance(value, tuple):
         return [_jsonable(item) for item in value]
     # JSON has no infinity.

@@ -23,7 +23,8 @@ def describe_report(report: Report, *, every_layer: bool = False) -> str:
     if every_layer:
         lines = [*_each_layer(report), *_totals(report)]
     else:
-        lines = [*_totals(report), *_kept_by_cause(report.layers)]
+        written_out = [layer for layer in report.arithmetic if layer.is_like_a_norm]
+        lines = [*_totals(report), *_kept_by_cause([*report.layers, *written_out])]
     lines += [f"warning: {warning}" for warning in report.warnings]
     if report.check is not None:
         lines.append(describe_check(report.check))
@@ -122,7 +123,8 @@ def _kept_by_cause(layers: Sequence[Layer]) -> Iterator[str]:
             yield f"kept  {group[0].name}  {group[0].reason}"
         else:
             start = f"kept  {len(group)}  "
-            yield f"{start}{cause}"
+            reasons = {layer.reason for layer in group}
+            yield f"{start}{reasons.pop() if len(reasons) == 1 else cause}"
             yield " " * len(start) + some([layer.name for layer in group])
 
 

@@ -30,12 +30,17 @@ class FoldedModule(nn.Module):
         returns: Nest,
         conditions: Conditions,
         types: tuple[tuple[torch.dtype, ...], ...],
+        without_autocast: set[str],
     ) -> None:
-        """`types` are those that each input may have."""
+        """`types` are those that each input may have.
+
+        Where the original turns autocast off for some layers, this does for all: a fold has moved
+        the borders.
+        """
         super().__init__()
         self.folded = graph
         self._calling, self._returns, self._conditions = calling, returns, conditions
-        self._types = types
+        self._types, self._without_autocast = types, sorted(without_autocast)
         self._holds = conditions.all_at_once()
         self.eval()
 
@@ -53,7 +58,13 @@ class FoldedModule(nn.Module):
             shapes = [tuple(tensor.shape) for tensor in tensors]
             listed, broken = ", ".join(map(str, shapes)), self._conditions.broken_by(shapes)
             raise GuardError(Refuse.OTHER_INPUT_SHAPE(shapes=listed, condition=broken[0]))
-        return self._returns.filled(self.folded(*tensors))
+        return self._returns.filled(self._run(tensors, self._without_autocast))
+
+    def _run(self, tensors: list[Tensor], devices: list[str]) -> Any:
+        if not devices:
+            return self.folded(*tensors)
+        with torch.autocast(devices[0], enabled=False):
+            return self._run(tensors, devices[1:])
 
     def train(self, mode: bool = True) -> FoldedModule:
         """It stays in eval mode, since its dropout and its BNs are gone for good."""
@@ -73,7 +84,7 @@ class FoldedModule(nn.Module):
         if state["_format"] > _FORMAT:
             raise InputError("this folded model was pickled by a later release of bnfold")
         # Format 1 has no types, and takes any.
-        super().__setstate__({"_types": ()} | state)
+        super().__setstate__({"_types": (), "_without_autocast": []} | state)
         self.eval()
         # torch 2.9 puts every buffer of a copied graph into the state dict.
         if (anchor := getattr(self.folded, ANCHOR, None)) is not None:

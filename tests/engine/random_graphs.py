@@ -283,6 +283,46 @@ class RandomGraph:
         y = self.net.Resize(x, "", np.array(scales, float), mode=mode)
         return {y: tuple(n * s for n, s in zip(shape, scales, strict=True))}
 
+    def resampled(self):
+        """A wide pointwise layer beside a change of resolution."""
+        x, (n, c, h, w) = self.operand(lambda shape: len(shape) == 4 and math.prod(shape) < 300)
+        net, wide, outs = self.net, self.pick(64, 128), self.pick(2, 4, 64)
+        coarse = net.Tanh(net.pointwise(x, c, wide))
+        if self.pick(True, False, False):
+            pooled = net.GlobalAveragePool(net.pointwise(coarse, wide, 64))
+            return {net.pointwise(net.Tanh(pooled), 64, 2): (n, 2, 1, 1)}
+        mode = self.pick("nearest", "linear", "cubic")
+        sizes = net.Concat(net.Shape(coarse, end=2), np.array([2 * h, 3 * w]), axis=0)
+        how = self.pick([np.array([1.0, 1, 2, 3])], ["", sizes])
+        y = net.Resize(coarse, "", *how, mode=mode)
+        if self.pick(True, False):
+            fine = net.Resize(x, "", np.array([1.0, 1, 2, 3]))
+            y, wide = net.Concat(*self.pick((y, fine), (fine, y)), axis=1), wide + c
+        return {
+            net.pointwise(net.Tanh(net.pointwise(y, wide, outs)), outs, 2): (n, 2, 2 * h, 3 * w)
+        }
+
+    def tokens(self):
+        """A dense layer, its result as an image, and a pointwise layer."""
+        x, (n, steps, width) = self.operand(lambda shape: len(shape) == 3)
+        y = self.net.MatMul(x, self.net.weight(width, 4))
+        y = self.pick(lambda: self.net.Transpose(y, perm=[0, 2, 1]), lambda: y)()
+        return {self.net.pointwise(self.net.Reshape(y, [0, 4, steps, 1])): (n, 4, steps, 1)}
+
+    def neighbours(self):
+        x, shape = self.any()
+        axis = self.pick(1, len(shape) - 1)
+        picked = self.net.Gather(x, self.rng.integers(shape[axis], size=shape[axis]), axis=axis)
+        index = self.net.Expand(self.rng.integers(shape[axis], size=shape[1:]), self.net.Shape(x))
+        start = self.pick(self.net.ConstantOfShape(self.net.Shape(x)), x)
+        return {self.net.ScatterElements(start, index, picked, axis=axis, reduction="add"): shape}
+
+    def normalized(self):
+        x, (n, c, h, w) = self.image()
+        weight = self.net.constant(self.net.weight(4, c, 1, 1))
+        weight = self.net.Div(weight, self.net.ReduceL2(weight, [1, 2, 3]))
+        return {self.net.Conv(x, weight): (n, 4, h, w)}
+
     def pad(self):
         x, shape = self.any()
         axis = self.pick(1, len(shape) - 1, len(shape) - 1)
@@ -339,6 +379,7 @@ STEPS = (
     "branches", "recurrent", "unary", "concat", "cut", "pool", "reduce", "resize", "pad",
     "pixel_shuffle", "transpose", "reshape", "planted", "planted", "expanded",
     *["deformable"] * RUNS_DEFORM_CONV, "einsum", "embedding", "norm", "hard_swish",
+    "resampled", "tokens", "neighbours", "normalized",
 )  # fmt: skip
 
 

@@ -16,8 +16,14 @@ from tests.nets import fold
     database=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
-@given(st.integers(0, 2**32), st.lists(st.sampled_from(STEPS), min_size=4, max_size=24))
-def test_folding_keeps_the_outputs_is_idempotent_and_makes_the_known_folds(weights_seed, steps):
+@given(
+    st.integers(0, 2**32), st.lists(st.sampled_from(STEPS), min_size=4, max_size=24), st.booleans()
+)
+def test_folding_keeps_the_outputs_is_idempotent_and_makes_the_known_folds(
+    weights_seed, steps, equalize
+):
     model, foldable = random_model(weights_seed, steps)
-    report = fold(model, tolerance=1e-4, sizes=(2, 3), verify=False).report
-    assert {layer.name for layer in report.layers if layer.status == "folded"} >= set(foldable)
+    report = fold(model, tolerance=1e-4, sizes=(2, 3), verify=False, equalize=equalize).report
+    kept = [layer for layer in report.layers if layer.status == "kept" and layer.name in foldable]
+    # A planted BN that joins the BN before it also takes on that one's scales, however uneven.
+    assert all("would spoil a later quantization" in layer.reason for layer in kept)

@@ -158,6 +158,8 @@ class Graph:
     # The tensors of the original model.
     values: dict[str, Value] = field(default_factory=dict)
     capabilities: Capabilities = Capabilities()
+    # A tensor's shape for an input of an ordinary size, by its name. It only serves to weigh costs.
+    usual_shape: Callable[[str], Shape | None] = field(default=lambda name: None)
 
     def value(self, name: str, shape: Shape | None) -> Value:
         return self.values.get(name) or self.values.setdefault(name, Value(name, shape))

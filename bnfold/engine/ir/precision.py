@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from bnfold.engine.ir.change import Array
+from bnfold.engine.ir.change import ZERO, Array
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,12 @@ class Precision:
     @property
     def smallest_normal(self) -> float:
         return float(ml_dtypes.finfo(self.dtype).smallest_normal)
+
+    def unless_cancelled(self, total: Array, term: Array) -> Array:
+        """Zero for a sum that is only the rounding of its terms, in every channel."""
+        # In 16 bits, that much rounding could be a real value.
+        unit = min(float(ml_dtypes.finfo(self.dtype).eps), float(np.finfo(np.float32).eps))
+        return ZERO if np.abs(total).max() <= 8 * unit * np.abs(term).max() else total
 
     def holds(self, *arrays: Array) -> bool:
         largest = self.largest

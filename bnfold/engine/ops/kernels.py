@@ -57,6 +57,15 @@ class Kernel:
         bias = (lambda: scale * self._bias() + shift) if self.bias or shift.any() else None
         return replace(self, weight=lambda: rows * self.weight(), bias=bias)
 
+    def of_inputs(self, start: int, count: int, *, with_bias: bool) -> Kernel:
+        """What it makes of some of its input channels. It has one group."""
+        return replace(
+            self,
+            ins=count,
+            weight=lambda: self.weight()[:, start : start + count].copy(),
+            bias=self.bias if with_bias else None,
+        )
+
     def _bias(self) -> Array:
         return self.bias() if self.bias else np.zeros(self.outs)
 
@@ -102,6 +111,15 @@ def kernel_of(node: Node | None) -> Kernel | None:
         if count := next((size for size in ends if isinstance(size, int)), 0):
             return _averaging(count, taps, geometry, work=count * math.prod(taps))
     return None
+
+
+def pointwise_kernel_of(node: Node) -> Kernel | None:
+    """Of a convolution that mixes all channels of one pixel."""
+    kernel = kernel_of(node) if isinstance(node, Linear) else None
+    if not kernel or kernel.groups > 1 or set(kernel.taps) != {1}:
+        return None
+    is_plain = set(kernel.geometry.strides) == {1} and not kernel.geometry.is_padded
+    return kernel if is_plain else None
 
 
 def _averaging(channels: int, taps: tuple[int, ...], geometry: Geometry, work: int) -> Kernel:

@@ -49,6 +49,8 @@ class Weight:
     layout: Layout = Layout.OUT_IN
     groups: int = 1
     quantization: Quantization | None = None
+    # Every run computes it from a stored tensor of its size, which nothing else needs.
+    is_normalized: bool = False
 
     def view(self, stored: NDArray[Any]) -> NDArray[Any]:
         grouped = stored.reshape(self.groups, -1, self.shape[1], math.prod(self.shape[2:]))
@@ -124,6 +126,8 @@ class Linear(Node):
     # For a merged layer, the first that went into it.
     before_merging: Linear | None = None
     before_equalizing: Absorbed | None = None
+    # Its weight has to be written, whatever its scales are.
+    is_reweighed: bool = False
 
     def __post_init__(self) -> None:
         self.inputs[0].learn_dim(self.input_axis or self.axis, self.weight.in_channels)
@@ -165,7 +169,7 @@ class Linear(Node):
             return Absorbed(
                 old.bias * of_output, old.in_scale / of_input, old.out_scale * of_output
             )
-        bias = old.bias + of_output
+        bias = self.precision.unless_cancelled(old.bias + of_output, of_output)
         if of_input.any():
             weight = self.weight.view(self.weight.load())
             shift = self._by_group(old.in_scale * of_input, self.weight.in_channels)
@@ -233,7 +237,8 @@ class Linear(Node):
 
     @property
     def has_new_weight(self) -> bool:
-        return bool((self.state.in_scale != 1).any() or (self.state.out_scale != 1).any())
+        scales = self.state.in_scale, self.state.out_scale
+        return self.is_reweighed or any((scale != 1).any() for scale in scales)
 
     def _by_group(self, vector: Array, channels: int) -> Array:
         return per_channel(np.asarray(vector), channels).reshape(self.weight.groups, -1)

@@ -258,7 +258,9 @@ def pooling(
     no_shift = Cause("counts_padding") if counts_padding else None
     if is_max or (window and window[1].is_padded and not counts_padding):
         window = None
-    return Filter(*head, frozenset(range(-axis_count, 0)), is_max, no_shift, window=window)
+    node = Filter(*head, frozenset(range(-axis_count, 0)), is_max, no_shift, window=window)
+    node.is_resampling = not (is_max or counts_padding)
+    return node
 
 
 def reduction(
@@ -272,6 +274,21 @@ def reduction(
     return pass_through.Reduction(
         *head, reduced, compares, no_shift, rank=len(_input(head).shape or ())
     )
+
+
+def picking(head: Head, axis: int) -> Node:
+    """Some positions along an axis, by an index that keeps the rank."""
+    return Filter(*head, frozenset([axis]))
+
+
+def scattered_sum(head: Head, axis: int) -> Node:
+    """Its input is added into zeros, at positions along an axis: a sum over neighbours."""
+    return Filter(*head, frozenset([axis]), no_shift=Cause("adds_up"))
+
+
+def resampling(head: Head, axes: frozenset[int]) -> Node:
+    """A Resize: each result is a weighted mean of some pixels of its own channel."""
+    return Filter(*head, axes, is_resampling=True)
 
 
 def padding(head: Head, amounts: Mapping[int, tuple[Any, Any]], fill: float | None) -> Node:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -58,6 +59,10 @@ class Filter(PassThrough):
     no_scale: Cause | None = None
     # Set if it is a convolution that averages these taps of each channel.
     window: Window | None = None
+    # Each result is a weighted mean of pixels, so a pointwise layer may go on either side of it.
+    is_resampling: bool = False
+    # For one that a pass has moved, the node of the original model that it is a copy of.
+    template: Any = None
 
     def forward(self, change: Array, component: Component) -> Array:
         if cause := self.no_shift if component is Component.SHIFT else self.no_scale:

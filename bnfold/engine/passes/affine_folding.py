@@ -1,6 +1,7 @@
 """The passes that remove affine nodes, by moving their scales and shifts into other layers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from bnfold.engine.ir.change import Component
 from bnfold.engine.ir.graph import Graph, bypass
@@ -8,7 +9,7 @@ from bnfold.engine.ir.reasons import Cause, Direction, Move
 from bnfold.engine.ops.affine import Affine
 from bnfold.engine.ops.casts import Cast, cancel_casts
 from bnfold.engine.ops.linear import Linear
-from bnfold.engine.passes.chains import join_chains, shorten
+from bnfold.engine.passes.chains import cancels, join_chains, shorten
 from bnfold.engine.solver.barriers import Barriers
 from bnfold.engine.solver.moves import MoveFailed, Plan, attempt
 from bnfold.engine.solver.propagation import TooFar
@@ -32,6 +33,7 @@ _HALF_PLANS: tuple[Plan, ...] = (
     (_SCALE_FORWARD,),
     (_SHIFT_BACK,),
 )
+_SCALE_PLANS: tuple[Plan, ...] = ((_SCALE_BACK,), (_SCALE_FORWARD,))
 # Plans that visit this few nodes come first: they disturb least, and cost the same at any depth.
 _NEARBY = 64
 
@@ -92,12 +94,20 @@ def _fold_half(node: Affine, barriers: Barriers, spares_int8: bool) -> bool:
     """Leave fewer nodes of a chain that cannot go as a whole."""
     if node.node_count < 2 or node.read_only:
         return False
-    if shorten(node):
-        return True
     reason = node.reason
-    progress = not node.state.statistics and _try(node, _HALF_PLANS, barriers, spares_int8)
+    if not node.state.statistics:
+        progress = shorten(node) or _try(node, _HALF_PLANS, barriers, spares_int8)
+    elif _may_end_as_an_add(node) and _try(node, _SCALE_PLANS, barriers, spares_int8):
+        node.state, progress = replace(node.state, statistics=None), True
+    else:
+        progress = shorten(node)
     node.reason = reason
     return progress
+
+
+def _may_end_as_an_add(node: Affine) -> bool:
+    """A chain of a BN and arithmetic, such as a bias, is better left as an Add than as a BN."""
+    return any(origin.kind == "arithmetic" for origin in node.origins) and not cancels(node)
 
 
 def change_forms(graph: Graph, options: FoldOptions) -> bool:

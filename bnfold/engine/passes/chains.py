@@ -1,5 +1,7 @@
 """Treat affine nodes that follow one another as one."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from bnfold.engine.ir.graph import Graph, merge_values, remove
@@ -14,6 +16,8 @@ def join_chains(graph: Graph) -> None:
         if not isinstance(first, Affine) or not _can_join(first, second):
             continue
         state = first.state.then(second.state)
+        shift = second.precision.unless_cancelled(state.shift, second.state.shift)
+        state = replace(state, shift=shift)
         is_needed = first.rewritten or second.rewritten or len(between.readers) > 1
         if len(state.axes) > 1 or not state.fits(second.precision):
             continue
@@ -32,12 +36,16 @@ def join_chains(graph: Graph) -> None:
 
 def shorten(node: Affine) -> bool:
     """Write a chain as one BN, or as a Mul and an Add, if that is fewer nodes and as accurate."""
-    state = node.state
-    cancels = np.abs(state.shift) > node.precision.max_cancellation * state.output_size
-    if node.read_only or state.node_count >= node.node_count or cancels.any():
+    if node.read_only or node.state.node_count >= node.node_count or cancels(node):
         return False
     node.rewritten = True
     return True
+
+
+def cancels(node: Affine) -> bool:
+    """Its shift is so much larger than its result that adding it as one number loses digits."""
+    limit = node.precision.max_cancellation * node.state.output_size
+    return bool((np.abs(node.state.shift) > limit).any())
 
 
 def _can_join(first: Affine, second: Affine) -> bool:

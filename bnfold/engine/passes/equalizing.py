@@ -16,12 +16,13 @@ from bnfold.engine.solver.propagation import Propagation, TooFar
 from bnfold.engine.solver.transaction import Transaction, absorbers
 from bnfold.options import FoldOptions
 
-_MAX_SWEEPS = 20
+_MAX_SWEEPS = 100
 _MAX_VISITS = 32
 # A change of less than this factor in every channel is not worth making.
 _SETTLED = 1.05
-# The tensor between the layers has one scale too, so no channel may move further than this.
-_MAX_GAIN = 16
+# The tensor between the layers has one scale too, so a nearly dead channel must not move far. A
+# peak counts as at least this share of its layer's, which needs no memory of earlier moves.
+_FLOOR = 1 / 16
 
 
 def equalize(graph: Graph, options: FoldOptions) -> bool:
@@ -30,18 +31,15 @@ def equalize(graph: Graph, options: FoldOptions) -> bool:
     layers = [n for n in linear if not (n.locked or n.is_recurrent or n.weight.quantization)]
     before = {layer: layer.state for layer in graph.remaining(Linear)}
     links = {layer: link for layer in layers if (link := _link(layer))}
-    totals = dict.fromkeys(links, Component.SCALE.neutral)
     for _ in range(_MAX_SWEEPS):
         moved = False
         for layer, (values, readers) in links.items():
-            wanted = _balance(layer, readers)
-            gain = np.clip(totals[layer] * wanted, 1 / _MAX_GAIN, _MAX_GAIN) / totals[layer]
+            gain = _balance(layer, readers)
             if np.maximum(gain, 1 / gain).max() > _SETTLED:
                 changes = Changes(Component.SCALE)
                 changes.update(dict.fromkeys(values, compact(along(layer.axis, gain))))
                 with suppress(Blocked), Transaction() as transaction:
                     transaction.apply(changes)
-                    totals[layer] = totals[layer] * gain
                     moved = True
         if not moved:
             break
@@ -53,6 +51,8 @@ def equalize(graph: Graph, options: FoldOptions) -> bool:
 
 def _link(layer: Linear) -> tuple[list[Value], list[Linear]] | None:
     """The tensors that a scale on its output reaches as it is, and the layers that read them."""
+    if layer.weight.out_channels < 2:
+        return None
     trial = along(layer.axis, np.linspace(2, 3, layer.weight.out_channels))
     try:
         changes = Propagation(layer, Component.SCALE, Barriers(), _MAX_VISITS).run(
@@ -71,5 +71,6 @@ def _link(layer: Linear) -> tuple[list[Value], list[Linear]] | None:
 def _balance(layer: Linear, readers: list[Linear]) -> Array:
     rows = layer.channel_peaks(layer.state)
     columns = [reader.channel_peaks(reader.state, of_input=True) for reader in readers]
-    ratios = np.max([peaks / peaks.max() for peaks in columns], axis=0) / (rows / rows.max())
-    return np.sqrt(np.where(np.isfinite(ratios) & (ratios > 0), ratios, 1.0))
+    theirs, ours = np.max([peaks / peaks.max() for peaks in columns], axis=0), rows / rows.max()
+    ratios = np.maximum(theirs, _FLOOR) / np.maximum(ours, _FLOOR)
+    return np.sqrt(np.where((theirs > 0) & (ours > 0), ratios, 1.0))

@@ -19,7 +19,10 @@ from bnfold.engine.passes.affine_folding import (
 from bnfold.engine.passes.branches import merge_branches
 from bnfold.engine.passes.equalizing import equalize
 from bnfold.engine.passes.hard_swish import fuse_hard_swish
+from bnfold.engine.passes.mixing import fold_square_layers
+from bnfold.engine.passes.resolution import move_pointwise_layers
 from bnfold.engine.passes.sequences import merge_sequences
+from bnfold.engine.passes.weights import store_normalized_weights
 from bnfold.options import FoldOptions
 
 
@@ -57,6 +60,7 @@ def _if_kept_as(options: FoldOptions) -> bool:
 PASSES = (
     # First, before any constant of a hard-swish has moved away.
     Pass(fuse_hard_swish, _unless_adjacent_only, starts_over=False, rewires=True),
+    Pass(store_normalized_weights, _unless_adjacent_only, starts_over=False),
     # It opens no way for another of its kind, so it need not start over.
     Pass(fold_adjacent, _always, starts_over=False),
     Pass(merge_branches, _if_merging, rewires=True),
@@ -64,6 +68,8 @@ PASSES = (
     Pass(shorten_chains, _unless_adjacent_only),
     # Late, since each of the layers may have a BN to absorb.
     Pass(merge_sequences, _if_merging, rewires=True),
+    Pass(fold_square_layers, _if_merging, rewires=True),
+    Pass(move_pointwise_layers, _if_merging, rewires=True),
     Pass(equalize, _if_equalizing, starts_over=False),
     Pass(change_forms, _if_kept_as, starts_over=False),
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import ChainMap
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -29,7 +30,7 @@ _EVALUATED = {
     "Reciprocal", "ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd",
     "ReduceSum", "ReduceSumSquare", "Relu", "Reshape", "Shape", "Sigmoid", "Sign", "Size", "Slice",
     "Softmax", "Softplus", "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Tanh", "Tile", "Transpose",
-    "Unsqueeze", "Where",
+    "Unsqueeze", "Where", "InstanceNormalization", "LayerNormalization", "LpNormalization",
 }  # fmt: skip
 # Why a tensor is no constant, and the operator at fault.
 NotConstant = tuple[Literal["run_time", "overridable", "quantized", "not_evaluated"], str]
@@ -39,6 +40,10 @@ NotConstant = tuple[Literal["run_time", "overridable", "quantized", "not_evaluat
 class Header:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+
+    @property
+    def byte_count(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
 
 
 class Constants:
@@ -51,6 +56,7 @@ class Constants:
         self._small: ChainMap[str, NDArray[Any]] = ChainMap()
         self._obstacles: ChainMap[str, NotConstant]
         self._obstacles = outer._obstacles.new_child() if outer else ChainMap()
+        self._reshaped = {x for n in graph.node if n.op_type == "Reshape" for x in n.input[:1]}
         inputs = {value.name for value in graph.input}
         self._sources.update(dict.fromkeys(inputs))
         for tensor in graph.initializer:
@@ -100,6 +106,13 @@ class Constants:
         self._small.update({key: a for key, a in known.maps[0].items() if a.size <= _SMALL})
         return known[name]
 
+    def _is_evaluated(self, node: NodeProto) -> bool:
+        """A BN and a Reshape are how timm standardizes a weight. Any other BN is a layer."""
+        op = protos.op_of(node)
+        return op in _EVALUATED or (
+            op == "BatchNormalization" and bool(self._reshaped & {*node.output})
+        )
+
     def _classify(self, node: NodeProto) -> None:
         op = protos.op_of(node)
         operands = [name for name in node.input if name]
@@ -108,7 +121,7 @@ class Constants:
             (item,) = node.attribute
             if item.name != "sparse_value":
                 source = item.t if item.name == "value" else node
-        elif op in _EVALUATED and operands and all(name in self for name in operands):
+        elif self._is_evaluated(node) and operands and all(name in self for name in operands):
             # The node is copied, because the writer may rename or drop the original.
             is_alias = op == "Identity" and self.is_stored(operands[0])
             source = self._sources[operands[0]] if is_alias else copy.deepcopy(node)

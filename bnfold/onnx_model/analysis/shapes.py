@@ -19,6 +19,7 @@ from bnfold.onnx_model.model import OnnxModel
 
 _REJECTIONS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 _MAX_KEPT_VALUES = 64
+_USUAL_SIZE = 256
 # Inference needs the values of these operators' later inputs, and cannot compute most of them.
 _SHAPED_BY_OPERANDS = {
     "Expand", "Pad", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Reshape", "Resize",
@@ -34,11 +35,23 @@ class TensorType:
 
 def infer(model: OnnxModel, constants: Constants, *, trust_declared: bool) -> GraphProto:
     """A graph with the model's structure, and with the inferred types in its value_info."""
-    skeleton = _skeleton(model, constants, trust_declared)
+    skeleton = _skeleton(model, constants, trust_declared=trust_declared)
     try:
         return onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph
     except _REJECTIONS as error:
         raise InputError(f"the graph is malformed: {first_line(error)}") from error
+
+
+def usual_shapes(model: OnnxModel, constants: Constants) -> dict[str, TensorType]:
+    """Those that an input of an ordinary size would give. They serve only to estimate costs."""
+    skeleton = _skeleton(model, constants, trust_declared=False)
+    for value in skeleton.graph.input:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            dim.dim_value = dim.dim_value or (_USUAL_SIZE if axis else 1)
+    try:
+        return types_in(onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph)
+    except _REJECTIONS:
+        return {}
 
 
 def element_types(model: OnnxModel) -> dict[str, int]:
@@ -53,7 +66,8 @@ def element_types(model: OnnxModel) -> dict[str, int]:
 
 def type_conflict(model: OnnxModel) -> str | None:
     """What onnx has against the types that the model's nodes are given, if anything."""
-    skeleton = _skeleton(model, Constants(model, model.proto.graph), trust_declared=False)
+    constants = Constants(model, model.proto.graph)
+    skeleton = _skeleton(model, constants, trust_declared=False, checks_types=True)
     try:
         onnx.shape_inference.infer_shapes(skeleton, check_type=True)
     except _REJECTIONS as error:
@@ -87,13 +101,19 @@ def node_flaw(
     return None
 
 
-def _skeleton(model: OnnxModel, constants: Constants, trust_declared: bool) -> onnx.ModelProto:
+def _skeleton(
+    model: OnnxModel, constants: Constants, *, trust_declared: bool, checks_types: bool = False
+) -> onnx.ModelProto:
     source = model.proto
     skeleton = onnx.ModelProto(
         ir_version=max(source.ir_version, 4),
         opset_import=source.opset_import,
         functions=source.functions,
     )
+    for entry in skeleton.opset_import:
+        # Opset 14 changes no shape, and is the first that follows computed sizes into a Reshape.
+        if entry.domain in protos.STANDARD_DOMAINS and entry.version == 13 and not checks_types:
+            entry.version = 14
     _SkeletonBuilder(model, trust_declared).fill(skeleton.graph, source.graph, constants)
     del skeleton.graph.output[:]
     return skeleton
@@ -195,13 +215,16 @@ def _light(tensor: TensorProto) -> TensorProto:
 
 
 def _layer_hints(node: NodeProto, constants: Constants) -> Iterator[ValueInfoProto]:
-    """A convolution's weight gives the rank and channels of its tensors, whatever came before."""
-    if protos.op_of(node) != "Conv" or len(node.input) < 2 or node.input[1] not in constants:
+    """A layer gives the type and rank of its tensors, and a Conv their channels."""
+    op = protos.op_of(node)
+    if op not in ("Conv", "Gemm") or len(node.input) < 2 or node.input[1] not in constants:
         return
     weight = constants.header(node.input[1])
-    if len(weight.shape) < 3:
-        return
     elem_type = helper.np_dtype_to_tensor_dtype(weight.dtype)
+    if op == "Gemm":
+        yield helper.make_tensor_value_info(node.input[0], elem_type, [None, None])
+    if op == "Gemm" or len(weight.shape) < 3:
+        return
     groups = protos.attributes(node).get("group", 1)
     ends = {node.input[0]: weight.shape[1] * groups, node.output[0]: weight.shape[0]}
     for name, channels in ends.items():

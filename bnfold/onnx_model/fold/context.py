@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, helper
 
-from bnfold.engine.ir.change import Array
+from bnfold.engine.ir.change import Array, Shape
 from bnfold.engine.ir.graph import Graph, NoRule, Value
 from bnfold.engine.ir.precision import PRECISIONS, Precision
 from bnfold.engine.ops.operators import Head
@@ -44,7 +44,13 @@ class Scope:
 
     def is_read_once(self, name: str) -> bool:
         """It is this graph's own, so that no other graph can read it, and one operand alone."""
-        return name in self._own_names and len(self.use_def.readers(name)) == 1
+        return self.owns(name) and len(self.use_def.readers(name)) == 1
+
+    def owns(self, name: str) -> bool:
+        return name in self._own_names
+
+    def element_type(self, name: str) -> int:
+        return self.types.get(name, TensorType()).elem_type
 
     @cached_property
     def _own_names(self) -> set[str]:
@@ -101,6 +107,12 @@ class Op:
     def from_end(self, axis: int) -> int:
         return axis if axis < 0 else axis - self.rank
 
+    def shape_of(self, index: int) -> Shape | None:
+        name = self.proto.input[index]
+        if name in self.scope.constants:
+            return self.scope.constants.header(name).shape
+        return self.scope.value(name).shape
+
     def has(self, index: int) -> bool:
         return index < len(self.proto.input) and bool(self.proto.input[index])
 
@@ -143,13 +155,17 @@ class Op:
             return self.scope.constants[self.constant_name(index, name)].reshape(-1).tolist()
         return self.attributes.get(name, default)
 
+    def _type_of_result(self) -> int:
+        """Where that is its input's."""
+        return 0 if self.proto.op_type == "Cast" else self.scope.element_type(self.proto.output[0])
+
     def precision_of(self, index: int) -> Precision:
         name, constants = self.proto.input[index], self.scope.constants
         if name in constants:
             dtype = constants.header(name).dtype
         elif quantized := self.scope.quantized(name):
             dtype = quantized.float_type
-        elif elem_type := self.scope.types.get(name, TensorType()).elem_type:
+        elif elem_type := self.scope.element_type(name) or self._type_of_result():
             dtype = helper.tensor_dtype_to_np_dtype(elem_type)
         else:
             raise NoRule("unknown", "input's type")

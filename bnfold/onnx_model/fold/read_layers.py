@@ -1,6 +1,7 @@
 """Read the ONNX nodes that have parameters: normalization, arithmetic and linear layers."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -8,9 +9,10 @@ from bnfold.engine.ir.change import ZERO, Array
 from bnfold.engine.ir.graph import Node, NoRule
 from bnfold.engine.ir.reasons import Cause
 from bnfold.engine.ops import operators
+from bnfold.engine.ops.computed import Step, is_normalized
 from bnfold.engine.ops.linear import Geometry, Layout, Linear, Weight
 from bnfold.errors import InputError
-from bnfold.onnx_model.fold.context import Op
+from bnfold.onnx_model.fold.context import Op, Scope
 
 # The default, which like every attribute is a float32.
 _EPSILON = float(np.float32(1e-5))
@@ -64,7 +66,10 @@ def batch_norm(op: Op) -> Node:
         if op.rank < 2 or (not settings.get("spatial", 1) and op.rank > 2):
             raise NoRule("unsupported", "gamma")
         epsilon = settings.get("epsilon", _EPSILON)
-        return operators.batch_norm(op.head, parameters, epsilon, op.precision_of(0))
+        # Behind a custom operator, its type is not known. Before opset 15 it is that of gamma.
+        is_typed = op.scope.element_type(op.x.name) or op.scope.element_type(op.y.name)
+        precision = op.precision_of(1 if not is_typed and op.scope.opset < 15 else 0)
+        return operators.batch_norm(op.head, parameters, epsilon, precision)
     except NoRule as refusal:
         head = op.name, op.proto.op_type
         return operators.Unfoldable(*head, [], op.outputs, "batch_norm", refusal.cause)
@@ -169,10 +174,28 @@ def _weight(op: Op, index: int, layout: Layout) -> Weight:
             quantization=quantized.quantization,
         )
     name, constants = op.constant_name(index, "weight"), op.scope.constants
-    shape = constants.header(name).shape
-    if 0 in shape:
+    header = constants.header(name)
+    if 0 in header.shape:
         raise NoRule("unsupported", "weight")
-    return Weight(lambda: constants[name], shape, layout)
+    weight = Weight(lambda: constants[name], header.shape, layout)
+    if not constants.is_stored(name):
+        weight.is_normalized = is_normalized(name, header.byte_count, partial(_step, op.scope))
+    return weight
+
+
+def _step(scope: Scope, name: str) -> Step:
+    node, is_stored = scope.use_def.producers.get(name), scope.constants.is_stored(name)
+    readers = [reader.output[0] for reader in scope.use_def.readers(name)]
+    if any(value.name == name for value in scope.proto.output) or not scope.owns(name):
+        readers.append("")
+    op = node.op_type if node else ""
+    is_source = is_stored and op != "Identity"
+    return Step(
+        operands=list(filter(None, node.input)) if node else [],
+        readers=readers,
+        divides=op in ("Div", "Reciprocal", "Pow") or op.endswith("Normalization"),
+        stored_bytes=scope.constants.header(name).byte_count if is_source else 0,
+    )
 
 
 def _matrix(op: Op, index: int, layout: Layout) -> Weight:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from bnfold.engine.ir.graph import Node, NoRule
 from bnfold.engine.ir.precision import PRECISIONS
@@ -17,7 +17,7 @@ from bnfold.onnx_model.fold.context import Op
 
 
 def cast(op: Op) -> Node:
-    if op.scope.types.get(op.x.name, TensorType()).elem_type == op.attributes["to"]:
+    if op.scope.element_type(op.x.name) == op.attributes["to"]:
         return PLAIN["copy"](op)
     target = helper.tensor_dtype_to_np_dtype(op.attributes["to"]).name
     if target not in PRECISIONS:
@@ -26,13 +26,48 @@ def cast(op: Op) -> Node:
 
 
 def gather(op: Op) -> Node:
-    """Rows of a table, or one position along an axis."""
+    """Rows of a table, or positions along an axis."""
     if op.is_constant(0):
         return read_layers.embedding(op)
-    if op.scope.constants.header(op.constant_name(1, "index")).shape:
+    axis, index = op.from_end(op.attributes.get("axis", 0)), op.shape_of(1)
+    if index is None or len(index) > 1:
         raise NoRule
-    axis = op.from_end(op.attributes.get("axis", 0))
+    if index:
+        return operators.picking(op.head, axis)
     return operators.reduction(op.head, [axis], "mean", keeps_axes=False)
+
+
+def gather_rows(op: Op) -> Node:
+    """GatherND, as torch writes `x[index]`."""
+    if not _is_list_of_rows(op) or op.attributes.get("batch_dims"):
+        raise NoRule
+    return operators.picking(op.head, op.from_end(0))
+
+
+def scatter(op: Op) -> Node:
+    is_by_rows = op.proto.op_type == "ScatterND"
+    if op.attributes.get("reduction") != b"add" or not _is_zeros(op, op.proto.input[0]):
+        raise NoRule
+    updates, axis = op.input(2), op.attributes.get("axis", 0)
+    if updates.shape is None or (is_by_rows and not _is_list_of_rows(op)):
+        raise NoRule
+    head = op.name, op.proto.op_type, [updates], [op.y]
+    return operators.scattered_sum(head, axis if axis < 0 else axis - len(updates.shape))
+
+
+def _is_list_of_rows(op: Op) -> bool:
+    return (op.shape_of(1) or ())[1:] == (1,)
+
+
+def _is_zeros(op: Op, name: str) -> bool:
+    constants, node = op.scope.constants, op.scope.use_def.producers.get(name)
+    if name in constants:
+        return not constants[name].any()
+    if node and protos.op_of(node) in ("Expand", "Transpose"):
+        return _is_zeros(op, node.input[0])
+    if not node or protos.op_of(node) != "ConstantOfShape":
+        return False
+    return not any(numpy_helper.to_array(item.t).any() for item in node.attribute)
 
 
 def dropout(op: Op) -> Node:
@@ -91,22 +126,51 @@ def resize(op: Op) -> Node:
     if op.has(3):
         if settings.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
             raise NoRule
-        return SizedResize(*op.head)
+        return SizedResize(*op.head, is_resampling=True)
     scales = op.setting("scales", 1 if op.proto.op_type == "Upsample" or op.scope.opset < 11 else 2)
     axes = map(op.from_end, settings.get("axes", range(-len(scales), 0)))
-    return Filter(*op.head, frozenset(a for a, s in zip(axes, scales, strict=True) if s != 1))
+    resized = frozenset(axis for axis, scale in zip(axes, scales, strict=True) if scale != 1)
+    return operators.resampling(op.head, resized)
 
 
 def pad(op: Op) -> Node:
-    amounts = op.setting("pads", 1)
+    is_given = not op.has(1) or op.is_constant(1)
+    amounts = op.setting("pads", 1) if is_given else _partly_known(op, 1, "pads")
     count = len(amounts) // 2
     axes = map(op.from_end, op.setting("axes", 3, range(-count, 0)))
     padded = {axis: (amounts[i], amounts[i + count]) for i, axis in enumerate(axes)}
     fill = None
-    if op.attributes.get("mode", b"constant") == b"constant" and max(amounts, default=0) > 0:
+    may_grow = any(amount is None or amount > 0 for amount in amounts)
+    if op.attributes.get("mode", b"constant") == b"constant" and may_grow:
         given = op.setting("value", 2, 0.0)
         fill = sum(given) if isinstance(given, list) else given
+    if not is_given:
+        _keep_other_sizes(op, [axis for axis, sides in padded.items() if sides != (0, 0)])
     return operators.padding(op.head, padded, fill)
+
+
+def _keep_other_sizes(op: Op, axes: list[int]) -> None:
+    """onnx infers no size at all where the amounts are computed at run time."""
+    if shape := op.x.shape:
+        sizes = enumerate(zip(shape, op.y.shape or [None] * op.rank, strict=True), start=-op.rank)
+        op.y.shape = tuple(after if axis in axes else before for axis, (before, after) in sizes)
+
+
+def _partly_known(op: Op, index: int, role: str) -> list[int | None]:
+    """A list that is joined from constants and from numbers that are computed at run time."""
+    scope = op.scope
+    join = scope.use_def.producers.get(op.proto.input[index])
+    entries: list[int | None] = []
+    for piece in join.input if join and protos.op_of(join) == "Concat" else [""]:
+        length, *_ = scope.types.get(piece, TensorType()).shape or [None]
+        if piece in scope.constants:
+            entries += scope.constants[piece].tolist()
+        elif isinstance(length, int):
+            entries += [None] * length
+        else:
+            kind, source = scope.constants.obstacle(op.proto.input[index])
+            raise NoRule(kind, role, source)
+    return entries
 
 
 def transpose(op: Op) -> Node:
@@ -131,8 +195,9 @@ def split(op: Op) -> Node:
 
 def slice_(op: Op) -> Node:
     if op.has(1) and not (op.is_constant(1) and op.is_constant(2)):
-        axes = op.setting("axes", 3, range(op.rank))
-        return operators.slicing(op.head, [(op.from_end(axis), None) for axis in axes])
+        cut = list(map(op.from_end, op.setting("axes", 3, range(op.rank))))
+        _keep_other_sizes(op, cut)
+        return operators.slicing(op.head, [(axis, None) for axis in cut])
     starts, ends = op.setting("starts", 1), op.setting("ends", 2)
     axes = map(op.from_end, op.setting("axes", 3, range(len(starts))))
     steps = op.setting("steps", 4, [1] * len(starts))

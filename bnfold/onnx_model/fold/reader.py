@@ -1,6 +1,7 @@
 """Build the engine's view of every graph in an ONNX model."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import numpy as np
 from onnx import GraphProto
@@ -34,6 +35,8 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "Identity": PLAIN["copy"],
     "Cast": read_pass_through.cast,
     "Gather": read_pass_through.gather,
+    "GatherND": read_pass_through.gather_rows,
+    "ScatterND ScatterElements": read_pass_through.scatter,
     "Dropout": read_pass_through.dropout,
     "Relu": PLAIN["relu"],
     "LeakyRelu PRelu": PLAIN["rectifier"],
@@ -63,7 +66,10 @@ def read(model: OnnxModel, *, trust_declared_shapes: bool = False) -> list[Scope
     """One scope for the main graph, then one for each graph inside it."""
     constants = Constants(model, model.proto.graph)
     inferred = shapes.infer(model, constants, trust_declared=trust_declared_shapes)
-    return list(_read_graph(model, model.proto.graph, inferred, constants, {}))
+    scopes = list(_read_graph(model, model.proto.graph, inferred, constants, {}))
+    usual = cache(lambda: shapes.usual_shapes(model, constants))
+    scopes[0].view.usual_shape = lambda name: usual().get(name, shapes.TensorType()).shape
+    return scopes
 
 
 def _read_graph(

@@ -1,5 +1,6 @@
 """Apply edits to an ONNX model, in place. What was not folded is not touched."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -181,6 +182,8 @@ class _GraphWriter:
 
     def _build(self, edit: Replace) -> list[NodeProto]:
         x, y = self._name(edit.x), self._name(edit.y)
+        if edit.nodes[0].op == "Moved":
+            return self._moved(edit.nodes[0], x, y)
         # The first node keeps the name of the one it stands for, and a BN that of its BN.
         old = [self._protos[index] for index in edit.sources]
         names = [p.name for p in sorted(old, key=lambda p: p.op_type != "BatchNormalization")]
@@ -198,6 +201,26 @@ class _GraphWriter:
             built.append(helper.make_node(op, [x, *operands], [output], name, **settings))
             x = output
         return built
+
+    def _moved(self, new: NewNode, x: str, y: str) -> list[NodeProto]:
+        node = copy.deepcopy(self._protos[new.template])
+        rank = len(self._scope.value(node.input[0]).shape or ())
+        node.input[0], node.output[0] = x, y
+        if not any(node.input[3:]):
+            return [node]
+        # A Resize's sizes include the channels.
+        sizes = node.input[3]
+        axes = np.array(protos.attributes(node).get("axes", range(rank))) % rank
+        kept, channels = (axes != 1).astype(np.int64), np.where(axes == 1, new.channels, 0)
+        if sizes in self._constants:
+            node.input[3] = self._add.array(sizes, self._constants[sizes] * kept + channels)
+            return [node]
+        others, node.input[3] = self._add.name(sizes), self._add.name(sizes)
+        return [
+            helper.make_node("Mul", [sizes, self._add.array(sizes, kept)], [others]),
+            helper.make_node("Add", [others, self._add.array(sizes, channels)], [node.input[3]]),
+            node,
+        ]
 
     def _spelled(self, new: NewNode) -> list[tuple[str, Sequence[Any], dict[str, Any]]]:
         """The operators that make up a node, each with its further operands and its attributes."""

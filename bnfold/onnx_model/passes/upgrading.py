@@ -30,6 +30,10 @@ from bnfold.report.messages import Refuse
 
 # Marks the end of each node's answer.
 _MARK = "bnfold.end"
+_LEFT_IN_OPSET_10 = {
+    "ATen", "Affine", "ConstantFill", "Crop", "DynamicSlice", "GRUUnit", "GivenTensorFill",
+    "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh",
+}  # fmt: skip
 
 
 def raise_opset(model: OnnxModel, opset: int) -> None:
@@ -44,6 +48,10 @@ def raise_opset(model: OnnxModel, opset: int) -> None:
     # A function's body has an opset of its own.
     model.proto = proto = Functions(model.proto).inlined(everything=True)
     validate(proto)
+    for op in map(protos.op_of, protos.nodes(proto)):
+        if op in _LEFT_IN_OPSET_10 and opset >= 10:
+            cause = f"the model has {op}, which left the standard in opset 10"
+            raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=cause))
     # A Softmax of unknown rank gets reshapes around it. Newer opsets know more ranks, so it waits.
     for of_softmax in (False, True):
         constants = Constants(model, proto.graph)

@@ -204,6 +204,14 @@ def conditions_so_far(size: SymInt) -> list[Any]:
     return getattr(size.node.shape_env, "guards", [])
 
 
+def example_shape(traced: object) -> tuple[int | None, ...] | None:
+    """What a traced tensor's sizes were for the example. It adds no condition to the trace."""
+    if not isinstance(traced, Tensor):
+        return None
+    sizes: Any = traced.shape
+    return tuple(size if isinstance(size, int) else size.node.hint for size in sizes)
+
+
 def children_of(spec: Any) -> list[Any]:
     """Of a tree's spec. torch 2.10 has replaced the attribute with a method."""
     return spec.children() if hasattr(spec, "children") else spec.children_specs

@@ -11,6 +11,7 @@ from bnfold.engine.ir.graph import Node, NoRule
 from bnfold.engine.ir.precision import PRECISIONS, Precision
 from bnfold.engine.ir.reasons import Cause
 from bnfold.engine.ops import operators
+from bnfold.engine.ops.computed import Step, is_normalized
 from bnfold.engine.ops.linear import Geometry, Layout, Weight
 from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.fold.context import Op, arguments, is_variable
@@ -94,8 +95,24 @@ def _parameters(op: Op, layout: Layout) -> tuple[Weight, Array, Precision]:
     weight = Weight(
         lambda: to_numpy(program.evaluate(given["weight"])), shape, layout, given.get("groups", 1)
     )
+    weight.is_normalized = is_normalized(given["weight"], _bytes(given["weight"]), _step)
     bias = ZERO if given["bias"] is None else op.floats(given["bias"], "bias")
     return weight, bias, precision
+
+
+def _step(node: fx.Node) -> Step:
+    op = op_name(node)
+    return Step(
+        operands=node.all_input_nodes,
+        readers=list(node.users),
+        divides=op in ("div", "rsqrt", "reciprocal") or op.endswith("_norm"),
+        stored_bytes=_bytes(node) if node.op == "get_attr" else 0,
+    )
+
+
+def _bytes(node: fx.Node) -> int:
+    traced = node.meta["val"]
+    return traced.numel() * traced.element_size()
 
 
 def _is_quantized(weight: fx.Node) -> bool:

@@ -4,13 +4,15 @@ import math
 from typing import Any
 
 import numpy as np
+from torch import fx
 
 from bnfold.engine.ir.graph import Node, NoRule
 from bnfold.engine.ops import operators, pass_through
 from bnfold.engine.ops.linear import Geometry
 from bnfold.engine.ops.operators import PLAIN
-from bnfold.engine.ops.pass_through import Filter, Join
+from bnfold.engine.ops.pass_through import Join
 from bnfold.torch_model.fold.context import Op, is_variable
+from bnfold.torch_model.trace.aliasing import op_name
 
 
 def copy(op: Op) -> Node:
@@ -70,7 +72,28 @@ def reduce(op: Op) -> Node:
 
 
 def upsample(op: Op) -> Node:
-    return Filter(*op.head, frozenset(range(2 - op.rank, 0)))
+    return operators.resampling(op.head, frozenset(range(2 - op.rank, 0)))
+
+
+def index(op: Op) -> Node:
+    if op.kind == "index_select":
+        return operators.picking(op.head, op.from_end(op.setting("dim")))
+    *whole, last = op.arguments["indices"]
+    if any(whole) or last is None or last.meta["val"].dim() != 1:
+        raise NoRule
+    return operators.picking(op.head, op.from_end(len(whole)))
+
+
+def scatter(op: Op) -> Node:
+    """A sum at given positions, into zeros."""
+    zeros, source = op.node.args[0], op.input(op.node.args[3])
+    assert isinstance(zeros, fx.Node)
+    is_fresh = op_name(zeros) in ("zeros", "zeros_like", "new_zeros") and len(zeros.users) == 1
+    if not is_fresh or op.arguments.get("reduce", "sum") not in ("sum", "mean"):
+        raise NoRule
+    axis = op.setting("dim")
+    head = op.name, op.kind, [source], [op.y]
+    return operators.scattered_sum(head, axis if axis < 0 else axis - len(source.shape or ()))
 
 
 def pad(op: Op) -> Node:

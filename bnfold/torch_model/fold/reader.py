@@ -9,6 +9,7 @@ from bnfold.engine.ir.graph import Capabilities, Node, NoRule, Observer
 from bnfold.engine.ir.reasons import Cause, Obstacle
 from bnfold.engine.ops.linear import Linear
 from bnfold.engine.ops.operators import PLAIN, Unfoldable
+from bnfold.torch_model.compat.internals import example_shape
 from bnfold.torch_model.compat.recurrent import RECURRENT
 from bnfold.torch_model.fold import read_layers as layers
 from bnfold.torch_model.fold import read_pass_through
@@ -52,7 +53,9 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "split split_with_sizes chunk": read_pass_through.split,
     "slice": read_pass_through.slice_,
     layers.QUANTIZERS: PLAIN["quantizer"],
-    "sym_size sym_numel": PLAIN["observer"],
+    "index index_select": read_pass_through.index,
+    "index_add scatter_add scatter_reduce": read_pass_through.scatter,
+    "sym_size sym_numel zeros_like new_zeros": PLAIN["observer"],
 }
 RULES = {op: rule for ops, rule in _TABLE.items() for op in ops.split()}
 
@@ -60,6 +63,8 @@ RULES = {op: rule for ops, rule in _TABLE.items() for op in ops.split()}
 def read(program: Program) -> Scope:
     scope = Scope(program, Names(program.model))
     scope.view.capabilities = Capabilities(has_any_slope=False)
+    traced = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    scope.view.usual_shape = lambda name: example_shape(traced.get(name))
     for fx_node in program.graph.nodes:
         if fx_node.op == "call_function" and is_variable(fx_node):
             is_piece = fx_node.target is operator.getitem and scope.value(fx_node).producer
@@ -97,8 +102,10 @@ def _add(op: Op) -> None:
     operands: list[fx.Node] = []
     fx.map_arg((op.node.args, op.node.kwargs), operands.append)
     if others := node.uncarried([scope.value(x) for x in operands if is_variable(x)]):
-        kind = Observer if node.inputs and op.kind in _LOOK_AT_OTHER else Node
-        scope.view.add(kind(node.name, node.op, others, [], locked=node.locked))
+        if op.kind in _LOOK_AT_OTHER and is_variable(operands[-1]):
+            scope.view.add(Observer(node.name, node.op, [others.pop()], []))
+        if others:
+            scope.view.add(Node(node.name, node.op, others, [], locked=node.locked))
 
 
 def _report_inner_norms(attribute: object, scope: Scope) -> None:

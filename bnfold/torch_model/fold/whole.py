@@ -48,6 +48,7 @@ def fold_into_graph(model: TorchModel, options: FoldOptions) -> ModuleFold:
         captured.traced_returns,
         captured.conditions,
         input_types(model, reads_types=reads_types),
+        captured.without_autocast,
     )
     summary = _summary(scope, before, _size(program, module))
     if captured.has_fixed_batch:

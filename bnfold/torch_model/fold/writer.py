@@ -90,6 +90,10 @@ class _Writer:
         self._nodes[edit.y] = x
 
     def _build(self, name: str, new: NewNode, x: fx.Node) -> fx.Node:
+        if new.op == "Moved":
+            return self._graph.call_function(
+                new.template.target, (x, *new.template.args[1:]), new.template.kwargs
+            )
         model = self._typical
         if new.template:
             model = self._program.evaluate(layer_arguments(new.template)["weight"])

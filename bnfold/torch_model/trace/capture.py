@@ -25,6 +25,7 @@ from bnfold.torch_model.compat.internals import (
 )
 from bnfold.torch_model.compat.process import quietly
 from bnfold.torch_model.conditions import Conditions
+from bnfold.torch_model.trace.normalizing import fills_to_shifts, inline_disabled_autocasts
 from bnfold.torch_model.trace.state import carried_state, repeatable
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,8 @@ class Capture:
     axes: Axes
     # The attributes and buffers through which one call changes the next.
     state: list[str]
+    # The device types for which its code turns autocast off somewhere.
+    without_autocast: set[str]
 
     @cached_property
     def conditions(self) -> Conditions:
@@ -192,13 +195,18 @@ def _trace(
         nests = [returns]
         root = flat if is_strict else _Faithful(flat, state, lambda nest: nests.append(nest))
         program = export(root, tuple(traced), None, (dynamic,), strict=is_strict)
+    without_autocast = inline_disabled_autocasts(program)
+    fills_to_shifts(program)
+    program.graph_module.recompile()
     if expected and any(a.shape != b.shape for a, b in zip(example, traced, strict=True)):
         # Code that treats a batch of one differently must be traced with a batch of one.
         with repeatable(runnable := program.module()):
             returned = runnable(*(tensor.clone() for tensor in example))
             results = [y for y in returned if isinstance(y, Tensor)]
             torch.testing.assert_close(results, expected, rtol=1e-2, atol=1e-2, equal_nan=True)
-    return Capture(flat, program, returns, nests[-1], example, traced, axes, state)
+    return Capture(
+        flat, program, returns, nests[-1], example, traced, axes, state, without_autocast
+    )
 
 
 def recapture(earlier: Capture, module: nn.Module) -> Capture:
