@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from bnfold.arrays import Arrays
 from bnfold.inputs.plan import InputPlan
 from bnfold.inputs.samples import Sample
 from bnfold.onnx_model import protos
@@ -59,20 +61,15 @@ def check_pair(
         rename_ends(candidate.proto.graph, *ends(reference.proto.graph))
         candidate.content = None
     tolerance = replace(_tolerance(options), allows_float16=allows_float16)
-    if not (isinstance(candidate, OnnxModel) and _has_float16(candidate)) or _has_float16(
-        reference
-    ):
-        with paired_runners([reference, candidate], inputs, options, by_position) as (
-            runners,
-            plan,
-        ):
-            check = judge([Comparison(runners[0], runners[1], plan)], tolerance)
-        return _with_old_opset_named(check, [reference, candidate])
-    models = [reference, with_real_rounding(candidate)]
+    if isinstance(candidate, OnnxModel) and _has_float16(candidate) and not _has_float16(reference):
+        models = [reference, with_real_rounding(candidate)]
+        with paired_runners(models, inputs, options, by_position) as (runners, plan):
+            rounded = Comparison(runners[0], runners[1], plan)
+            return _judge_float16(rounded, candidate, options, tolerance)
+    models = [reference, candidate]
     with paired_runners(models, inputs, options, by_position) as (runners, plan):
-        return _judge_float16(
-            Comparison(runners[0], runners[1], plan), candidate, options, tolerance
-        )
+        check = judge([Comparison(runners[0], runners[1], plan)], tolerance)
+    return _with_old_opset_named(check, models)
 
 
 def check_float16(
@@ -176,7 +173,11 @@ def samples_of_file(export: Export, inputs: InputOptions, options: CheckOptions)
     with ExitStack() as stack:
         file = _runner_of(export, export.file, options, stack)
         plan = _module_against(file, export, inputs, options).inputs.only_requested()
-    return [Sample(sample.label, file.graph_feed(sample.feed)) for sample in plan.samples]
+
+    def read(sample: Sample) -> Arrays:
+        return file.graph_feed(sample.read())
+
+    return [Sample(sample.label, partial(read, sample)) for sample in plan.samples]
 
 
 def needed_shape_guards(export: Export, inputs: InputOptions, options: CheckOptions) -> ShapeGuards:

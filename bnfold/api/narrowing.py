@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
 from bnfold.api.checks import check_float16
 from bnfold.api.reporting import Job
+from bnfold.arrays import shapes_of
 from bnfold.engine.outcome import Summary
 from bnfold.errors import CannotRun, InputError
 from bnfold.float16.layout import Ends
 from bnfold.float16.planning import to_float16
-from bnfold.inputs.plan import InputPlan
+from bnfold.inputs.plan import Input, InputPlan
 from bnfold.inputs.samples import Sample
 from bnfold.inputs.signals import USUAL_SIGNALS
 from bnfold.onnx_model.analysis.functions import Functions
@@ -20,11 +21,12 @@ from bnfold.onnx_model.analysis.names import ends
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import CheckOptions
 from bnfold.report.messages import Refuse, Warn
+from bnfold.report.progress import counted
 from bnfold.report.records import Check
 from bnfold.runtime.float32 import float_types
 from bnfold.runtime.onnx_draws import with_fixed_draws
 from bnfold.runtime.pairing import onnx_runner
-from bnfold.runtime.runner import Runner
+from bnfold.runtime.runner import Run, Runner
 from bnfold.verification.judge import combined
 
 
@@ -59,7 +61,7 @@ def narrowed(
         if samples is None:
             plan = InputPlan.of(job.inputs, runner.inputs, None)
             samples = _samples_that_run(plan, runner)
-        feeds = [sample.feed for sample in samples]
+        feeds = [sample.read for sample in samples]
         result, record = to_float16(model, wide_ends, runner, on_cpu, feeds)
 
     if job.inputs.samples is None:
@@ -75,19 +77,28 @@ def narrowed(
 
 def _samples_that_run(plan: InputPlan, runner: Runner) -> Sequence[Sample]:
     """The user's, or else one of each usual kind. Louder ones would keep nodes for nothing."""
-    found: list[Sample] = []
     with suppress(CannotRun):
         run = runner.open()
-        for choices in plan.requested():
-            for choice in choices:
-                with suppress(CannotRun):
-                    run(choice.feed)
-                    found.append(Sample(choice.source, choice.feed))
-                    break
-        if found and not plan.samples:
-            shapes = {name: x.shape for name, x in found[0].feed.items()}
-            for choice in (c for s in USUAL_SIGNALS[1:] for c in plan.generated(s, [shapes])):
-                with suppress(CannotRun):
-                    run(choice.feed)
-                    found.append(Sample(choice.source, choice.feed))
+        if plan.samples:
+            return _first_that_runs(run, map(plan.sizes_of, counted(plan.samples, "inputs")))
+        if found := _first_that_runs(run, map(_as_samples, plan.requested())):
+            shapes = shapes_of(found[0].read())
+            others = (plan.generated(signal, [shapes]) for signal in USUAL_SIGNALS[1:])
+            return found + _first_that_runs(run, map(_as_samples, others))
+    return []
+
+
+def _as_samples(inputs: Iterable[Input]) -> Iterator[Sample]:
+    return (Sample.of(one.source, one.feed) for one in inputs)
+
+
+def _first_that_runs(run: Run, groups: Iterable[Iterable[Sample]]) -> list[Sample]:
+    """Of each group of alternatives."""
+    found = []
+    for alternatives in groups:
+        for sample in alternatives:
+            with suppress(CannotRun):
+                run(sample.read())
+                found.append(sample)
+                break
     return found

@@ -59,6 +59,7 @@ class OnnxResult(FoldResult[ModelProto]):
 
     @property
     def model(self) -> ModelProto:
+        self._model.had_data_file |= bool(self._model.folder)
         return self._model.native()
 
     def save(self, path: StrPath) -> Report:

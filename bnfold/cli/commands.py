@@ -6,17 +6,18 @@ import dataclasses
 import json
 import os
 import re
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from bnfold.cli import flags
-from bnfold.cli.output import Output, Printing, fail
-from bnfold.errors import BnfoldError, CheckError, InputError, NotEquivalentError
-from bnfold.files import is_same_place
+from bnfold.cli import flags, statuses, streams
+from bnfold.cli.destinations import destinations
+from bnfold.cli.help import Command
+from bnfold.cli.output import Output, Printing, Terminal
+from bnfold.cli.several import Task, for_each
+from bnfold.errors import InputError
 from bnfold.options import (
     CheckOptions,
     ExportOptions,
@@ -32,37 +33,23 @@ from bnfold.report.spelling import spelled_as_flags
 from bnfold.report.text import printable
 
 if TYPE_CHECKING:
+    from bnfold.api import FoldResult
     from bnfold.api.sources import NamedModel
 
-DIFFERENT, BAD_INPUT, UNDECIDED, BUG, INTERRUPTED = 1, 2, 3, 70, 130
 _TORCH_OUTPUTS = (".pt2", ".safetensors")
 
 
 class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        with spelled_as_flags():
-            return self._invoke_with_exit_codes(ctx)
+    command_class = Command
 
-    def _invoke_with_exit_codes(self, ctx: click.Context) -> Any:
-        try:
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        streams.prepare()
+        with statuses.exiting_on_failure():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with spelled_as_flags(), statuses.exiting_on_failure():
             return super().invoke(ctx)
-        except NotEquivalentError as error:
-            fail(f"{error}\nNo model was written.", DIFFERENT)
-        except CheckError as error:
-            fail(str(error), UNDECIDED)
-        except BnfoldError as error:
-            fail(str(error), BAD_INPUT)
-        except MemoryError:
-            fail("out of memory", BAD_INPUT)
-        except KeyboardInterrupt:
-            # From here on, Python or click would exit with 1, which means "not equivalent".
-            fail("interrupted", INTERRUPTED)
-        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
-            raise
-        except OSError as error:
-            fail(str(error), BAD_INPUT)
-        except Exception:
-            fail(f"this is a bug in bnfold; please report it\n{traceback.format_exc()}", BUG)
 
 
 @click.group(
@@ -82,8 +69,14 @@ def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
-@main.command()
-@click.argument("model")
+@main.command(
+    examples="""
+    bnfold fold model.onnx --inputs images/
+    bnfold fold models/*.onnx -o folded/ --dtype float16
+    bnfold fold net.py:build --weights best.pth --shape 1x3x224x224 -o net.pt2
+    """
+)
+@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 @flags.output
 @flags.verify
 @flags.folding
@@ -94,8 +87,8 @@ def main() -> None:
 @flags.checking
 @flags.reporting
 def fold(
-    model: str,
-    output: Path | None,
+    models: tuple[str, ...],
+    output: str | None,
     verify: bool,
     folding: FoldOptions,
     converting: OnnxOptions,
@@ -105,33 +98,33 @@ def fold(
     checking: CheckOptions,
     printing: Printing,
 ) -> None:
-    """Fold a model, check it and write it: ONNX to ONNX, PyTorch to .pt2, .safetensors or .onnx."""
+    """Fold, check and write models: ONNX to ONNX, PyTorch to .pt2, .safetensors or .onnx."""
     from bnfold.api import jobs
 
-    (source,) = _named_models([model], loading)
-    output = output or _default_output(source, ".pt2" if source.is_pytorch else ".onnx")
-    suffix = output.suffix.lower()
-    if source.is_pytorch and suffix not in (".onnx", *_TORCH_OUTPUTS):
-        raise InputError(Refuse.OUTPUT_FORMAT(path=output))
-    if not source.is_pytorch and suffix in _TORCH_OUTPUTS:
-        raise InputError(Refuse.OUTPUT_FORMAT(path=output))
-    if converting.opset is not None and suffix in _TORCH_OUTPUTS:
-        raise InputError(Refuse.OPSET_WITHOUT_ONNX(path=output))
+    sources = _named_models(models, loading)
     _turn_off_tf32(checking)
     job = jobs.Job(
         folding=folding, inputs=inputs, checking=checking if verify else None, precision=precision
     )
-    with Output(printing, [source], inputs, output) as out:
+    paths = destinations(sources, output, of_modules=".pt2")
+
+    def work(task: Task) -> FoldResult[Any]:
+        assert task.path
+        source, suffix = task.source, task.path.suffix.lower()
+        _require_format(source, task.path, converting)
         if source.is_pytorch and suffix == ".onnx":
-            out.deliver(
-                jobs.export(source.open(), None, job, ExportOptions(opset=converting.opset))
-            )
-        else:
-            keep_class = suffix == ".safetensors"
-            out.deliver(jobs.fold(source.open(), None, job, converting, keep_class=keep_class))
+            return jobs.export(source.open(), None, job, ExportOptions(opset=converting.opset))
+        return jobs.fold(source.open(), None, job, converting, keep_class=suffix == ".safetensors")
+
+    for_each(list(map(Task, sources, paths)), work, printing, inputs)
 
 
-@main.command()
+@main.command(
+    examples="""
+    bnfold export timm:resnet18.a1_in1k -o resnet18.onnx
+    bnfold export net.py:build --weights best.pth --shape 1x3x224x224 --dynamic all
+    """
+)
 @click.argument("model")
 @flags.output
 @flags.verify
@@ -144,7 +137,7 @@ def fold(
 @flags.reporting
 def export(
     model: str,
-    output: Path | None,
+    output: str | None,
     verify: bool,
     exporting: ExportOptions,
     precision: PrecisionOptions,
@@ -162,14 +155,23 @@ def export(
     job = jobs.Job(
         folding=folding, inputs=inputs, checking=checking if verify else None, precision=precision
     )
-    with Output(printing, [source], inputs, output or _default_output(source, ".onnx")) as out:
-        out.deliver(jobs.export(source.open(), None, job, exporting))
+    (path,) = destinations([source], output, of_modules=".onnx")
+
+    def work(task: Task) -> FoldResult[Any]:
+        return jobs.export(task.source.open(), None, job, exporting)
+
+    for_each([Task(source, path)], work, printing, inputs)
 
 
-@main.command()
+@main.command(
+    examples="""
+    bnfold verify model.onnx optimized.onnx --inputs images/ --report check.html
+    bnfold verify net.py:build net.onnx --weights best.pth
+    """
+)
 @click.argument("reference")
 @click.argument("candidate")
-@click.option("--by-position", is_flag=True, help="Match inputs and outputs in order, not by name.")
+@flags.by_position
 @flags.allowed_precision
 @flags.loading
 @flags.inputs
@@ -190,32 +192,34 @@ def verify(
 
     first, second = _named_models([reference, candidate], loading)
     _turn_off_tf32(checking)
-    with Output(printing, [first, second], inputs) as out:
-        check = jobs.verify(
-            first.open(),
-            second.open(),
-            inputs,
-            checking,
-            precision=precision,
-            by_position=by_position,
-        )
-        out.show(Report(check=check))
+    with Terminal.opened(printing) as terminal:
+        out = Output(terminal, [first, second], inputs)
+        with out.working():
+            pair = first.open(), second.open()
+            check = jobs.verify(
+                *pair, inputs, checking, precision=precision, by_position=by_position
+            )
+            out.show(Report(check=check))
     if not check:
-        status = DIFFERENT if check.verdict == "different" else UNDECIDED
         if printing.quiet:
-            fail(f"{check.verdict}: {check.reason}", status)
-        raise SystemExit(status)
+            streams.say_error(printable(f"{check.verdict}: {check.reason}"))
+        raise SystemExit(statuses.DIFFERENT if check.verdict == "different" else statuses.UNDECIDED)
 
 
-@main.command()
-@click.argument("model")
+@main.command(
+    examples="""
+    bnfold inspect model.onnx
+    bnfold inspect timm:resnet18 timm:densenet121 --json
+    """
+)
+@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 @flags.folding
 @flags.converting
 @flags.loading
 @flags.inputs
 @flags.reporting
 def inspect(
-    model: str,
+    models: tuple[str, ...],
     folding: FoldOptions,
     converting: OnnxOptions,
     loading: LoadOptions,
@@ -225,14 +229,17 @@ def inspect(
     """Say what would fold, what would stay and why. No model is written."""
     from bnfold.api import jobs
 
-    (source,) = _named_models([model], loading)
     job = jobs.Job(folding=folding, inputs=inputs, checking=None)
-    with Output(printing, [source], inputs) as out:
-        out.deliver(jobs.fold(source.open(), None, job, converting), every_layer=True)
+
+    def work(task: Task) -> FoldResult[Any]:
+        return jobs.fold(task.source.open(), None, job, converting)
+
+    tasks = [Task(source, None) for source in _named_models(models, loading)]
+    for_each(tasks, work, printing, inputs)
 
 
-@main.command()
-@click.argument("models", nargs=-1, required=True)
+@main.command(examples="bnfold bench model.onnx model.folded.onnx --shape 1x3x224x224")
+@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 @flags.threads
 @flags.runs
 @flags.running
@@ -252,7 +259,7 @@ def bench(
     from bnfold.api import jobs
 
     sources = _named_models(models, loading)
-    with Output(printing, sources, inputs):
+    with Terminal.opened(printing):
         timings = jobs.bench([s.open() for s in sources], models, inputs, running, threads, runs)
     shape = timings[0].shape
     rows = [
@@ -261,14 +268,26 @@ def bench(
     ]
     if printing.as_json:
         method = {"format": FORMAT, "shape": shape, "threads": threads, "runs": runs}
-        click.echo(json.dumps(method | {"models": rows}, indent=2))
+        streams.say(json.dumps(method | {"models": rows}, indent=2))
     elif not printing.quiet:
-        click.echo(f"input {shape}, threads {threads or 'all'}, {runs} interleaved runs")
-        click.echo("median ms  spread ms  speedup  model")
         line = "{median_ms:9.3f}  {spread_ms:9.3f}  {speedup:6.2f}x  {name}  ({provider})"
-        lines = [line.format(**row) for row in rows]
-        lines += [f"note: {row['name']}: {note}" for row in rows for note in row["notes"]]
-        click.echo(printable("\n".join(lines)))
+        lines = [
+            f"input {shape}, threads {threads or 'all'}, {runs} interleaved runs",
+            "median ms  spread ms  speedup  model",
+            *(line.format(**row) for row in rows),
+            *(f"note: {row['name']}: {note}" for row in rows for note in row["notes"]),
+        ]
+        streams.say("\n".join(map(printable, lines)))
+
+
+def _require_format(source: NamedModel, path: Path, converting: OnnxOptions) -> None:
+    suffix = path.suffix.lower()
+    if source.is_pytorch and suffix not in (".onnx", *_TORCH_OUTPUTS):
+        raise InputError(Refuse.OUTPUT_FORMAT(path=path))
+    if not source.is_pytorch and suffix in _TORCH_OUTPUTS:
+        raise InputError(Refuse.OUTPUT_FORMAT(path=path))
+    if converting.opset is not None and suffix in _TORCH_OUTPUTS:
+        raise InputError(Refuse.OPSET_WITHOUT_ONNX(path=path))
 
 
 def _turn_off_tf32(checking: CheckOptions) -> None:
@@ -287,13 +306,3 @@ def _named_models(names: Sequence[str], loading: LoadOptions) -> list[NamedModel
     if not takers and (loading.weights or loading.weights_key or loading.model_args):
         raise InputError(Refuse.WEIGHTS_OF_ONNX())
     return [NamedModel(model.text, loading) if model in takers else model for model in models]
-
-
-def _default_output(source: NamedModel, suffix: str) -> Path:
-    path = Path(source.text)
-    if source.is_pytorch and not path.is_file():
-        return Path(f"{re.split(r'[:/]', source.text.rstrip('/'))[-1]}.folded{suffix}")
-    output = path.parent / f"{path.stem}.folded{suffix}"
-    if is_same_place(output, path):
-        raise InputError(f"cannot write {output}: it is {path} by a link; name an output with -o")
-    return output

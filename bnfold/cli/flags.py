@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click import Option
 
+from bnfold.cli.help import Option
 from bnfold.cli.output import Printing
 from bnfold.errors import InputError
 from bnfold.options import (
@@ -35,9 +35,11 @@ PATH = click.Path(path_type=Path, readable=False)
 
 
 def _group(
-    argument: str, record: Callable[..., object], *options: Option
+    topic: str, argument: str, record: Callable[..., object], *options: Option
 ) -> Callable[[Command], Command]:
-    """Each option has the name of a field of the record."""
+    """Each option has the name of a field of the record. The help lists them under `topic`."""
+    for option in options:
+        option.topic = topic
 
     def decorate(command: Command) -> Command:
         @wraps(command)
@@ -50,6 +52,11 @@ def _group(
         return with_record
 
     return decorate
+
+
+def _single(topic: str, option: Option) -> Callable[[Command], Command]:
+    name = str(option.name)
+    return _group(topic, name, lambda **values: values[name], option)
 
 
 def _flag(name: str, text: str) -> Option:
@@ -101,36 +108,51 @@ def _dynamic(context: click.Context, option: click.Parameter, texts: tuple[str, 
     return axes[""] if axes.keys() == {""} else axes
 
 
-_RUNNING = (
-    Option(
-        ["--provider"], default="cpu", show_default=True, help="onnxruntime's: cuda, webgpu, ..."
-    ),
-    Option(
-        ["--provider-option", "provider_options"],
-        multiple=True,
-        callback=_pairs,
-        metavar="KEY=VALUE",
-        help="An option for that provider.",
-    ),
-    Option(["--custom-ops"], type=PATH, metavar="LIBRARY", help="Custom operators to load."),
-)
+def _running() -> tuple[Option, ...]:
+    return (
+        Option(
+            ["--provider"],
+            default="cpu",
+            show_default=True,
+            help="onnxruntime's: cuda, webgpu, ...",
+        ),
+        Option(
+            ["--provider-option", "provider_options"],
+            multiple=True,
+            callback=_pairs,
+            metavar="KEY=VALUE",
+            help="An option for that provider.",
+        ),
+        Option(["--custom-ops"], type=PATH, metavar="LIBRARY", help="Custom operators to load."),
+    )
+
+
 _PRINTING = (
     Option(["--json", "as_json"], is_flag=True, help="Print JSON instead of text."),
     Option(["-q", "--quiet"], is_flag=True, help="Print nothing but errors."),
+    Option(["-v", "--verbose"], is_flag=True, help="Log each stage, with the time, to stderr."),
 )
 
-output = click.option("-o", "--output", type=PATH, help="The default is NAME.folded.onnx or .pt2.")
-verify = click.option(
-    "--no-verify", "verify", flag_value=False, default=True, help="Skip the check."
+output = click.option(
+    "-o", "--output", metavar="FILE|FOLDER/", help="The default is NAME.folded.onnx or .pt2."
 )
-threads = click.option(
-    "--threads", type=click.IntRange(min=0), default=1, show_default=True, help="0 uses every core."
+verify = _single("Check", _switch_off("verify", "Skip the check."))
+by_position = _single(
+    "Check", _flag("--by-position", "Match inputs and outputs in order, not by name.")
 )
-runs = click.option(
-    "--runs", type=click.IntRange(min=1), default=50, show_default=True, help="Timed runs of each."
+threads = _single(
+    "Timing",
+    Option(["--threads"], type=click.IntRange(min=0), default=1, help="1, or 0 for every core."),
+)
+runs = _single(
+    "Timing",
+    Option(
+        ["--runs"], type=click.IntRange(min=1), default=50, help="Timed runs of each model: 50."
+    ),
 )
 
 loading = _group(
+    "PyTorch models",
     "loading",
     LoadOptions,
     Option(["--weights"], type=PATH, help="A checkpoint for a PyTorch model."),
@@ -145,6 +167,7 @@ loading = _group(
     _flag("--trust", "Open files that run code: .pt2, TorchScript, pickles."),
 )
 inputs = _group(
+    "Inputs",
     "inputs",
     InputOptions,
     Option(
@@ -161,15 +184,17 @@ inputs = _group(
     Option(["--std"], callback=_numbers, metavar="R,G,B", help="Then divide them by this."),
 )
 checking = _group(
+    "Check",
     "checking",
     CheckOptions,
-    *_RUNNING,
+    *_running(),
     Option(["--reference-provider"], help="Run the original on this provider instead."),
-    Option(["--rtol"], type=float, help="Use this limit, relative to each channel's size."),
-    Option(["--atol"], type=float, help="Use this absolute limit."),
+    Option(["--rtol"], type=float, help="Use this tolerance, relative to each channel's size."),
+    Option(["--atol"], type=float, help="Use this absolute tolerance."),
 )
-running = _group("running", CheckOptions, *_RUNNING)
+running = _group("Timing", "running", CheckOptions, *_running())
 precision = _group(
+    "Precision",
     "precision",
     PrecisionOptions,
     Option(
@@ -178,11 +203,13 @@ precision = _group(
     _flag("--keep-io-types", "Leave inputs and outputs in float32."),
 )
 allowed_precision = _group(
+    "Precision",
     "precision",
     PrecisionOptions,
     Option(["--dtype"], metavar="float16", help="Allow for the candidate's rounding in that type."),
 )
 folding = _group(
+    "Folding",
     "folding",
     FoldOptions,
     Option(["--keep"], multiple=True, metavar="PATTERN", help="Leave these layers alone."),
@@ -195,12 +222,14 @@ folding = _group(
     ),
 )
 converting = _group(
+    "ONNX files",
     "converting",
     OnnxOptions,
     Option(["--opset"], type=int, help="Raise an ONNX model's opset to this."),
     _flag("--freeze-initializers", "Fold initializers that an input can override."),
 )
 exporting = _group(
+    "Export",
     "exporting",
     ExportOptions,
     Option(["--opset"], type=int, help="The default is torch's."),
@@ -229,8 +258,9 @@ exporting = _group(
     _switch_off("fold", "Leave every BN in place."),
     _switch_off("guards", "Write what the trace gives, though it is wrong for other inputs."),
 )
-printing = _group("printing", Printing, *_PRINTING)
+printing = _group("Output", "printing", Printing, *_PRINTING)
 reporting = _group(
+    "Output",
     "printing",
     Printing,
     Option(["--report"], type=PATH, metavar="FILE.json|.html", help="Write a full report."),

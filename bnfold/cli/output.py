@@ -1,18 +1,19 @@
-"""Everything that a command prints or writes."""
+"""What a command prints and writes for one model."""
 
 from __future__ import annotations
 
-import logging
+import json
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-import click
-
+from bnfold.cli import streams
 from bnfold.cli.overwriting import OverwriteGuard
+from bnfold.cli.progress import Display, showing_progress
+from bnfold.cli.statuses import require_no_interrupt
 from bnfold.errors import CheckError, InputError
 from bnfold.files import replacing
 from bnfold.options import InputOptions
@@ -25,72 +26,104 @@ if TYPE_CHECKING:
     from bnfold.api.sources import NamedModel
 
 
-def fail(message: str, status: int) -> NoReturn:
-    click.echo(printable(f"error: {message}"), err=True)
-    raise SystemExit(status)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Printing:
     as_json: bool
     quiet: bool
+    verbose: bool
     report: Path | None = None
+
+    @property
+    def wants_text(self) -> bool:
+        return not (self.as_json or self.quiet)
+
+
+class Terminal:
+    """Standard output, which is kept for results, and the progress display beside it."""
+
+    def __init__(self, printing: Printing, display: Display) -> None:
+        self.printing, self._display, self._stdout = printing, display, sys.stdout
+
+    @staticmethod
+    @contextmanager
+    def opened(printing: Printing) -> Iterator[Terminal]:
+        with showing_progress(verbose=printing.verbose, quiet=printing.quiet) as display:
+            terminal = Terminal(printing, display)
+            # A model's own code may print, and stdout may be parsed.
+            with redirect_stdout(sys.stderr):
+                yield terminal
+
+    def say(self, text: str) -> None:
+        with self._display.paused():
+            streams.say(text, self._stdout)
+
+    def say_json(self, content: dict[str, Any], indent: int | None = 2) -> None:
+        self.say(json.dumps(content, indent=indent))
+
+    def say_error(self, message: str) -> None:
+        with self._display.paused():
+            streams.say_error(message)
 
 
 class Output:
-    """A command works inside it, and hands it what comes out."""
+    """A command works inside `working`, and hands it what comes out."""
 
     def __init__(
         self,
-        printing: Printing,
+        terminal: Terminal,
         sources: Sequence[NamedModel],
         inputs: InputOptions,
         model_path: Path | None = None,
+        *,
+        prints_json: bool = True,
     ) -> None:
+        printing = terminal.printing
         if printing.report and printing.report.suffix.lower() not in (".json", ".html"):
             raise InputError(f"cannot write {printing.report}: a report is .json or .html")
-        self._printing, self._model_path = printing, model_path
+        self._terminal, self._printing, self._model_path = terminal, printing, model_path
+        self._prints_json = prints_json and printing.as_json
         self._title = " and ".join(Path(source.text).name for source in sources)
         self._guard = OverwriteGuard(sources, inputs.samples, model_path, printing.report)
-        # Ends the progress display, and gives stdout back.
-        self._working = ExitStack()
 
-    def __enter__(self) -> Output:
-        self._working.enter_context(self._guard.recording())
-        # A model's own code may print, and stdout may be parsed.
-        self._working.enter_context(redirect_stdout(sys.stderr))
-        if sys.stderr.isatty() and not self._printing.quiet:
-            self._working.enter_context(_progress())
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._working.close()
-        if isinstance(error, CheckError) and error.report:
-            self.show(error.report)
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            with self._guard.recording():
+                yield
+        except CheckError as error:
+            if error.report:
+                self.show(error.report)
+            raise
 
     def deliver(self, result: FoldResult[Any], *, every_layer: bool = False) -> None:
-        self._guard.require_unread()
-        # The report goes first, so that the model is the last thing that can fail.
+        """The model goes last, so that it is written only if the command succeeds."""
         self._write_report(result.report, result)
+        self._print(result.report, every_layer)
         if self._model_path:
             result.save(self._model_path)
-        self._print(result.report, every_layer)
-        if self._model_path and not (self._printing.quiet or self._printing.as_json):
-            click.echo(printable(f"wrote {self._model_path}"))
+            if self._printing.wants_text:
+                with suppress(InputError):
+                    self._terminal.say(printable(f"wrote {self._model_path}"))
 
     def show(self, report: Report) -> None:
-        self._guard.require_unread()
         self._write_report(report)
-        self._print(report)
+        try:
+            self._print(report)
+        except InputError:
+            # The status of a failed check says more than that of a failed print.
+            if report.check:
+                raise
 
     def _print(self, report: Report, every_layer: bool = False) -> None:
-        self._working.close()
-        if self._printing.as_json:
-            click.echo(report.to_json(), nl=False)
-        elif not self._printing.quiet:
-            click.echo(printable(describe_report(report, every_layer=every_layer)))
+        if self._prints_json:
+            self._terminal.say_json(report.to_dict())
+        elif self._printing.wants_text:
+            text = describe_report(report, every_layer=every_layer, paint=streams.paint)
+            self._terminal.say(text)
 
     def _write_report(self, report: Report, result: FoldResult[Any] | None = None) -> None:
+        require_no_interrupt()
+        self._guard.require_unread()
         path = self._printing.report
         if not path:
             return
@@ -102,23 +135,3 @@ class Output:
             text = render_page(self._title, report, weight_ranges(result) if result else [])
         with replacing(path) as stream:
             stream.write(text.encode(errors="backslashreplace"))
-
-
-@contextmanager
-def _progress() -> Iterator[None]:
-    from rich.console import Console
-    from rich.text import Text
-
-    class Show(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            status.update(Text(printable(record.getMessage())))
-
-    logger, handler = logging.getLogger("bnfold"), Show()
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    with Console(file=sys.stderr).status("Starting") as status:
-        logger.addHandler(handler)
-        try:
-            yield
-        finally:
-            logger.removeHandler(handler)

@@ -5,7 +5,7 @@ a large offset out of a small signal multiplies the error at once. Such nodes ar
 together with whatever feeds them, and stay so if that at least halves the error of the outputs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -13,7 +13,9 @@ import numpy as np
 from bnfold.arrays import Array, Arrays, is_float
 from bnfold.float16.converter import convert
 from bnfold.float16.layout import Layout
+from bnfold.float16.ranges import Feeds
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.report.progress import counted
 from bnfold.runtime.rounding import with_real_rounding
 from bnfold.runtime.runner import Runner
 
@@ -30,7 +32,7 @@ _MAX_ROUNDS = 6
 class Trials:
     """Runs of the model with some nodes in float32, and the others rounded as in float16."""
 
-    def __init__(self, reference: Runner, opener: Opener, feeds: Sequence[Arrays]) -> None:
+    def __init__(self, reference: Runner, opener: Opener, feeds: Feeds) -> None:
         self._reference, self._opener, self._feeds = reference, opener, feeds
         # A probability hides an error, or overstates it.
         self._logits = [logits.name for logits in reference.logits.values()]
@@ -57,8 +59,9 @@ class Trials:
     def _worst(self, layout: Layout, wide: set[int]) -> tuple[float, Arrays]:
         with self._opener(with_real_rounding(convert(layout, wide))) as runner:
             ours, theirs = (each.open(self._logits) for each in (self._reference, runner))
-            errors = [self._error(ours(feed), theirs(feed)) for feed in self._feeds]
-        return max(errors), self._feeds[int(np.argmax(errors))]
+            feeds = (read() for read in counted(self._feeds, "inputs"))
+            errors = [self._error(ours(feed), theirs(feed)) for feed in feeds]
+        return max(errors), self._feeds[int(np.argmax(errors))]()
 
     def _error(self, wanted: Arrays, found: Arrays) -> float:
         errors = [0.0]

@@ -2,10 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from bnfold.arrays import Arrays
 from bnfold.errors import InputError
 from bnfold.float16 import ranges
 from bnfold.float16.accuracy import GOOD_ENOUGH, Opener, Trials
@@ -25,7 +24,7 @@ _MAX_VALUES_FOR_A_CAST = 2**10
 
 
 def to_float16(
-    model: OnnxModel, wide_ends: Ends, runner: Runner, opener: Opener, feeds: Sequence[Arrays]
+    model: OnnxModel, wide_ends: Ends, runner: Runner, opener: Opener, feeds: ranges.Feeds
 ) -> tuple[OnnxModel, Float16]:
     """`runner` runs `model`, and takes each of the feeds. Without any, only constants count."""
     log.info("Converting to float16")

@@ -1,7 +1,7 @@
 """The nodes that stay in float32 because float16 could not hold what they read or write."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from onnx import TensorProto
@@ -10,6 +10,7 @@ from bnfold.arrays import Array, Arrays
 from bnfold.float16.layout import Layout
 from bnfold.onnx_model import protos
 from bnfold.report.messages import Message, Stays
+from bnfold.report.progress import counted
 from bnfold.runtime.runner import Runner
 
 LARGEST = float(np.finfo(np.float16).max)
@@ -21,11 +22,14 @@ _HEADROOM = 4
 _MAX_VALUES_BESIDE_A_COUNT = 256
 
 Reasons = dict[int, Message]
+# Each reads one input.
+Feeds = Sequence[Callable[[], Arrays]]
 
 
-def activation_peaks(layout: Layout, runner: Runner, feeds: Iterable[Arrays]) -> dict[str, float]:
+def activation_peaks(layout: Layout, runner: Runner, feeds: Feeds) -> dict[str, float]:
     peaks: dict[str, float] = {}
-    for feed in feeds:
+    for read in counted(feeds, "inputs"):
+        feed = read()
         for name, values in runner.all_tensors(feed).items():
             if layout.is_float(name) and name not in layout.stored:
                 peaks[name] = max(peaks.get(name, 0), _peak(values))

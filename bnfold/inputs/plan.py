@@ -15,6 +15,7 @@ from bnfold.inputs.samples import Sample, as_arrays, read_samples
 from bnfold.inputs.shapes import assign_shapes, first_choices, second_choices
 from bnfold.inputs.signals import SIGNALS, Signal, generate
 from bnfold.options import InputOptions
+from bnfold.report.progress import counted
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class InputPlan:
         samples = []
         if options.samples is not None:
             samples = read_samples(as_arrays(options.samples), specs, images)
+            # Inputs that do not suit the model are named before anything runs.
+            samples[0].read()
         shapes = assign_shapes(specs, options.shapes) if options.shapes else []
         return InputPlan(specs, example, samples, shapes, images)
 
@@ -58,7 +61,8 @@ class InputPlan:
     def requested(self) -> Iterator[Iterable[Input]]:
         """The alternatives for each sample, or for each set of shapes, or for the example."""
         if self.samples:
-            yield from map(self._sizes_of, self.samples)
+            for sample in counted(self.samples, "inputs"):
+                yield (Input(version.label, version.read()) for version in self.sizes_of(sample))
         elif self.example is not None and not self.shapes:
             yield [Input("example", self.example)]
         else:
@@ -69,13 +73,13 @@ class InputPlan:
     def only_requested(self) -> InputPlan:
         """A plan for the samples or else the example, and nothing generated."""
         assert self.example is not None
-        return replace(self, samples=self.samples or [Sample("example", self.example)])
+        return replace(self, samples=self.samples or [Sample.of("example", self.example)])
 
     def only(self, shapes: Sequence[tuple[int, ...]]) -> InputPlan:
         """A plan for one generated input."""
         by_name = dict(zip((spec.name for spec in self.specs), shapes, strict=True))
         (one,) = self.generated(SIGNALS[0], [by_name])
-        return replace(self, samples=[Sample(one.source, one.feed)])
+        return replace(self, samples=[Sample.of(one.source, one.feed)])
 
     def other_shapes(self, first: Shapes) -> list[Shapes]:
         return list(second_choices(self.specs, first))
@@ -87,7 +91,7 @@ class InputPlan:
     def resized(self, signal: Signal, choices: Sequence[Shapes]) -> Iterator[Input]:
         """Generated inputs, and for a model that refuses those, the user's values repeated."""
         yield from self.generated(signal, choices)
-        if given := self.samples[0].feed if self.samples else self.example:
+        if given := self.samples[0].read() if self.samples else self.example:
             for shapes in choices:
                 feed = {name: np.resize(x, shapes[name]) for name, x in given.items()}
                 yield Input("the given values as", feed)
@@ -98,12 +102,12 @@ class InputPlan:
             return next(iter(next(self.requested()))).feed
         return {}
 
-    def _sizes_of(self, sample: Sample) -> Iterator[Input]:
-        yield Input(sample.label, sample.feed)
-        # An image's own size may be one that the model cannot take.
+    def sizes_of(self, sample: Sample) -> Iterator[Sample]:
+        """The sample, and an image in other sizes too, since the model may not take its own."""
+        yield sample
         if sample.image_file and not self.images.shape:
             for shapes in first_choices(self.specs, {}):
                 (shape,) = shapes.values()
                 resized = replace(self.images, shape=shape)
                 (again,) = read_samples(sample.image_file, self.specs, resized)
-                yield Input(sample.label, again.feed)
+                yield replace(again, image_file=None)

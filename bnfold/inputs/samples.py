@@ -1,10 +1,13 @@
 """The user's own inputs: arrays, ONNX test data, or images."""
 
+from __future__ import annotations
+
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +24,15 @@ from bnfold.report.messages import Refuse
 
 @dataclass(frozen=True)
 class Sample:
+    """It is read anew for each use, since a folder may hold more than fits in memory."""
+
     label: str
-    feed: Arrays
+    read: Callable[[], Arrays]
     image_file: Path | None = None
+
+    @staticmethod
+    def of(label: str, feed: Arrays) -> Sample:
+        return Sample(label, lambda: feed)
 
 
 def as_arrays(inputs: Any) -> Any:
@@ -48,14 +57,15 @@ def read_samples(given: Any, specs: list[InputSpec], images: ImageFormat) -> lis
             raise InputError("the list of inputs is empty")
         return samples
     if not isinstance(given, str | os.PathLike):
-        return [Sample("given input", _matched(given, specs))]
+        return [Sample.of("given input", _matched(given, specs))]
     path = Path(given)
     if not path.is_dir():
-        return [_read_file(path, specs, images)]
+        image_file = path if _is_image(path) else None
+        return [Sample(path.name, partial(_read_file, path, specs, images), image_file)]
     with naming(path):
         entries = _entries(path)
         if tensors := [entry for entry in entries if re.fullmatch(r"input_\d+\.pb", entry.name)]:
-            return [Sample(path.name, _matched(_test_data(tensors, specs), specs))]
+            return [Sample(path.name, partial(_read_test_data, tensors, specs))]
         found = _samples_among(entries)
     return read_samples(found, specs, images)
 
@@ -72,16 +82,18 @@ def _has_images(given: Any) -> bool:
         return False
     path = Path(given)
     if not path.is_dir():
-        return path.suffix.lower() in image_suffixes()
+        return _is_image(path)
     with naming(path):
-        return any(
-            file.suffix.lower() in image_suffixes() for file in _samples_among(_entries(path))
-        )
+        return any(map(_is_image, _samples_among(_entries(path))))
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in image_suffixes()
 
 
 def first_arrays(given: Any, images: ImageFormat) -> Arrays | tuple[Array, ...]:
     """The first sample as it is stored, for a model that does not declare its inputs."""
-    feed = read_samples(given, [], images)[0].feed
+    feed = read_samples(given, [], images)[0].read()
     return tuple(feed.values()) if _is_positional(feed) else feed
 
 
@@ -115,11 +127,15 @@ def _is_positional(arrays: Mapping[str, Any]) -> bool:
     return list(arrays) == [f"arr_{index}" for index in range(len(arrays))]
 
 
-def _read_file(path: Path, specs: list[InputSpec], images: ImageFormat) -> Sample:
-    is_image = path.suffix.lower() in image_suffixes()
+def _read_test_data(files: list[Path], specs: list[InputSpec]) -> Arrays:
+    with naming(files[0].parent):
+        return _matched(_test_data(files, specs), specs)
+
+
+def _read_file(path: Path, specs: list[InputSpec], images: ImageFormat) -> Arrays:
     with naming(path):
         try:
-            if is_image:
+            if _is_image(path):
                 arrays: Any = read_image(path, specs, images)
             elif path.suffix.lower() == ".pb":
                 arrays = _test_data([path], specs)
@@ -135,7 +151,7 @@ def _read_file(path: Path, specs: list[InputSpec], images: ImageFormat) -> Sampl
             cause = first_line(error).partition(". ")[0]
             detail = "" if "contains pickled" in cause else f": {cause}"
             raise InputError(f"this is no array file or image that can be read{detail}") from error
-        return Sample(path.name, _matched(arrays, specs), path if is_image else None)
+        return _matched(arrays, specs)
 
 
 def _by_number(path: Path) -> tuple[str, int]:

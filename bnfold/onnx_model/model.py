@@ -41,10 +41,12 @@ class OnnxModel:
     content: bytes | None = None
     # What had to be read otherwise than it was written.
     warnings: list[Message] = field(default_factory=list)
+    # It is saved with a data file, though its tensors have been read in since.
+    had_data_file: bool = False
 
     @property
     def needs_data_file(self) -> bool:
-        return bool(self.folder) or self.tensor_bytes() > MAX_INLINE_BYTES
+        return bool(self.folder) or self.had_data_file or self.tensor_bytes() > MAX_INLINE_BYTES
 
     def named(self) -> AbstractContextManager[None]:
         """Put the name of its file, if it has one, in front of any error."""

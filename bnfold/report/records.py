@@ -114,6 +114,8 @@ class Check:
     # The sizes outside which an exported file raises an error or, without guards, is wrong.
     holds_for: tuple[str, ...] = ()
     reference_provider: str | None = None
+    # How many ran. Of more than twenty, `inputs` has the first ten and the last ten.
+    input_count: int = 0
 
     def __bool__(self) -> bool:
         return self.verdict == "equivalent"

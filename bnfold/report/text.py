@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from bnfold.report.messages import some
@@ -14,32 +14,37 @@ _MAX_SKIPPED_LISTED = 5
 
 
 def printable(text: str) -> str:
-    """Names come from the model, so they must not be able to steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    """Names come from the model, so they must not steer the terminal or start a line."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def describe_report(report: Report, *, every_layer: bool = False) -> str:
-    """Kept layers are grouped by cause, unless `every_layer` is to be listed."""
+def describe_report(
+    report: Report, *, every_layer: bool = False, paint: Callable[[str], str] = str
+) -> str:
+    """Kept layers are grouped by cause, unless `every_layer`. `paint` colours the verdict."""
     if every_layer:
         lines = [*_each_layer(report), *_totals(report)]
     else:
-        written_out = [layer for layer in report.arithmetic if layer.is_like_a_norm]
-        lines = [*_totals(report), *_kept_by_cause([*report.layers, *written_out])]
+        decomposed = [layer for layer in report.arithmetic if layer.is_like_a_norm]
+        lines = [*_totals(report), *_kept_by_cause([*report.layers, *decomposed])]
     lines += [f"warning: {warning}" for warning in report.warnings]
+    lines = list(map(printable, lines))
     if report.check is not None:
-        lines.append(describe_check(report.check))
+        lines.append(describe_check(report.check, paint))
     return "\n".join(lines)
 
 
-def describe_check(check: Check) -> str:
-    lines = [f"{check.verdict}: {check.reason}" if check.reason else check.verdict]
-    lines += [_describe_output(tensor) for tensor in check.tensors if tensor.role == "output"]
+def describe_check(check: Check, paint: Callable[[str], str] = str) -> str:
+    outputs = [tensor for tensor in check.tensors if tensor.role == "output"]
+    details = [line for tensor in outputs for line in _describe_output(tensor)]
     if check.regions:
-        lines.append("\n    ".join(describe_regions(check.regions)))
+        tally, *skipped = describe_regions(check.regions)
+        details += [tally, *(f"  {line}" for line in skipped)]
     if check.inputs:
-        lines.append(f"ran on {describe_runs(check)}")
-    lines += [f"note: {note}" for note in check.notes]
-    return "\n  ".join(lines)
+        details.append(f"ran on {describe_runs(check)}")
+    details += [f"note: {note}" for note in check.notes]
+    verdict = paint(check.verdict) + (printable(f": {check.reason}") if check.reason else "")
+    return "\n  ".join([verdict, *map(printable, details)])
 
 
 def describe_regions(regions: Regions) -> Iterator[str]:
@@ -53,7 +58,9 @@ def describe_runs(check: Check) -> str:
     providers = check.provider
     if check.reference_provider not in (None, check.provider):
         providers += f", against {check.reference_provider}"
-    return f"{providers}: {'; '.join(check.inputs)}"
+    unlisted = check.input_count - len(check.inputs)
+    more = f"; and {unlisted:,} more" if unlisted > 0 else ""
+    return f"{providers}: {'; '.join(check.inputs)}{more}"
 
 
 def _totals(report: Report) -> Iterator[str]:
@@ -128,14 +135,12 @@ def _kept_by_cause(layers: Sequence[Layer]) -> Iterator[str]:
             yield " " * len(start) + some([layer.name for layer in group])
 
 
-def _describe_output(tensor: TensorError) -> str:
+def _describe_output(tensor: TensorError) -> Iterator[str]:
     facts = [f"largest error {tensor.max_abs_error:.1e} ({tensor.max_rel_error:.1e} relative)"]
     if tensor.cosine is not None:
         facts.append(f"cosine {tensor.cosine:.6f}")
     if tensor.top1_agreement is not None:
         facts.append(f"top-1 {tensor.top1_agreement:.0%}")
     worst = "worst" if tensor.channel is None else f"worst channel ({tensor.channel})"
-    return (
-        f"{tensor.name}: {', '.join(facts)}\n"
-        f"    {worst}: error {tensor.error:.1e}, limit {tensor.limit:.1e}"
-    )
+    yield f"{tensor.name}: {', '.join(facts)}"
+    yield f"  {worst}: error {tensor.error:.1e}, limit {tensor.limit:.1e}"

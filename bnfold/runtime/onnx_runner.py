@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from numpy.random import Generator
@@ -67,6 +68,9 @@ class OnnxRunner(Runner):
             whole._settings if whole else SessionSettings()
         )
         self._left: Counter[LeftNode] = whole._left if whole else Counter()
+        # All runners that were made from one, and so may map the same files.
+        self._family: WeakSet[OnnxRunner] = whole._family if whole else WeakSet()
+        self._family.add(self)
         self._is_large = model.tensor_bytes() > _LARGE_BYTES
         self._float_types = float_types(model.proto)
         # What runs in its place, if onnxruntime cannot run its types.
@@ -88,14 +92,18 @@ class OnnxRunner(Runner):
 
     def close(self) -> None:
         """A session maps the model's files, and Windows does not let those be replaced."""
-        for opened in self._opened.values():
-            opened.session = None
+        for runner in self._family:
+            for opened in runner._opened.values():
+                opened.session = None
 
     def on_cpu(self) -> OnnxRunner:
         return self.on(CPU)
 
     def on(self, provider: str) -> OnnxRunner:
-        return OnnxRunner(self.model, provider, settings=self._settings)
+        other = OnnxRunner(self.model, provider, settings=self._settings)
+        other._family = self._family
+        self._family.add(other)
+        return other
 
     def lineage(self, output: str) -> Lineage:
         # A sequence is run as the tensors in it, such as `y[0]`.

@@ -24,9 +24,13 @@ from bnfold.verification.regions.adapters import region_check_for
 
 log = logging.getLogger(__name__)
 
+# A report lists so many of the first inputs, and of the last, among which is one that failed.
+_LISTED = 10
+
 
 def compare(comparison: Comparison, user: UserTolerance) -> Check:
     reference, candidate = comparison.reference, comparison.candidate
+    log.info("Checking %s on %s", comparison.part or "the model", candidate.provider)
     if reason := _interface_difference(reference, candidate):
         return Check(
             verdict="different",
@@ -237,7 +241,7 @@ class _Comparer:
             raise
 
     def _run(self, choice: Input, *, with_regions: bool) -> None:
-        log.info("Comparing on %s", choice.label)
+        log.debug("Comparing on %s", choice.label)
         feed = self.last_feed = self._candidate.nearest(choice.feed)
         reference = self._whole.run_reference(choice.label, feed)
         if _has_overflowed(choice, reference):
@@ -331,7 +335,8 @@ class _Comparer:
             provider=self._candidate.provider,
             reason=None if reason is None else str(reason),
             first_divergence=difference.tensor if difference else None,
-            inputs=tuple(self._labels),
+            inputs=(*self._labels[:_LISTED], *self._labels[_LISTED:][-_LISTED:]),
+            input_count=len(self._labels),
             tensors=(*(finding.error for finding in inner.values()), *self._outputs.errors()),
             notes=tuple(dict.fromkeys(map(str, self._all_notes(verdict)))),
             regions=self._regions.summary(self._skipped_regions()) if self._regions else None,

@@ -64,8 +64,8 @@ def test_arrays_by_name_by_position_and_as_test_data(tmp_path):
         "test_data_set_10",
     ]
     for sample in samples:
-        np.testing.assert_equal(sample.feed, {"a": A, "b": B})
-        assert [x.dtype for x in sample.feed.values()] == [np.float32, np.int32]
+        np.testing.assert_equal(sample.read(), {"a": A, "b": B})
+        assert [x.dtype for x in sample.read().values()] == [np.float32, np.int32]
 
 
 def test_images_as_people_save_them(tmp_path):
@@ -81,11 +81,11 @@ def test_images_as_people_save_them(tmp_path):
     spec = InputSpec("x", FLOAT, ("n", 3, "h", "w"))
     samples = read_samples(tmp_path, [spec], ImageFormat((0.1, 0.2, 0.3), (0.5,)))
     expected = np.broadcast_to(np.reshape([0.2, 0, -0.2], (3, 1, 1)), (4, 1, 3, 4, 6))
-    np.testing.assert_allclose([sample.feed["x"] for sample in samples], expected, atol=1e-6)
+    np.testing.assert_allclose([sample.read()["x"] for sample in samples], expected, atol=1e-6)
     (last,) = read_samples(
         tmp_path / "gray.PNG", [InputSpec("x", np.dtype(np.uint8), (2, 8, 9, 3))], ImageFormat()
     )
-    np.testing.assert_array_equal(last.feed["x"], np.full((2, 8, 9, 3), 51))
+    np.testing.assert_array_equal(last.read()["x"], np.full((2, 8, 9, 3), 51))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_any_damaged_byte_is_read_or_refused(tmp_path, suffix):
     for index, byte in enumerate(content):
         path.write_bytes(content[:index] + bytes([byte ^ 65]) + content[index + 1 :])
         try:
-            read_samples(path, [InputSpec("x", x.dtype, (4,))], ImageFormat())
+            read_samples(path, [InputSpec("x", x.dtype, (4,))], ImageFormat())[0].read()
         except bnfold.BnfoldError as error:
             refused.append(str(error))
     assert {message.partition(": ")[0] for message in refused} == {str(path)}
@@ -128,7 +128,7 @@ def test_any_damaged_byte_is_read_or_refused(tmp_path, suffix):
 def test_an_image_is_not_resized_past_the_limit(tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
     with pytest.raises(bnfold.BnfoldError, match="generates at most"):
-        read_samples(tmp_path, [], ImageFormat(shape=(1, 3, 2**14, 2**14)))
+        read_samples(tmp_path, [], ImageFormat(shape=(1, 3, 2**14, 2**14)))[0].read()
 
 
 def test_an_image_is_resized_if_its_own_size_does_not_run(tmp_path):
@@ -150,7 +150,7 @@ def test_a_folder_with_one_subfolder_for_each_class(tmp_path):
 def test_deep_images_are_read_at_their_real_range(tmp_path):
     def read(name, value, dtype):
         Image.fromarray(np.full((4, 4), value, dtype)).save(tmp_path / name)
-        return read_samples(tmp_path / name, [], ImageFormat())[0].feed["arr_0"]
+        return read_samples(tmp_path / name, [], ImageFormat())[0].read()["arr_0"]
 
     np.testing.assert_allclose(read("a.png", 100, np.uint16), 100 / 65535, rtol=1e-6)
     np.testing.assert_allclose(read("a.tif", 40000, np.int32), 40000 / 65535, rtol=1e-6)
@@ -164,10 +164,12 @@ def test_a_stray_image_beside_class_folders_is_asked_about(tmp_path):
     for name in "cat/1.png", "preview.png":
         Image.new("RGB", (4, 4)).save(tmp_path / name)
     with pytest.raises(bnfold.BnfoldError, match=r"preview.png, and also folders .* cat"):
-        read_samples(tmp_path, [], ImageFormat())
+        read_samples(tmp_path, [], ImageFormat())[0].read()
 
 
 def test_a_mean_is_refused_for_an_input_of_bytes(tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
     with pytest.raises(bnfold.BnfoldError, match="would do nothing"):
-        read_samples(tmp_path, [InputSpec("x", np.dtype(np.uint8), None)], ImageFormat((0.5,)))
+        read_samples(tmp_path, [InputSpec("x", np.dtype(np.uint8), None)], ImageFormat((0.5,)))[
+            0
+        ].read()

@@ -15,8 +15,9 @@ from bnfold.onnx_model.passes.spatial import fix_spatial
 from bnfold.report.messages import Refuse
 
 _IMPOSTORS = (
-    (b"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to fetch the model"),
-    (b"<", "a web page; download the raw file"),
+    (rb"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to fetch the model"),
+    (rb'[<{]?\s*"?ir_?[vV]ersion', "the text form of one; save it as .onnx with `onnx.save`"),
+    (rb"<", "a web page; download the raw file"),
 )
 _CHECKPOINT_SIGNATURES = (b"PK\x03\x04", b"\x80")
 
@@ -58,7 +59,7 @@ def _parse(content: bytes) -> ModelProto:
         pass
     start = content[:64].removeprefix(b"\xef\xbb\xbf").lstrip()
     for signature, description in _IMPOSTORS:
-        if start.startswith(signature):
+        if re.match(signature, start):
             raise InputError(f"this is no ONNX model but {description}")
     if start.startswith(_CHECKPOINT_SIGNATURES):
         raise InputError(Refuse.CHECKPOINT_AS_MODEL(what="a PyTorch checkpoint or another archive"))

@@ -73,7 +73,8 @@ def _unpack(path: Path, start: bytes, trust: bool) -> Any:
 
 
 def _weights_in(folder: Path) -> Path:
-    found = sorted(folder.glob("*.index.json")) or sorted(folder.glob("*.safetensors"))
+    # macOS leaves a "._" file beside each file that it copies to a foreign disk.
+    found = sorted(folder.glob("[!.]*.index.json")) or sorted(folder.glob("[!.]*.safetensors"))
     found = [path for path in found if "safetensors" in path.name] or found
     if len(found) != 1:
         raise InputError(

@@ -12,6 +12,7 @@ import numpy as np
 from bnfold.arrays import Arrays, is_float
 from bnfold.errors import CannotRun
 from bnfold.report.messages import Undecided
+from bnfold.report.progress import counted
 from bnfold.report.records import Regions, Skipped
 from bnfold.runtime.runner import TIE_EFFECTS
 from bnfold.verification.numerics import tolerances
@@ -188,7 +189,7 @@ class RegionCheck:
         """Where the graph cannot run whole, each region adds its results to `values`."""
         pending = set(todo)
         has_bodies = any(region.bodies for region in self._regions)
-        for region in todo if runs_whole else self._regions:
+        for region in counted(todo if runs_whole else self._regions, "regions"):
             if region in pending:
                 pending.remove(region)
                 computed = self._run_region(region, label, values, exactly)
@@ -198,7 +199,7 @@ class RegionCheck:
                 values.update({name: x for name, x in computed.items() if name not in values})
 
     def _run_region(self, region: Region, label: str, values: Arrays, exactly: bool) -> Arrays:
-        log.info("Comparing %s", region.writes[0])
+        log.debug("Comparing %s", region.writes[0])
         run, is_left = RegionRun(region, self._user), region.key in self._left
         if is_left:
             feed, _ = next(feeds_for(region, values, exactly=False), ({}, False))
