@@ -12,6 +12,7 @@ from statistics import median
 
 import numpy as np
 import onnx
+from PIL import Image
 
 import bnfold
 from benchmarks.corpus import BY_NAME
@@ -46,6 +47,22 @@ def side_by_side(folder: Path) -> None:
             for t in COMMANDS
         ),
     )
+
+
+def many_images(folder: Path) -> None:
+    source, rng = BY_NAME["mobilenetv3_large_100"].path, np.random.default_rng(0)
+    (images := folder / "images").mkdir()
+
+    def row(count: int) -> list[str]:
+        for index in range(count):
+            Image.fromarray(rng.integers(0, 256, (64, 64, 3), np.uint8)).save(
+                images / f"{index}.png"
+            )
+        cost = run_tool("bnfold", source, folder / "out.onnx", "--inputs", str(images))
+        assert cost.succeeded
+        return [f"{count:,}", f"{cost.seconds:.0f}", f"{cost.mebibytes:.0f}"]
+
+    print_table(["Images for MobileNetV3", "seconds", "MiB"], map(row, (100, 1000)))
 
 
 def residual_path(blocks: int, *, signed: bool) -> onnx.ModelProto:
@@ -134,7 +151,8 @@ def large(folder: Path, op: str, layers: int = 40, width: int = 4096) -> None:
 
 
 def main() -> None:
-    for measure in side_by_side, depth, partial(large, op="Gemm"), partial(large, op="Conv"):
+    of_large = [partial(large, op=op) for op in ("Gemm", "Conv")]
+    for measure in side_by_side, many_images, depth, *of_large:
         with tempfile.TemporaryDirectory() as folder:
             measure(Path(folder))
 

@@ -51,12 +51,12 @@ class Cost:
     mebibytes: float
 
 
-def run_tool(tool: str, source: Path, target: Path) -> Cost:
+def run_tool(tool: str, source: Path, target: Path, *flags: str) -> Cost:
     arguments = [{"IN": str(source), "OUT": str(target)}.get(word, word) for word in COMMANDS[tool]]
     target.unlink(missing_ok=True)
     start = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-S", "-c", _METER, sys.executable, *arguments],
+        [sys.executable, "-S", "-c", _METER, sys.executable, *arguments, *flags],
         capture_output=True,
         text=True,
     )

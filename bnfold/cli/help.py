@@ -24,7 +24,7 @@ class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         by_topic = defaultdict(list)
         for option in self.get_params(ctx):
-            if record := option.get_help_record(ctx):
+            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
                 by_topic[option.topic if isinstance(option, Option) else "Output"].append(record)
         for topic in sorted(by_topic, key=_ORDER.index):
             with formatter.section(topic):

@@ -297,3 +297,10 @@ def test_a_float32_copy_does_not_hide_types_that_do_not_fit():
 def test_a_few_indices_are_enough_to_exercise_a_model(length):
     model = build(lambda n: n.bn(n.Gather(n.weight(9, 4), n.input(length, dtype=np.int64))))
     assert bnfold.fold(model, np.arange(length)).report.check
+
+
+def test_a_tolerance_under_the_rounding_error_is_heeded():
+    model = block()
+    folded = bnfold.fold(model).model
+    assert bnfold.verify(model, folded, rtol=1e-5)
+    assert bnfold.verify(model, folded, rtol=1e-12).verdict == "different"

@@ -131,7 +131,11 @@ def _compare_floats(
 ) -> Finding:
     if tensor.jumps is not None:
         # A number at a tie jumps about as far as it did under a nudge.
-        errors = np.where(errors > 2 * tensor.jumps, errors, 0)
+        is_tie = errors <= 2 * tensor.jumps
+        if user.is_given and tensor.role != "inner":
+            # Every value moves a little, which must not widen a tolerance that the user has set.
+            is_tie &= tensor.jumps > tensor.tolerance.output * tensor.peak
+        errors = np.where(is_tie, 0, errors)
     by_channel, limits = channel_peaks(errors), channel_limits(tensor, user)
     count = channel_count(tensor.values)
     worst, channel = worst_channel(np.where(by_channel > 0, by_channel / limits, 0), count)
