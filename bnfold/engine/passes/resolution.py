@@ -87,11 +87,8 @@ def _piece(graph: Graph, value: Value, alike: list[Value], axis: int) -> _Piece:
         (x,) = resize.inputs
         if value.is_private and axis not in resize.axes and isinstance(own := x.dim(axis), int):
             share = _pixel_ratio(graph, [x], alike, axis)
-            if (
-                share is not None
-                and share < 1
-                and (channels == own or not isinstance(channels, int))
-            ):
+            keeps_channels = channels == own or not isinstance(channels, int)
+            if share is not None and share <= 1 and keeps_channels:
                 return _Piece(x, own, resize, share)
     return _Piece(value, channels if isinstance(channels, int) else 0)
 

@@ -15,6 +15,7 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from bnfold.errors import InputError, first_line
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.constants import Constants
+from bnfold.onnx_model.analysis.reshapes import solve_sizes
 from bnfold.onnx_model.model import OnnxModel
 
 _REJECTIONS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
@@ -37,9 +38,11 @@ def infer(model: OnnxModel, constants: Constants, *, trust_declared: bool) -> Gr
     """A graph with the model's structure, and with the inferred types in its value_info."""
     skeleton = _skeleton(model, constants, trust_declared=trust_declared)
     try:
-        return onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph
+        inferred = onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph
     except _REJECTIONS as error:
         raise InputError(f"the graph is malformed: {first_line(error)}") from error
+    solve_sizes(inferred)
+    return inferred
 
 
 def usual_shapes(model: OnnxModel, constants: Constants) -> dict[str, TensorType]:

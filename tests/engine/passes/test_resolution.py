@@ -5,6 +5,9 @@ import pytest
 
 import bnfold
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.constants import Constants
+from bnfold.onnx_model.analysis.shapes import infer, types_in
+from bnfold.onnx_model.model import OnnxModel
 from tests.nets import build, fold, ops
 
 DOUBLE = np.array([1.0, 1, 2, 2])
@@ -82,3 +85,33 @@ def test_a_square_layer_folds_into_a_dense_one_across_a_reshape():
 
     model = build(make)
     assert not ops(fold(model).model)["Conv"]
+
+
+@pytest.mark.parametrize(("height", "is_known"), [(2, True), (3, False)])
+def test_free_sizes_cancel_in_a_reshape_only_if_they_are_the_same(height, is_known):
+    def make(n):
+        x = n.input("n", 6, "h", "w")
+        tokens = n.Transpose(n.Reshape(n.Tanh(x), [0, 0, -1]), perm=[0, 2, 1])
+        y = n.Transpose(n.MatMul(tokens, n.weight(6, 4)), perm=[0, 2, 1])
+        batch, rows, columns = (n.Gather(n.Shape(x), [axis]) for axis in (0, height, 3))
+        y = n.pointwise(n.Tanh(n.Reshape(y, n.Concat(batch, [-1], rows, columns, axis=0))))
+        return [n.info(y, ["n", 4, "h", "w"])]
+
+    model = OnnxModel(build(make))
+    reshaped = model.proto.graph.node[-2].input[0]
+    types = types_in(infer(model, Constants(model, model.proto.graph), trust_declared=False))
+    assert (types[reshaped].shape[1] == 4) == is_known
+
+
+def test_a_decoder_that_resizes_every_piece_to_the_size_of_the_first():
+    def resized(n, x):
+        y = n.pointwise(x, 4, 64)
+        return n.Resize(y, "", "", n.Concat(n.Shape(y, end=2), [16, 16], axis=0), mode="linear")
+
+    def make(n):
+        fine = n.input("n", 4, 16, 16)
+        coarse = n.MaxPool(fine, kernel_shape=[4, 4], strides=[4, 4])
+        pieces = [resized(n, x) for x in (fine, coarse, n.Tanh(coarse), n.Relu(coarse))]
+        return [n.info(n.pointwise(n.Concat(*pieces, axis=1), 256, 64), ["n", 64, 16, 16])]
+
+    assert ops(fold(build(make)).model)["Conv"] == 4
