@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 import onnxscript
-from onnx import ModelProto, helper
+from onnx import ModelProto, TensorProto, helper
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 from onnxscript import ir
 from onnxscript.rewriter import onnx_fusions
@@ -116,6 +116,20 @@ def strip_debug_data(work: Exporting) -> None:
             item.ClearField("doc_string")
 
 
+def unshare_zero_points(work: Exporting) -> None:
+    """With its exact INT8 kernels, onnxruntime cannot load weights that share their zero points."""
+    graph, taken = work.proto.graph, protos.defined_names(work.proto.graph)
+    signed = {t.name: t for t in graph.initializer if t.data_type == TensorProto.INT8}
+    used = set[str]()
+    for node in graph.node:
+        if node.op_type != "DequantizeLinear" or (name := "".join(node.input[2:])) not in signed:
+            continue
+        if name in used and (own := f"{node.output[0]}.zero_points") not in taken:
+            graph.initializer.append(signed[name])
+            graph.initializer[-1].name = node.input[2] = own
+        used.add(name)
+
+
 def lower_opset(work: Exporting) -> None:
     opset = work.options.opset
     if not opset or opset >= protos.opset_of(work.proto):
@@ -139,7 +153,7 @@ BEFORE_FOLD = (
     name_dimensions,
     add_preprocessing,
 )
-AFTER_FOLD = (clean_up, strip_debug_data, lower_opset, set_metadata)
+AFTER_FOLD = (clean_up, unshare_zero_points, strip_debug_data, lower_opset, set_metadata)
 
 
 def _optimize(model: ir.Model) -> None:

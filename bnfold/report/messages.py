@@ -139,6 +139,7 @@ class Refuse(Wording):
         "{path}: it is not clear where the weights are among its keys {keys}; "
         "choose with <weights_key>"
     )
+    OTHER_SIZES = "{path} does not fit the model: {causes}; it may need other <model_args>"
     EXTRA_WEIGHTS = (
         "{path} does not fit the model: unexpected keys {keys}; "
         "if it holds several networks, name one with <weights_key>"
@@ -292,6 +293,9 @@ class Differs(Wording):
     INTEGERS = "differs in {count} of {total} values"
     VALUES = "differs by {error:.1e}, over its limit of {limit:.1e}"
     CHANNEL = "differs by {error:.1e} in channel {channel}, over its limit of {limit:.1e}"
+    LAST_AXIS = (
+        "differs by {error:.1e} at index {channel} of its last axis, over its limit of {limit:.1e}"
+    )
 
 
 class Undecided(Wording):
@@ -335,6 +339,8 @@ class Note(Wording):
     ONE_SHAPE = "no second shape was found that runs; pass one with <shape>"
     COARSER_CANDIDATE = "the candidate computes in {precision}; <rtol> allows for that"
     IN_FLOAT16 = "the candidate computes in float16; <dtype='float16'> or <rtol> allows for that"
+    LOUD_IN_FLOAT16 = "{input} may be far larger than real data; judge on that with <inputs>"
+    FEWER_SIZES = "input {name} takes only {found} in the candidate, and {wanted} in the reference"
     LOUD_OVERFLOW = "{input} does not count: {name} overflows float16 on it"
     RARE_OUTLIERS = "{name} has a few values over its limit, as after a steep activation"
     FLOAT32_COPY = "onnxruntime cannot run this {precision} model, so float32 copies ran"

@@ -49,7 +49,7 @@ def describe_check(check: Check, paint: Callable[[str], str] = str) -> str:
 
 def describe_regions(regions: Regions) -> Iterator[str]:
     run = "run on both providers" if regions.run > regions.changed else "of them run"
-    yield f"regions: {regions.changed} of {regions.total} differ, {regions.run} {run}"
+    yield f"regions: {regions.changed} of {regions.total} changed, {regions.run} {run}"
     for skipped in regions.not_run[:_MAX_SKIPPED_LISTED]:
         yield f"not run: {skipped.name}: {skipped.reason}"
 
@@ -129,7 +129,7 @@ def _kept_by_cause(layers: Sequence[Layer]) -> Iterator[str]:
         if len(group) == 1:
             yield f"kept  {group[0].name}  {group[0].reason}"
         else:
-            start = f"kept  {len(group)}  "
+            start = f"kept  {len(group)} layers  "
             reasons = {layer.reason for layer in group}
             yield f"{start}{reasons.pop() if len(reasons) == 1 else cause}"
             yield " " * len(start) + some([layer.name for layer in group])

@@ -199,13 +199,16 @@ class _Comparer:
             self._run_with_regions(choice)
         except Difference as difference:
             has_failed = difference.reason.kind is Differs.DOES_NOT_RUN
+            is_loud = choice.signal and choice.signal.high >= LOUD.high
             if difference.is_by_guard or (has_failed and self._comparison.is_traced):
                 self._notes.append(Note.REFUSED(input=self._labels.pop()))
             elif self._has_saturated_scores(choice, difference):
                 self._notes.append(Note.SATURATED_SCORES(input=self._labels.pop()))
-            elif choice.signal and choice.signal.high >= LOUD.high and (over := self._overflow()):
+            elif is_loud and (over := self._overflow()):
                 self._notes.append(Note.LOUD_OVERFLOW(input=self._labels.pop(), name=over.name))
             else:
+                if is_loud and self._user.allows_float16:
+                    self._notes.append(Note.LOUD_IN_FLOAT16(input=choice.label))
                 raise
 
     def _overflow(self) -> Overflow | None:
@@ -349,6 +352,8 @@ class _Comparer:
             if note not in of_candidate:
                 yield Note.IN_REFERENCE(note=note)
         yield from (*of_candidate, *self._notes, *self._whole.notes)
+        if self._regions and not self._comparison.is_traced:
+            yield from _lost_sizes(self._reference, self._candidate)
         for name in self._outputs.names if verdict == "different" else ():
             ours, theirs = (r.lineage(name).precision for r in (self._reference, self._candidate))
             if not (ours and theirs and epsilon(theirs) > epsilon(ours)):
@@ -357,6 +362,16 @@ class _Comparer:
                 yield Note.COARSER_CANDIDATE(precision=theirs)
             elif not self._user.allows_float16:
                 yield Note.IN_FLOAT16()
+
+
+def _lost_sizes(reference: Runner, candidate: Runner) -> Iterator[Message]:
+    """The user's own inputs or shapes may all fit a candidate that has fixed a dynamic size."""
+    theirs = {spec.name: spec for spec in candidate.inputs}
+    for spec in reference.inputs:
+        other = theirs[spec.name]
+        sizes = zip(spec.shape or (), other.shape or (), strict=False)
+        if any(isinstance(ours, str) and isinstance(fixed, int) for ours, fixed in sizes):
+            yield Note.FEWER_SIZES(name=spec.name, found=other.describe(), wanted=spec.describe())
 
 
 def _output_names(reference: ReferenceRun) -> list[str]:

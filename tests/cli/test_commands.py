@@ -88,8 +88,8 @@ def test_kept_layers_are_grouped_by_cause_and_inspect_names_them_all(cli):
 
     onnx.save(build(make), "m.onnx")
     assert (
-        "kept  5  the shift is blocked ahead and behind by a Relu, which is not linear\n"
-        "         bn0, bn1, and 3 more\n"
+        "kept  5 layers  the shift is blocked ahead and behind by a Relu, which is not linear\n"
+        "                bn0, bn1, and 3 more\n"
         "kept  odd  the shift is blocked ahead by the graph output"
     ) in cli("fold", "m.onnx").stdout
     lines = cli("inspect", "m.onnx").stdout.splitlines()

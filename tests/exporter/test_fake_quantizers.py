@@ -5,10 +5,11 @@ import pytest
 import torch
 from torch import nn
 from torch.ao import quantization
+from torch.ao.nn import qat
 
 import bnfold
 from bnfold.exporter.fake_quantizers import FrozenQuantizer
-from tests.modules import conv, image
+from tests.modules import bn, conv, image, trained
 from tests.nets import run
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -41,3 +42,16 @@ def test_a_fault_in_our_own_rewrite_is_found(monkeypatch, tmp_path):
     monkeypatch.setattr(FrozenQuantizer, "forward", lambda self, x: x.round())
     with pytest.raises(bnfold.NotEquivalentError):
         bnfold.export(observed(quantization.default_fake_quant()), image(), tmp_path / "m.onnx")
+
+
+def test_weights_with_equal_zero_points_load_and_fold(tmp_path):
+    config = quantization.QConfig(nn.Identity, quantization.default_per_channel_weight_fake_quant)
+    layers = [quantization.default_fake_quant()]
+    for _ in range(2):
+        layer = qat.Conv2d(4, 4, 3, padding=1, bias=False, qconfig=config)
+        layers += [layer, bn(), nn.ReLU(), quantization.default_fake_quant()]
+    model = trained(nn.Sequential(*layers))
+    model(image())
+    model.apply(quantization.disable_observer)
+    report = bnfold.export(model, image(), tmp_path / "m.onnx")
+    assert [layer.status for layer in report.layers] == ["folded"] * 2

@@ -304,3 +304,18 @@ def test_a_tolerance_under_the_rounding_error_is_heeded():
     folded = bnfold.fold(model).model
     assert bnfold.verify(model, folded, rtol=1e-5)
     assert bnfold.verify(model, folded, rtol=1e-12).verdict == "different"
+
+
+def test_a_dynamic_size_that_the_candidate_has_lost_is_named():
+    fixed = block()
+    fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    check = bnfold.verify(block(), fixed, noise(fixed, 1))
+    assert "takes only 1x4x8x8 in the candidate, and ?x4x8x8" in str(check)
+
+
+def test_a_region_that_differs_is_not_called_unreached():
+    wrong = block()
+    beta = next(t for t in wrong.graph.initializer if t.name == wrong.graph.node[1].input[2])
+    beta.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(beta) + 0.5, beta.name))
+    check = bnfold.verify(block(), wrong)
+    assert (check.verdict, check.regions.not_run) == ("different", ())

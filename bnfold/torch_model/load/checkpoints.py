@@ -220,7 +220,7 @@ def load_state(module: nn.Module, state: State, path: Path) -> None:
     except Exception as error:
         reraise_own_bug(error)
         causes = [line.strip() for line in str(error).splitlines()[1:]] or [first_line(error)]
-        raise InputError(f"{path} does not fit the model: {_some(causes)}") from error
+        raise InputError(Refuse.OTHER_SIZES(path=path, causes=_some(causes))) from error
     # safetensors stores a tied weight under one of its names.
     tensors = module.state_dict(keep_vars=True)
     loaded = {id(tensors[key]) for key in expected - set(missing)}

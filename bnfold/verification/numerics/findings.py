@@ -154,7 +154,8 @@ def _compare_floats(
         return finding.tolerated(Inconclusive.NOISY)
     if channel is None:
         return replace(finding, difference=Differs.VALUES(error=error, limit=limit))
-    return replace(finding, difference=Differs.CHANNEL(error=error, channel=channel, limit=limit))
+    words = Differs.CHANNEL if worst < count else Differs.LAST_AXIS
+    return replace(finding, difference=words(error=error, channel=channel, limit=limit))
 
 
 def _with_similarity(record: TensorError, wanted: Array, found: Array) -> TensorError:

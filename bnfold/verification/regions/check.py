@@ -140,6 +140,8 @@ class RegionCheck:
         for check in self._all():
             for region in check._to_run:
                 result, name = check._result(region), region.writes[0]
+                if differing(result.findings):
+                    continue
                 if obstacle := check._obstacle(region):
                     yield Unsettled(Skipped(name, str(obstacle)))
                 elif result.inconclusive:

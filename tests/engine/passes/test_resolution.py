@@ -105,7 +105,7 @@ def test_free_sizes_cancel_in_a_reshape_only_if_they_are_the_same(height, is_kno
 
 def test_a_decoder_that_resizes_every_piece_to_the_size_of_the_first():
     def resized(n, x):
-        y = n.pointwise(x, 4, 64)
+        y = n.Tanh(n.pointwise(x, 4, 64))
         return n.Resize(y, "", "", n.Concat(n.Shape(y, end=2), [16, 16], axis=0), mode="linear")
 
     def make(n):
@@ -114,4 +114,4 @@ def test_a_decoder_that_resizes_every_piece_to_the_size_of_the_first():
         pieces = [resized(n, x) for x in (fine, coarse, n.Tanh(coarse), n.Relu(coarse))]
         return [n.info(n.pointwise(n.Concat(*pieces, axis=1), 256, 64), ["n", 64, 16, 16])]
 
-    assert ops(fold(build(make)).model)["Conv"] == 4
+    assert order(fold(build(make)).model)[-1] == "Add"

@@ -27,7 +27,8 @@ def test_paths_that_cannot_be_used(cli):
     assert "absent.onnx: No such file" in cli("fold", "absent.onnx", status=2).stderr
     assert "folder: Is a directory" in cli("fold", "folder", status=2).stderr
     assert "does not exist" in cli("fold", "m.onnx", "-o", "no/out.onnx", status=2).stderr
-    assert "not a regular file" in cli("fold", "m.onnx", "-o", "folder", status=2).stderr
+    Path("m.folded.onnx").mkdir()
+    assert "not a regular file" in cli("fold", "m.onnx", status=2).stderr
     assert (
         "another format"
         in cli("fold", "m.onnx", "-o", "a.json", "--report", "a.json", status=2).stderr

@@ -16,7 +16,7 @@ from tests.verification.pairs import named
 def test_the_report_counts_regions():
     check = bnfold.fold(block()).report.check
     assert (check.regions.total, check.regions.changed, check.regions.run) == (3, 2, 2)
-    assert "regions: 2 of 3 differ, 2 of them run" in str(check)
+    assert "regions: 2 of 3 changed, 2 of them run" in str(check)
     assert bnfold.verify(block(), block()).regions.changed == 0
 
 
