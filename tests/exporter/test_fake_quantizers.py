@@ -45,7 +45,8 @@ def test_a_fault_in_our_own_rewrite_is_found(monkeypatch, tmp_path):
 
 
 def test_weights_with_equal_zero_points_load_and_fold(tmp_path):
-    config = quantization.QConfig(nn.Identity, quantization.default_per_channel_weight_fake_quant)
+    weights = quantization.default_per_channel_weight_fake_quant.with_args(quant_min=-127)
+    config = quantization.QConfig(nn.Identity, weights)
     layers = [quantization.default_fake_quant()]
     for _ in range(2):
         layer = qat.Conv2d(4, 4, 3, padding=1, bias=False, qconfig=config)

@@ -319,3 +319,27 @@ def test_a_region_that_differs_is_not_called_unreached():
     beta.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(beta) + 0.5, beta.name))
     check = bnfold.verify(block(), wrong)
     assert (check.verdict, check.regions.not_run) == ("different", ())
+
+
+def test_folded_convolutions_that_keep_their_names_in_residual_blocks():
+    """So onnxsim names them, which gives each name a new meaning."""
+
+    def make(n):
+        x = n.bn(n.conv(n.image()))
+        for _ in range(3):
+            y = n.Relu(n.bn(n.conv(n.Relu(n.bn(n.pointwise(x))))))
+            x = n.Add(n.bn(n.pointwise(y)), x)
+        return n.Tanh(x)
+
+    model = build(make)
+    folded = bnfold.fold(model, adjacent_only=True).model
+    old = {n.output[0]: n.input[0] for n in model.graph.node if n.op_type == "BatchNormalization"}
+    for node in folded.graph.node:
+        for names in (node.input, node.output):
+            names[:] = [old.get(name, name) for name in names]
+    assert bnfold.verify(model, folded)
+    bias = next(t for t in folded.graph.initializer if t.name == folded.graph.node[3].input[2])
+    bias.CopyFrom(
+        numpy_helper.from_array(numpy_helper.to_array(bias) + np.float32(0.01), bias.name)
+    )
+    assert bnfold.verify(model, folded).verdict == "different"

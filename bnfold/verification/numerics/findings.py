@@ -154,8 +154,11 @@ def _compare_floats(
         return finding.tolerated(Inconclusive.NOISY)
     if channel is None:
         return replace(finding, difference=Differs.VALUES(error=error, limit=limit))
-    words = Differs.CHANNEL if worst < count else Differs.LAST_AXIS
-    return replace(finding, difference=words(error=error, channel=channel, limit=limit))
+    if worst < count:
+        how = Differs.CHANNEL(error=error, channel=channel, limit=limit)
+    else:
+        how = Differs.LAST_AXIS(error=error, channel=channel, limit=limit)
+    return replace(finding, difference=how)
 
 
 def _with_similarity(record: TensorError, wanted: Array, found: Array) -> TensorError:

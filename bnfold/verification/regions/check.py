@@ -25,7 +25,7 @@ from bnfold.verification.regions.region_run import RegionRun
 from bnfold.verification.regions.sampling import Sampled, feeds_for, sample
 from bnfold.verification.regions.sweeping import has_other_pieces, sweep
 from bnfold.verification.regions.tables import has_changed_tables, look_up_all_rows
-from bnfold.verification.regions.widening import cuts_to_drop
+from bnfold.verification.regions.widening import cuts_to_drop, swallowed
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +99,8 @@ class RegionCheck:
             is_stuck = any(self._result(region).obstacle for region in todo)
             if runs_whole and not first_failures and (failures or is_stuck):
                 dropped |= self._namesakes(feed)
+            if first_failures:
+                dropped |= swallowed(self._regions, list(failures))
             first_failures = failures | first_failures
             dropped = (dropped & self._cuts) or cuts_to_drop(self._regions, list(failures))
             if not dropped & self._cuts:

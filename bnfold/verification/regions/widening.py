@@ -33,6 +33,12 @@ def cuts_to_drop(regions: list[Region], failing: list[str]) -> set[str]:
     return dropped
 
 
+def swallowed(regions: list[Region], failing: list[str]) -> set[str]:
+    """Failing cuts that widening has left inside a region, along with all that reads them."""
+    read = {name for r in regions for name in (*r.reference.reads, *r.candidate.reads)}
+    return set(failing) - read - {name for r in regions[:1] for name in r.reference.graph.outputs}
+
+
 def _compensations(
     start: str, readers: Readers, failed: set[str], outputs: set[str]
 ) -> tuple[set[str], set[str]]:

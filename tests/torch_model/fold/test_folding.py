@@ -122,7 +122,7 @@ AWKWARD = {
     "reflection ahead": (lambda: nn.Sequential(bn(), conv(padding_mode="reflect")), None, None),
     "two in a row": (lambda: nn.Sequential(conv(), bn(), bn()), None, None),
     "group norm": (lambda: nn.Sequential(conv(), nn.GroupNorm(2, 4)), "run time", "run time"),
-    "autocast": (lambda: of(under_autocast), "autocast", "autocast"),
+    "autocast off": (lambda: of(under_autocast), None, None),
 }
 
 
