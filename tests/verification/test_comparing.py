@@ -190,7 +190,7 @@ def unary(op="Identity", shape=("n", 3), name="y", **attributes):
         (unary("Cast", to=TensorProto.DOUBLE), "has type float64"),
         (unary("Sqrt"), "NaN or infinity in other places"),
         (unary(shape=(1, 3)), "the candidate does not run on text in [-1, 1] 2x3"),
-        (scaled(1.0, (1, 3), dtype=np.float16), "input x has type float16"),
+        (scaled(1.0, (1, 3), dtype=np.float64), "input x has type float64"),
     ],
 )
 def test_structure_is_compared_before_values(candidate, reason):
