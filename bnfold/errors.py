@@ -65,10 +65,10 @@ def reraise_own_bug(error: Exception) -> None:
     """
     if isinstance(error, BnfoldError | CannotRun | MemoryError | OSError):
         return
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    # A torch function mode only passes on the model's calls.
-    is_ours = Path(origin.filename).is_relative_to(Path(__file__).parent)
-    if is_ours and origin.name != "__torch_function__":
+    frames = traceback.extract_tb(error.__traceback__)
+    is_ours = Path(frames[-1].filename).is_relative_to(Path(__file__).parent)
+    # A torch function mode, or its helper, only passes on the model's calls.
+    if is_ours and all(frame.name != "__torch_function__" for frame in frames[-2:]):
         raise error
 
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -79,3 +80,7 @@ def kept(result):
 def is_exported():
     """For planting a fault that both of torch's exporters have."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+# torch 2.9 traces less. bnfold then refuses, guards or fixes a size, as docs/limits.md says.
+needs_newer_torch = pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 traces less")

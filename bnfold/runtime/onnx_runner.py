@@ -81,7 +81,16 @@ class OnnxRunner(Runner):
         return self._open(inner, Tuning(is_subgraph=self._is_subgraph))
 
     def open_optimized(self) -> Run:
-        return self._open((), Tuning(optimized=True, reorders_weights=not self._is_large))
+        # With its exact INT8 kernels, onnxruntime 1.23 aborts on a weight without a zero point.
+        dequantizers = (
+            n for n in protos.nodes(self.model.proto) if n.op_type == "DequantizeLinear"
+        )
+        tuning = Tuning(
+            optimized=True,
+            reorders_weights=not self._is_large,
+            has_exact_int8=all(any(node.input[2:]) for node in dequantizers),
+        )
+        return self._open((), tuning)
 
     def open_for_timing(self, threads: int) -> Run:
         tuning = Tuning(optimized=True, is_timed=True, threads=threads)

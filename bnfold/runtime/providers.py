@@ -49,6 +49,7 @@ class Tuning:
     # As in a deployment, it holds on to memory, and has the shortcuts that would drown any
     # comparison: TF32, which keeps ten bits of a float32, and INT8 sums that may saturate.
     is_timed: bool = False
+    has_exact_int8: bool = True
     threads: int = 0
     # Of a whole model, the provider must take some nodes.
     is_subgraph: bool = False
@@ -242,7 +243,7 @@ def _session_options(folder: Path | None, provider: str, tuning: Tuning) -> Any:
     if provider == CPU and not tuning.is_timed:
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.disable_prepacking", "1")
-    if not tuning.is_timed:
+    if tuning.has_exact_int8 and not tuning.is_timed:
         # Without VNNI, the fast INT8 kernels of x86 saturate, as no model means them to.
         options.add_session_config_entry("session.x64quantprecision", "1")
     options.intra_op_num_threads = tuning.threads

@@ -42,7 +42,8 @@ class SourceModule:
         config, shape = getattr(module, "pretrained_cfg", {}), None
         if size := config.get("input_size"):
             # The configuration is that of the pretrained weights, whatever `in_chans` was.
-            channels = getattr(module, "in_chans", size[0])
+            first = dict(module.named_modules()).get(config.get("first_conv"))
+            channels = getattr(module, "in_chans", getattr(first, "in_channels", size[0]))
             shape = 1, channels, *size[1:]
         return SourceModule(module, shape, getattr(module, "example_input_array", None))
 

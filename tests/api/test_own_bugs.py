@@ -2,8 +2,11 @@
 
 import onnx
 import pytest
+import torch
 
 import bnfold
+from bnfold.errors import reraise_own_bug
+from bnfold.exporter.probing import _Probe
 from bnfold.onnx_model.fold.reader import RULES
 from bnfold.torch_model.calling import Nest
 from tests import modules
@@ -29,3 +32,9 @@ def test_a_bug_around_the_models_call_is_not_the_models(cli, monkeypatch):
 def test_an_error_in_the_model_is_the_models():
     with pytest.raises(bnfold.BnfoldError, match="no_such_thing"):
         bnfold.fold(modules.Custom(lambda m, x: x.no_such_thing), modules.image())
+
+
+def test_what_torch_raises_under_a_function_mode_is_not_ours():
+    with pytest.raises(RuntimeError) as caught, _Probe():
+        torch.ones(2) + torch.ones(3)
+    assert reraise_own_bug(caught.value) is None

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bnfold
-from tests.modules import Custom, bn, conv, image, trained
+from tests.modules import Custom, bn, conv, image, needs_newer_torch, trained
 from tests.nets import ops, run
 from tests.torch_model.examples import of
 
@@ -75,6 +75,7 @@ PIECES = {
 
 
 @pytest.mark.parametrize("forward", PIECES.values(), ids=PIECES)
+@needs_newer_torch
 def test_pieces_of_a_run_time_size(path, forward):
     report = bnfold.export(model := trained(of(forward)), image(4), path)
     assert (report.exporter, report.layers[0].status) == ("torch.export", "folded")
@@ -89,6 +90,7 @@ def test_two_images_that_share_an_encoder_may_come_one_by_one(path):
 
 
 @pytest.mark.parametrize("include_self", [False, True])
+@needs_newer_torch
 def test_a_mean_over_groups(path, include_self):
     def forward(m, x, y):
         index = y[:, None].expand_as(x)
@@ -110,7 +112,7 @@ def test_indices_of_32_bits(path):
         {},
         {"length": 250, "normalized": True},
         {"win_length": 21},
-        {"length": 300},
+        pytest.param({"length": 300}, marks=needs_newer_torch),
         {"center": False},
         {"onesided": False},
     ],
@@ -128,6 +130,7 @@ def test_an_inverse_stft(path, settings):
     assert bnfold.verify(model, path, other)
 
 
+@needs_newer_torch
 def test_a_length_that_is_read_as_a_number_stays_free(path):
     def forward(m, x, y):
         mask = torch.arange(int(y.max().item())) >= y[:, None]

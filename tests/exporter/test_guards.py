@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import bnfold
 from bnfold.exporter.guards import Guard, with_guards
 from bnfold.report.messages import Holds
-from tests.modules import image, trained
+from tests.modules import image, needs_newer_torch, trained
 from tests.nets import build, ops, run
 from tests.torch_model.examples import of
 
@@ -146,6 +146,7 @@ FREE = {
 
 @pytest.mark.parametrize("guards", [True, False])
 @pytest.mark.parametrize("forward", FREE.values(), ids=FREE)
+@needs_newer_torch
 def test_a_number_stays_free_where_torch_can_keep_it_so(path, forward, guards):
     report = bnfold.export(model := model_of(forward), image(), path, guards=guards)
     assert (report.guards, report.warnings) == ((), ())
@@ -203,6 +204,7 @@ def test_a_slice_that_only_crops_wider_inputs_gets_a_guard(path):
     assert report.guards == ("a width of 32 or less",)
 
 
+@needs_newer_torch
 def test_a_size_that_torch_traces_as_a_constant_gets_a_guard(path):
     model = traced_by_torchscript(lambda f, x: F.avg_pool2d(f(x), 1 + x.shape[3] // 100))
     bnfold.export(model, image(), path, dynamic="all")
@@ -335,6 +337,7 @@ def test_a_buffer_that_only_counts_is_no_state(path):
     assert not bnfold.export(model, image(), path).warnings
 
 
+@needs_newer_torch
 def test_an_ordinary_model_gets_no_guard(path):
     model = model_of(lambda f, x: F.interpolate(F.max_pool2d(f(x), 2), scale_factor=2))
     for verify in True, False:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import bnfold
-from tests.modules import image, trained
+from tests.modules import image, needs_newer_torch, trained
 from tests.nets import run
 from tests.torch_model.examples import of
 
@@ -23,10 +23,11 @@ def export(tmp_path):
 @pytest.mark.parametrize(
     ("forward", "dynamic", "words"),
     [
-        (
+        pytest.param(
             lambda f, x: torch.cat([f(p).cumsum(0) for p in x.split(256)]),
             "batch",
             "a batch of 256 or less",
+            marks=needs_newer_torch,
         ),
         (lambda f, x: f(x) * (2 if x.shape[-1] < 20 else 1), "all", "a width of 20 or more"),
         (

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper
@@ -174,7 +175,7 @@ def test_an_export_with_raw_frames_and_a_guard(tmp_path, raw_input, dtype):
         modules.trained(model), x, path, dtype="float16", raw_input=raw_input
     ).guards
     frames = np.ones((1, 8, 8, 3) if "nhwc" in raw_input else (1, 3, 8, 8), dtype)
-    assert run(path, {"x": frames})[0].dtype == np.float16
+    assert onnxruntime.InferenceSession(path).run(None, {"x": frames})[0].dtype == np.float16
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,12 @@ def fresh():
     return nn.Sequential(nn.Conv2d(4, 4, 1), bnfold.nn.BatchNorm2d(4), nn.Tanh()).eval()
 
 
+def unpickled(path):
+    if path.name == "graph.pt" and torch.__version__ < "2.10":
+        pytest.skip("it names parts of the newer torch that pickled it")
+    return torch.load(path, weights_only=False)
+
+
 def assert_computes_what_it_did(model, path):
     example = torch.load(path.with_name("example.pt"))
     torch.testing.assert_close(model(example["x"]), example["y"])
@@ -28,13 +34,14 @@ def assert_computes_what_it_did(model, path):
 
 @each_stored("original.pt", "keep_class.pt", "copying.pt", "graph.pt")
 def test_pickles(path):
-    assert_computes_what_it_did(torch.load(path, weights_only=False), path)
+    assert_computes_what_it_did(unpickled(path), path)
 
 
 @each_stored("graph.pt")
 def test_a_pickled_graph_keeps_its_shape_guards(path):
+    model = unpickled(path)
     with pytest.raises(bnfold.BnfoldError, match="shape"):
-        torch.load(path, weights_only=False)(torch.ones(2, 5, 3, 3))
+        model(torch.ones(2, 5, 3, 3))
 
 
 @each_stored("checkpoint.pt")

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import bnfold
-from tests.modules import Custom, bn, conv, fold, image, kept, trained
+from tests.modules import Custom, bn, conv, fold, image, kept, needs_newer_torch, trained
 from tests.torch_model.examples import both_modes, of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.mark.parametrize("compiled", [torch.jit.script, lambda m: torch.jit.trace(m, image())])
 @both_modes
+@needs_newer_torch
 def test_scripted_and_traced_children(compiled, keep_class, tmp_path):
     child = compiled(trained(nn.Sequential(conv(), bn(), nn.SiLU())))
     model = trained(nn.Sequential(conv(), bn(), child, conv(), bn()))
