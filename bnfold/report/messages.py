@@ -293,7 +293,10 @@ class Differs(Wording):
     INTEGERS = "differs in {count} of {total} values"
     VALUES = "differs by {error:.1e}, over its limit of {limit:.1e}"
     CHANNEL = "differs by {error:.1e} in channel {channel}, over its limit of {limit:.1e}"
-    LAST_AXIS = "differs by {error:.1e} in channel {channel} of the last axis, over its limit of {limit:.1e}"
+    LAST_AXIS = (
+        "differs by {error:.1e} in channel {channel} of the last axis, over its limit of "
+        "{limit:.1e}"
+    )
 
 
 class Undecided(Wording):
