@@ -133,11 +133,16 @@ class _Trial:
         found = norms(result.report, "kept", "folded")
         return f"{norms(result.report, 'kept')} of {found} left, {way}, {verdict}"
 
-    def by_export(self) -> tuple[str, float]:
+    def by_export(self) -> tuple[str, float | None]:
         model, names = self._build(), [f"x{index}" for index in range(len(self.example))]
         dynamic = dict(zip(names, self._axes, strict=True))
         start = time.perf_counter()
-        report = bnfold.export(model, self.example, self._path, input_names=names, dynamic=dynamic)
+        try:
+            report = bnfold.export(
+                model, self.example, self._path, input_names=names, dynamic=dynamic
+            )
+        except bnfold.BnfoldError:
+            return "**refused**", None
         seconds = time.perf_counter() - start
         way = report.exporter + f", {len(report.guards)} guards" * bool(report.guards)
         return f"{norms(report, 'kept')} left, {way}, {self._judged(self._run_file)}", seconds
@@ -189,7 +194,7 @@ def _row(name: str, family: Family) -> tuple[list[str], float | None]:
         trial = _Trial(family, Path(folder))
         theirs, base = trial.by_torch()
         ours, seconds = trial.by_export()
-        ratio = base and seconds / base
+        ratio = base and seconds and seconds / base
         return [name, trial.by_fold(), ours, theirs, f"{ratio:.2f}" if ratio else ""], ratio
 
 
