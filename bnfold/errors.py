@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bnfold.report.messages import Message
@@ -65,11 +65,15 @@ def reraise_own_bug(error: Exception) -> None:
     """
     if isinstance(error, BnfoldError | CannotRun | MemoryError | OSError):
         return
-    frames = traceback.extract_tb(error.__traceback__)
-    is_ours = Path(frames[-1].filename).is_relative_to(Path(__file__).parent)
-    # A torch function mode, or its helper, only passes on the model's calls.
-    if is_ours and all(frame.name != "__torch_function__" for frame in frames[-2:]):
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parent)
+    if is_ours and frame.f_code is not pass_on.__code__:
         raise error
+
+
+def pass_on(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
+    """Make a call that a torch function mode has intercepted. What it raises is the model's."""
+    return func(*args, **(kwargs or {}))
 
 
 def require_extra(extra: str, *packages: str, needs: str = "") -> None:

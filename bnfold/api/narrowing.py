@@ -15,7 +15,7 @@ from bnfold.float16.layout import Ends
 from bnfold.float16.planning import to_float16
 from bnfold.inputs.plan import Input, InputPlan
 from bnfold.inputs.samples import Sample
-from bnfold.inputs.signals import USUAL_SIGNALS
+from bnfold.inputs.signals import PIXELS, USUAL_SIGNALS
 from bnfold.onnx_model.analysis.functions import Functions
 from bnfold.onnx_model.analysis.names import ends
 from bnfold.onnx_model.model import OnnxModel
@@ -62,7 +62,9 @@ def narrowed(
             plan = InputPlan.of(job.inputs, runner.inputs, None)
             samples = _samples_that_run(plan, runner)
         feeds = [sample.read for sample in samples]
-        result, record = to_float16(model, wide_ends, runner, on_cpu, feeds)
+        loud = _as_pixels(samples[0], runner) if samples and job.inputs.samples is None else []
+        loud_feeds = [sample.read for sample in loud]
+        result, record = to_float16(model, wide_ends, runner, on_cpu, feeds, loud_feeds)
 
     if job.inputs.samples is None:
         what = "generated inputs" if len(samples) > 1 else "the example" if samples else "constants"
@@ -76,7 +78,7 @@ def narrowed(
 
 
 def _samples_that_run(plan: InputPlan, runner: Runner) -> Sequence[Sample]:
-    """The user's, or else one of each usual kind. Louder ones would keep nodes for nothing."""
+    """The user's, or else one of each usual kind."""
     with suppress(CannotRun):
         run = runner.open()
         if plan.samples:
@@ -86,6 +88,13 @@ def _samples_that_run(plan: InputPlan, runner: Runner) -> Sequence[Sample]:
             others = (plan.generated(signal, [shapes]) for signal in USUAL_SIGNALS[1:])
             return found + _first_that_runs(run, map(_as_samples, others))
     return []
+
+
+def _as_pixels(sample: Sample, runner: Runner) -> list[Sample]:
+    """Without the user's data, nothing says that the model does not take 0 to 255."""
+    feed = sample.read()
+    inputs = InputPlan(runner.inputs, feed).generated(PIXELS, [shapes_of(feed)])
+    return _first_that_runs(runner.open(), [_as_samples(inputs)])
 
 
 def _as_samples(inputs: Iterable[Input]) -> Iterator[Sample]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -56,9 +55,6 @@ class Terminal:
     def say(self, text: str) -> None:
         with self._display.paused():
             streams.say(text, self._stdout)
-
-    def say_json(self, content: dict[str, Any], indent: int | None = 2) -> None:
-        self.say(json.dumps(content, indent=indent))
 
     def say_error(self, message: str) -> None:
         with self._display.paused():
@@ -116,7 +112,7 @@ class Output:
 
     def _print(self, report: Report, every_layer: bool = False) -> None:
         if self._prints_json:
-            self._terminal.say_json(report.to_dict())
+            self._terminal.say(report.to_json().rstrip())
         elif self._printing.wants_text:
             text = describe_report(report, every_layer=every_layer, paint=streams.paint)
             self._terminal.say(text)

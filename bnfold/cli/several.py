@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,7 +80,7 @@ def _ending(task: Task, carry_out: Callable[[Task], Report], terminal: Terminal)
         ending = _Ending(task, report or Report(), failure)
         terminal.say_error(f"{name}: {failure.message.removeprefix(f'{name}: ')}")
     if terminal.printing.as_json:
-        terminal.say_json(_record(ending), indent=None)
+        terminal.say(json.dumps(_record(ending)))
     # A model's graph is full of cycles, and would otherwise stay beside the next one.
     gc.collect()
     return ending

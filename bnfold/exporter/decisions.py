@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from bnfold.errors import pass_on
 from bnfold.torch_model.compat.internals import pytree, traced_uses
 from bnfold.torch_model.trace.settings import variables_from_outside
 
@@ -36,7 +37,7 @@ _NUMBERS = {
 }
 # A longer list holds data, and no thresholds.
 _FEW = 8
-_MODE_METHODS = {"__torch_function__", "compute"}
+_MODE_METHODS = {"__torch_function__", "compute", "pass_on"}
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class DecisionRecorder(TorchFunctionMode):
         return traced
 
     def compute(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return func(*args, **kwargs)
+        return pass_on(func, args, kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -106,7 +107,7 @@ class DecisionRecorder(TorchFunctionMode):
         if name == "__len__" and args[0].dim():
             return int(self._read("number", torch.as_tensor(args[0].shape[0])))
         if name in _NUMBERS:
-            return func(self._read("number", args[0]), *args[1:], **kwargs)
+            return pass_on(func, (self._read("number", args[0]), *args[1:]), kwargs)
         operands = pytree.tree_leaves((args, kwargs))
         scalars = [(x, traced_uses(x)) for x in operands if isinstance(x, Tensor) and not x.dim()]
         result = self.compute(func, args, kwargs)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnfold.errors import reraise_own_bug
+from bnfold.errors import pass_on, reraise_own_bug
 from bnfold.exporter.decisions import Decision, DecisionRecorder, Site
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.compat.internals import pytree, traced_operations
@@ -134,7 +134,7 @@ class _Probe(DecisionRecorder):
                 int, lambda n: 1 if n == _HUGE else n, (args, kwargs)
             )
         try:
-            return func(*args, **kwargs)
+            return pass_on(func, args, kwargs)
         except Exception as error:
             # An operation fails on values that do not go with the answer. Other values may.
             if self._answered_at:

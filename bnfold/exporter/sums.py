@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnfold.errors import pass_on
 from bnfold.exporter.decisions import DecisionRecorder, Site
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.trace.capture import NotTraceable
@@ -31,7 +32,7 @@ class RightSums(DecisionRecorder):
             raise NotTraceable(cause)
         if op == "index_add":
             return _index_add(name, *args, **kwargs)
-        return func(*args, **kwargs)
+        return pass_on(func, args, kwargs)
 
 
 def _index_add(

@@ -24,14 +24,24 @@ _MAX_VALUES_FOR_A_CAST = 2**10
 
 
 def to_float16(
-    model: OnnxModel, wide_ends: Ends, runner: Runner, opener: Opener, feeds: ranges.Feeds
+    model: OnnxModel,
+    wide_ends: Ends,
+    runner: Runner,
+    opener: Opener,
+    feeds: ranges.Feeds,
+    loud_feeds: ranges.Feeds,
 ) -> tuple[OnnxModel, Float16]:
-    """`runner` runs `model`, and takes each of the feeds. Without any, only constants count."""
+    """`runner` runs `model`, and takes each of the feeds. Without any, only constants count.
+
+    The model may never get the like of `loud_feeds`, so they only show what would overflow.
+    """
     log.info("Converting to float16")
     layout = Layout(model, wide_ends)
     peaks = ranges.activation_peaks(layout, runner, feeds)
     _require_ends_in_range(layout, peaks)
     reasons = ranges.counting(layout) | ranges.out_of_range(layout, peaks)
+    loud_peaks = ranges.activation_peaks(layout, runner, loud_feeds)
+    reasons = ranges.overflowing_if_loud(layout, loud_peaks) | reasons
     if feeds:
         lossy = _lossy_nodes(layout, set(reasons), Trials(runner, opener, feeds))
         reasons = dict.fromkeys(lossy, Stays.LOSSY()) | reasons

@@ -53,6 +53,16 @@ def out_of_range(layout: Layout, peaks: dict[str, float]) -> Reasons:
     return found
 
 
+def overflowing_if_loud(layout: Layout, loud_peaks: dict[str, float]) -> Reasons:
+    """These get no headroom, since no pixel is larger."""
+    return {
+        position: Stays.RANGE_IF_LOUD(name=name, peak=peak)
+        for name, peak in loud_peaks.items()
+        if peak > LARGEST
+        for position in layout.around(name)
+    }
+
+
 def counting(layout: Layout) -> Reasons:
     """Arithmetic on sizes and positions. Float16 counts only to 2,048, whatever sizes have run."""
     counts: set[str] = set()

@@ -30,6 +30,10 @@ class Input:
         shapes = " and ".join(format_shape(x.shape) for x in self.feed.values())
         return f"{self.source} {shapes}".strip()
 
+    @property
+    def is_loud(self) -> bool:
+        return self.signal is not None and self.signal.is_loud
+
 
 @dataclass(frozen=True)
 class InputPlan:

@@ -32,6 +32,11 @@ class Signal:
     # It is far past any real input, and only tried on an output that nothing else has moved.
     is_extreme: bool = False
 
+    @property
+    def is_loud(self) -> bool:
+        """It is far past what a model for normalized data gets."""
+        return self.high >= LOUD.high
+
 
 def _normal(rng: Generator, shape: tuple[int, ...]) -> Array:
     return rng.standard_normal(shape, np.float32)
@@ -84,13 +89,14 @@ def _blocks(rng: Generator, width: int, height: int) -> Image.Image:
 
 
 LOUD = Signal("loud noise", _normal, 0, 30)
+PIXELS = Signal("shapes in [0, 255]", _image(_blocks), 0, 255, 256)
 SIGNALS = (
     Signal("signed noise", _normal, 0, 1),
     Signal("text in [-1, 1]", _image(_text), -1, 1, 10),
     Signal("smooth image in [0, 1]", _image(_clouds), 0, 1, 100),
     Signal("standardized shapes", _image(_blocks), -2.1, 2.6, 1000),
     Signal("faint noise", _normal, 0, 0.05),
-    Signal("shapes in [0, 255]", _image(_blocks), 0, 255, 256),
+    PIXELS,
     LOUD,
     Signal("noise of size 1e4", _normal, 0, 1e4, is_extreme=True),
     Signal("noise of size 1e8", _normal, 0, 1e8, is_extreme=True),

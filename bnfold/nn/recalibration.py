@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bnfold.errors import InputError
+from bnfold.errors import InputError, pass_on
 from bnfold.nn.conversion import Model, require_module
 from bnfold.nn.distributed import count_ranks
 from bnfold.nn.layers import BatchNorm
@@ -249,7 +249,7 @@ class _Observer(TorchFunctionMode):
                         f"but its input has shape {tuple(x.shape)}"
                     )
                 self.observe(layer, x)
-        return func(*args, **(kwargs or {}))
+        return pass_on(func, args, kwargs)
 
 
 def _find_layers(model: nn.Module) -> list[_Layer]:

@@ -95,6 +95,7 @@ class Stays(Wording):
     NO_FORM = "it has no float16 form"
     CONSTANT = "the constant {name} reaches {peak:.3g}"
     RANGE = "{name} reaches {peak:.3g}"
+    RANGE_IF_LOUD = "{name} reaches {peak:.3g} if inputs go up to 255; <inputs> can rule that out"
     COUNTS = "it computes with sizes or positions"
     LOSSY = "float16 would lose too much here"
     SAVES_A_CAST = "that saves a cast"
@@ -313,6 +314,10 @@ class Undecided(Wording):
         "forward"
     )
     OLD_OPSET = "a model has opset {opset}, and onnxruntime starts at {oldest}: {cause}"
+    LOUD_OVERFLOW = (
+        "{name} overflows float16 on {input}, which may be far larger than real data; pass that "
+        "with <inputs>"
+    )
     NO_TENSORS = "no output is a tensor"
     OUTPUT = "output {name} {why} on every input tried; pass inputs that exercise it with <inputs>"
     REGION = "the region that writes {name} differs, and {why}"
@@ -342,7 +347,6 @@ class Note(Wording):
     IN_FLOAT16 = "the candidate computes in float16; <dtype='float16'> or <rtol> allows for that"
     LOUD_IN_FLOAT16 = "{input} may be far larger than real data; judge on that with <inputs>"
     FEWER_SIZES = "input {name} takes only {found} in the candidate, and {wanted} in the reference"
-    LOUD_OVERFLOW = "{input} does not count: {name} overflows float16 on it"
     RARE_OUTLIERS = "{name} has a few values over its limit, as after a steep activation"
     FLOAT32_COPY = "onnxruntime cannot run this {precision} model, so float32 copies ran"
     OPTIMIZER_AT_FAULT = (

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnfold.errors import pass_on
 from bnfold.runtime.onnx_draws import PERIOD, STEP, UNIT_SPREAD
 from bnfold.torch_model.compat.internals import TorchDispatchMode, schema
 from bnfold.torch_model.model import TorchModel
@@ -14,7 +15,7 @@ from bnfold.torch_model.trace.state import same_randomness
 
 class FixedDraws(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = pass_on(func, args, kwargs)
         op = func.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
         if op not in ("randn", "normal", "rand", "uniform") or result.is_complex():
             return result

@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bnfold.arrays import coarsest
+from bnfold.errors import pass_on
 from bnfold.runtime.runner import Effect, Lineage
 from bnfold.torch_model.arrays import type_name
 from bnfold.torch_model.compat.internals import pytree
@@ -46,7 +47,7 @@ class LineageRecorder(TorchFunctionMode):
         return self._lineages.get(tensor, Lineage())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        returned = func(*args, **(kwargs or {}))
+        returned = pass_on(func, args, kwargs)
         op = getattr(func, "__name__", "").partition(".")[0]
         results = _tensors_in(args[0] if op == "__setitem__" else returned)
         operands = _tensors_in((args, kwargs))
@@ -64,7 +65,7 @@ class EqualScores(TorchFunctionMode):
     found = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        returned = func(*args, **(kwargs or {}))
+        returned = pass_on(func, args, kwargs)
         op = getattr(func, "__name__", "").partition(".")[0]
         if op in ("topk", "sort", "argsort", "nms"):
             operands = _tensors_in((args, kwargs))

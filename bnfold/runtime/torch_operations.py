@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from bnfold.errors import pass_on
 from bnfold.runtime.runner import Operation
 from bnfold.torch_model.arrays import real_array
 from bnfold.torch_model.compat.internals import pytree
@@ -53,7 +54,7 @@ class OperationRecorder(TorchFunctionMode):
         return [replace(x, operands=tuple(places[i] for i in x.operands)) for x in chosen]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        returned = func(*args, **(kwargs or {}))
+        returned = pass_on(func, args, kwargs)
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if any(operand in self._sources for operand in operands):
             op, sources = getattr(func, "__name__", ""), self._sources_of(operands)

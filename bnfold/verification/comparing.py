@@ -1,37 +1,36 @@
 """Carry out one comparison: run inputs until the verdict is clear."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import numpy as np
 
-from bnfold.arrays import Arrays, Shapes, epsilon, shapes_of
+from bnfold.arrays import Arrays, Shapes, shapes_of
 from bnfold.errors import CannotRun
 from bnfold.inputs.plan import Input
-from bnfold.inputs.signals import LOUD, SIGNALS, USUAL_SIGNALS, Signal
-from bnfold.report.messages import Differs, Message, Note, Undecided
-from bnfold.report.records import Check, Skipped, Verdict
+from bnfold.inputs.signals import LOUD, PIXELS, SIGNALS, USUAL_SIGNALS, Signal
+from bnfold.report.messages import Differs, Note, Undecided
+from bnfold.report.records import Check
 from bnfold.runtime.runner import Overflow, Runner
 from bnfold.verification.comparison import Comparison
-from bnfold.verification.coverage import OutputCoverage
 from bnfold.verification.end_to_end import CandidateDoesNotLoad, EndToEnd
+from bnfold.verification.interfaces import interface_difference
 from bnfold.verification.numerics.conclusiveness import Inconclusive
 from bnfold.verification.numerics.findings import Difference, differing
 from bnfold.verification.numerics.reference_run import ReferenceRun
 from bnfold.verification.numerics.tolerances import UserTolerance
 from bnfold.verification.regions.adapters import region_check_for
+from bnfold.verification.results import Results
+from bnfold.verification.waivers import waiver
 
 log = logging.getLogger(__name__)
-
-# A report lists so many of the first inputs, and of the last, among which is one that failed.
-_LISTED = 10
 
 
 def compare(comparison: Comparison, user: UserTolerance) -> Check:
     reference, candidate = comparison.reference, comparison.candidate
     log.info("Checking %s on %s", comparison.part or "the model", candidate.provider)
-    if reason := _interface_difference(reference, candidate):
+    if reason := interface_difference(reference, candidate):
         return Check(
             verdict="different",
             reason=str(reason),
@@ -47,6 +46,10 @@ def differing_input(comparison: Comparison, user: UserTolerance) -> Arrays | Non
         return comparer.last_feed if comparer.check().verdict == "different" else None
 
 
+class _RangeUnknown(Exception):
+    """The verdict depends on how large the model's real inputs are."""
+
+
 class _Comparer:
     def __init__(self, comparison: Comparison, user: UserTolerance) -> None:
         self._comparison, self._user, self._plan = comparison, user, comparison.inputs
@@ -54,33 +57,28 @@ class _Comparer:
         self._regions = None
         if comparison.purpose != "wiring":
             self._regions = region_check_for(self._reference, self._candidate, user)
-        self._whole = EndToEnd(comparison, self._regions, user)
-        self._outputs = OutputCoverage()
-        self._labels: list[str] = []
+        self._results = Results(comparison, self._regions, user)
+        self._whole = EndToEnd(comparison, self._regions, user, self._results.notes)
         self._signals: list[tuple[Signal | None, Shapes]] = []
-        self._notes: list[Message] = []
         self.last_feed: Arrays | None = None
 
     def check(self) -> Check:
         try:
             self._run_all()
         except Difference as difference:
-            self._outputs.record_difference(
-                {n: f for n, f in difference.findings.items() if f.error.role != "inner"}
-            )
             if overflow := self._overflow():
                 cause = Differs.OVERFLOW(
                     name=overflow.name, peak=overflow.peak, reason=difference.reason
                 )
                 difference = Difference(cause, overflow.name, difference.findings)
-            return self._verdict("different", difference.reason, difference)
-        except (CannotRun, CandidateDoesNotLoad) as error:
-            return self._verdict("undecided", error)
+            return self._results.check("different", difference.reason, difference)
+        except (CannotRun, CandidateDoesNotLoad, _RangeUnknown) as error:
+            return self._results.check("undecided", error)
         except MemoryError:
-            return self._verdict("undecided", Undecided.OUT_OF_MEMORY())
-        if reason := self._why_undecided():
-            return self._verdict("undecided", reason)
-        return self._verdict("equivalent")
+            return self._results.check("undecided", Undecided.OUT_OF_MEMORY())
+        if reason := self._results.why_undecided():
+            return self._results.check("undecided", reason)
+        return self._results.check("equivalent")
 
     # Which inputs to run
 
@@ -112,9 +110,9 @@ class _Comparer:
         return ran[0]
 
     def _run_regions_alone(self, cause: CannotRun) -> Shapes | None:
-        if not self._regions or self._labels:
+        if not self._regions or self._results.labels:
             raise cause
-        self._notes.append(Note.REGIONS_ONLY(cause=cause))
+        self._results.notes.append(Note.REGIONS_ONLY(cause=cause))
         self._regions.leave_no_region()
         feed = self._reference.graph_feed(self._plan.best_guess())
         self._regions.run("generated values", feed, runs_whole=False)
@@ -141,7 +139,7 @@ class _Comparer:
             with suppress(CannotRun):
                 self._run_first_of(self._plan.resized(signal, choices), self._run_other_size)
                 return
-        self._notes.append(Note.ONE_SHAPE())
+        self._results.notes.append(Note.ONE_SHAPE())
 
     def _run_other_signals(self, shapes: Shapes) -> None:
         for signal in SIGNALS:
@@ -152,9 +150,9 @@ class _Comparer:
                     )
 
     def _is_due(self, signal: Signal, shapes: Shapes) -> bool:
-        uncovered = self._uncovered(self._outputs.names)
+        uncovered = self._results.uncovered(self._results.outputs.names)
         if signal.is_extreme:
-            reasons = [self._outputs.why_unexercised(name) for name in uncovered]
+            reasons = [self._results.outputs.why_unexercised(name) for name in uncovered]
             return Inconclusive.DEAD in reasons or Inconclusive.EMPTY in reasons
         # A live output may still hide a branch that a flag selects, or a range that is clipped.
         if all(signal is not tried for tried, _ in self._signals):
@@ -163,11 +161,20 @@ class _Comparer:
                 return True
             if signal is LOUD and (uncovered or self._has_near_miss) and self._user.atol is None:
                 return True
+            if signal is PIXELS and self._overflows_on(signal, shapes):
+                return True
         if (signal, shapes) in self._signals:
             return False
         if self._regions and self._regions.wants_more_inputs:
             return True
-        return any(map(self._outputs.may_gain_from_more_inputs, uncovered))
+        return any(map(self._results.outputs.may_gain_from_more_inputs, uncovered))
+
+    def _overflows_on(self, signal: Signal, shapes: Shapes) -> bool:
+        """Regions that agree say nothing of the range that the whole model needs."""
+        with suppress(CannotRun):
+            inputs = self._plan.generated(signal, [shapes])
+            return any(self._candidate.first_overflow(choice.feed) for choice in inputs)
+        return False
 
     @property
     def _has_near_miss(self) -> bool:
@@ -194,51 +201,38 @@ class _Comparer:
         self._run(choice, with_regions=True)
 
     def _run_other_values(self, choice: Input) -> None:
-        """The user has not asked for these, so a guard may refuse them, and a trace fail loudly."""
         try:
             self._run_with_regions(choice)
         except Difference as difference:
-            has_failed = difference.reason.kind is Differs.DOES_NOT_RUN
-            is_loud = choice.signal and choice.signal.high >= LOUD.high
-            if difference.is_by_guard or (has_failed and self._comparison.is_traced):
-                self._notes.append(Note.REFUSED(input=self._labels.pop()))
-            elif self._has_saturated_scores(choice, difference):
-                self._notes.append(Note.SATURATED_SCORES(input=self._labels.pop()))
-            elif is_loud and (over := self._overflow()):
-                self._notes.append(Note.LOUD_OVERFLOW(input=self._labels.pop(), name=over.name))
-            else:
-                if is_loud and self._user.allows_float16:
-                    self._notes.append(Note.LOUD_IN_FLOAT16(input=choice.label))
-                raise
+            if note := waiver(self._comparison, choice, difference):
+                self._results.labels.pop()
+                self._results.notes.append(note)
+                return
+            if choice.is_loud and (overflow := self._overflow()):
+                raise _RangeUnknown(
+                    Undecided.LOUD_OVERFLOW(input=choice.label, name=overflow.name)
+                ) from None
+            if choice.is_loud and self._user.allows_float16:
+                self._results.notes.append(Note.LOUD_IN_FLOAT16(input=choice.label))
+            raise
 
     def _overflow(self) -> Overflow | None:
         with suppress(CannotRun):
             return self._candidate.first_overflow(self.last_feed) if self.last_feed else None
         return None
 
-    def _has_saturated_scores(self, choice: Input, difference: Difference) -> bool:
-        """Loud inputs make scores exactly equal, and each runtime breaks such ties its own way."""
-        finding = difference.findings.get(difference.tensor or "")
-        if not (finding and finding.error.role == "output" and choice.signal):
-            return False
-        return (
-            choice.signal.high >= LOUD.high
-            and "choose" in self._reference.lineage(finding.error.name).effects
-            and self._reference.has_equal_scores(self._candidate.nearest(choice.feed))
-        )
-
     def _run_other_size(self, choice: Input) -> None:
         """The user has not asked for this size, so a guard may refuse it."""
         limits, shapes = self._comparison.size_limits, list(shapes_of(choice.feed).values())
         if not self._candidate.accepts(choice.feed) or (limits and limits.is_guarded(shapes)):
             raise CannotRun(f"the candidate was not made for {choice.label}")
-        if choice.label in self._labels:
+        if choice.label in self._results.labels:
             return
         try:
             self._run(choice, with_regions=False)
         except Difference as difference:
             if difference.is_by_guard:
-                raise CannotRun(Note.REFUSED(input=self._labels.pop())) from None
+                raise CannotRun(Note.REFUSED(input=self._results.labels.pop())) from None
             if limits:
                 raise difference.because(Differs.AT_A_SIZE(reason=difference.reason)) from None
             raise
@@ -249,12 +243,14 @@ class _Comparer:
         reference = self._whole.run_reference(choice.label, feed)
         if _has_overflowed(choice, reference):
             raise CannotRun(f"{choice.label} is out of the model's range")
-        self._labels.append(choice.label)
+        self._results.labels.append(choice.label)
         if with_regions:
             self._run_regions(reference)
-        must_exercise = self._has_near_miss or bool(self._uncovered(_output_names(reference)))
-        self._outputs.record(self._whole.compare(reference, must_exercise=must_exercise), reference)
-        if len(self._labels) == 1:
+        uncovered = self._results.uncovered(_output_names(reference))
+        must_exercise = self._has_near_miss or bool(uncovered)
+        findings = self._whole.compare(reference, must_exercise=must_exercise)
+        self._results.outputs.record(findings, reference)
+        if len(self._results.labels) == 1:
             self._whole.compare_later_calls(choice.label, feed)
 
     def _run_regions(self, reference: ReferenceRun) -> None:
@@ -285,94 +281,6 @@ class _Comparer:
                 reason = Differs.STARTS_AT(name=name, how=findings[name].difference, origin=reason)
         return Difference(reason, inner.tensor, findings | inner.findings)
 
-    # The verdict
-
-    def _uncovered(self, outputs: Iterable[str]) -> list[str]:
-        """The outputs that have to be exercised end to end, since no region covers them."""
-        if self._comparison.purpose == "wiring":
-            return []
-        names = [name for name in outputs if not self._reference.lineage(name).is_constant]
-        if not self._regions:
-            return names
-        # A sequence is compared as the tensors in it.
-        uncovered = self._regions.uncovered_outputs()
-        return [name for name in names if name in uncovered or name.partition("[")[0] in uncovered]
-
-    def _exercised(self) -> set[str]:
-        uncovered = self._uncovered(self._outputs.names)
-        return {name for name in uncovered if not self._outputs.why_unexercised(name)}
-
-    def _skipped_regions(self) -> list[Skipped]:
-        if not self._regions:
-            return []
-        exercised = self._exercised()
-        return [
-            region.skipped
-            for region in self._regions.unsettled()
-            if region.settled_by is None or not region.settled_by <= exercised
-        ]
-
-    def _why_undecided(self) -> Message | None:
-        for skipped in self._skipped_regions():
-            return Undecided.REGION(name=skipped.name, why=skipped.reason)
-        if not self._outputs.names and not self._regions:
-            return Undecided.NO_TENSORS()
-        for name in self._uncovered(self._outputs.names):
-            why = self._outputs.why_unexercised(name)
-            if not why or (not self._regions and self._candidate.lineage(name).is_constant):
-                continue
-            # A class or a count is a coarse view of what another output shows in full.
-            if not (self._outputs.has_steady_integers(name) and self._exercised()):
-                return Undecided.OUTPUT(name=name, why=why.value)
-            self._notes.append(Note.STEADY_INTEGERS(name=name))
-        return None
-
-    def _verdict(
-        self, verdict: Verdict, reason: object = None, difference: Difference | None = None
-    ) -> Check:
-        inner = dict(self._regions.findings()) if self._regions else {}
-        if difference:
-            inner |= {n: f for n, f in difference.findings.items() if f.error.role == "inner"}
-        return Check(
-            verdict=verdict,
-            provider=self._candidate.provider,
-            reason=None if reason is None else str(reason),
-            first_divergence=difference.tensor if difference else None,
-            inputs=(*self._labels[:_LISTED], *self._labels[_LISTED:][-_LISTED:]),
-            input_count=len(self._labels),
-            tensors=(*(finding.error for finding in inner.values()), *self._outputs.errors()),
-            notes=tuple(dict.fromkeys(map(str, self._all_notes(verdict)))),
-            regions=self._regions.summary(self._skipped_regions()) if self._regions else None,
-            reference_provider=self._reference.provider,
-        )
-
-    def _all_notes(self, verdict: Verdict) -> Iterator[Message]:
-        of_candidate = self._candidate.notes()
-        for note in self._reference.notes():
-            if note not in of_candidate:
-                yield Note.IN_REFERENCE(note=note)
-        yield from (*of_candidate, *self._notes, *self._whole.notes)
-        if self._regions and not self._comparison.is_traced:
-            yield from _lost_sizes(self._reference, self._candidate)
-        for name in self._outputs.names if verdict == "different" else ():
-            ours, theirs = (r.lineage(name).precision for r in (self._reference, self._candidate))
-            if not (ours and theirs and epsilon(theirs) > epsilon(ours)):
-                continue
-            if theirs != "float16":
-                yield Note.COARSER_CANDIDATE(precision=theirs)
-            elif not self._user.allows_float16:
-                yield Note.IN_FLOAT16()
-
-
-def _lost_sizes(reference: Runner, candidate: Runner) -> Iterator[Message]:
-    """The user's own inputs or shapes may all fit a candidate that has fixed a dynamic size."""
-    theirs = {spec.name: spec for spec in candidate.inputs}
-    for spec in reference.inputs:
-        other = theirs[spec.name]
-        sizes = zip(spec.shape or (), other.shape or (), strict=False)
-        if any(isinstance(ours, str) and isinstance(fixed, int) for ours, fixed in sizes):
-            yield Note.FEWER_SIZES(name=spec.name, found=other.describe(), wanted=spec.describe())
-
 
 def _output_names(reference: ReferenceRun) -> list[str]:
     return [name for name, tensor in reference.tensors.items() if tensor.role == "output"]
@@ -388,25 +296,7 @@ def _has_overflowed(choice: Input, reference: ReferenceRun) -> bool:
         return False
     tensors = [tensor for tensor in reference.tensors.values() if tensor.is_float]
     is_half = any(tensor.precision == "float16" for tensor in tensors)
-    if not (choice.signal.is_extreme or (is_half and choice.signal.high >= LOUD.high)):
+    if not (choice.signal.is_extreme or (is_half and choice.is_loud)):
         return False
     arrays = [*(tensor.original for tensor in tensors), *reference.feed.values()]
     return not all(np.isfinite(x).all() for x in arrays)
-
-
-def _interface_difference(reference: Runner, candidate: Runner) -> Message | None:
-    ours = {spec.name: spec for spec in reference.inputs}
-    theirs = {spec.name: spec for spec in candidate.inputs}
-    ends = [("inputs", list(ours), list(theirs)), ("outputs", reference.outputs, candidate.outputs)]
-    for what, wanted, found in ends:
-        if wanted is None or found is None or set(wanted) == set(found):
-            continue
-        if len(wanted) == len(found):
-            return Differs.NAMES_IN_ORDER(
-                what=what, found=", ".join(found), wanted=", ".join(wanted)
-            )
-        return Differs.NAMES(what=what, found=", ".join(found), wanted=", ".join(wanted))
-    for name, spec in ours.items():
-        if spec.dtype != theirs[name].dtype:
-            return Differs.INPUT_TYPE(name=name, found=theirs[name].dtype, wanted=spec.dtype)
-    return None

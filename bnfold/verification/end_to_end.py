@@ -34,13 +34,18 @@ def logits_of(output: str) -> str:
 
 class EndToEnd:
     def __init__(
-        self, comparison: Comparison, regions: RegionCheck | None, user: UserTolerance
+        self,
+        comparison: Comparison,
+        regions: RegionCheck | None,
+        user: UserTolerance,
+        notes: list[Message],
     ) -> None:
+        """It adds to `notes` each tolerance that it has needed."""
         reference, candidate = comparison.reference, comparison.candidate
         self._reference, self._candidate = reference, candidate
         self._is_wiring = comparison.purpose == "wiring"
         self._regions, self._user = regions, user
-        self.notes: list[Message] = []
+        self._notes = notes
         # The outputs that end in one saturating activation in both models, by their logits' name.
         self._squashed = {
             logits_of(name): name
@@ -84,7 +89,7 @@ class EndToEnd:
             if not self._is_spoiled_by_optimizer(reference):
                 reason = Differs.WHEN_OPTIMIZED(reason=when_optimized.reason)
                 raise Difference(reason, when_optimized.tensor, findings | when_optimized.findings)
-            self.notes.append(Note.OPTIMIZER_AT_FAULT())
+            self._notes.append(Note.OPTIMIZER_AT_FAULT())
         return findings
 
     def compare_strictly(self, reference: ReferenceRun) -> Findings:
@@ -130,7 +135,8 @@ class EndToEnd:
     def _compare(self, reference: ReferenceRun, run: Run, with_logits: bool = False) -> Findings:
         results = self._results(run, reference)
         names = [name for name in reference.tensors if with_logits or name not in self._squashed]
-        findings = reference.compare(results, names)
+        is_foreign = self._candidate.provider != self._reference.provider
+        findings = reference.compare(results, names, run if is_foreign else None)
         for name, finding in findings.items():
             if name in results and (
                 finding.difference or finding.inconclusive is Inconclusive.NOISY
@@ -149,7 +155,7 @@ class EndToEnd:
             return self._with_float16_tolerances(tensor, finding, found)
         if self._regions and is_covered:
             if finding.difference and self._is_amplified_rounding(reference, finding):
-                self.notes.append(Note.AMPLIFIED_ROUNDING(name=name))
+                self._notes.append(Note.AMPLIFIED_ROUNDING(name=name))
                 return finding.tolerated(finding.inconclusive)
             return finding
         effects = tensor.lineage.effects
@@ -158,11 +164,11 @@ class EndToEnd:
             and not self._user.is_given
             and (tolerated := within_quantization_noise(reference, finding, found))
         ):
-            self.notes.append(Note.QUANTIZATION_NOISE(name=name))
+            self._notes.append(Note.QUANTIZATION_NOISE(name=name))
             return tolerated
         relative = tensor.tolerance.output
         if "choose" in effects and differ_only_in_tied_order(tensor.original, found, relative):
-            self.notes.append(Note.TIED_ORDER(name=name))
+            self._notes.append(Note.TIED_ORDER(name=name))
             return finding.tolerated(None)
         return finding
 
@@ -173,9 +179,9 @@ class EndToEnd:
         if not finding.difference or finding.difference.kind is Differs.NOT_FINITE:
             return finding
         if not tensor.lineage.effects.isdisjoint(["choose", "quantize"]):
-            self.notes.append(Note.AMPLIFIED_ROUNDING(name=tensor.name))
+            self._notes.append(Note.AMPLIFIED_ROUNDING(name=tensor.name))
         elif has_rare_outliers(tensor, found, self._user):
-            self.notes.append(Note.RARE_OUTLIERS(name=tensor.name))
+            self._notes.append(Note.RARE_OUTLIERS(name=tensor.name))
         else:
             return finding
         return finding.tolerated(finding.inconclusive)

@@ -38,3 +38,12 @@ def test_what_torch_raises_under_a_function_mode_is_not_ours():
     with pytest.raises(RuntimeError) as caught, _Probe():
         torch.ones(2) + torch.ones(3)
     assert reraise_own_bug(caught.value) is None
+
+
+def test_a_bug_in_a_function_mode_is_ours():
+    probe = _Probe()
+    probe._operations = None
+    with pytest.raises(TypeError) as caught, probe:
+        torch.ones(2)
+    with pytest.raises(TypeError):
+        reraise_own_bug(caught.value)

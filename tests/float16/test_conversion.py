@@ -93,6 +93,30 @@ def test_a_tensor_past_the_range_stays_in_float32_between_two_casts():
     assert ops(result.model)["Cast"] == 2
 
 
+def overflowing_on_pixels(dtype=np.float32):
+    n = Net(dtype=dtype)
+    wide = n.MatMul(n.input("n", 16), np.abs(n.signed(16, 32)) * 60)
+    return n.model(n.Neg(n.MatMul(n.Abs(wide), np.abs(n.weight(32, 4)) / 900)))
+
+
+def test_without_the_users_inputs_a_result_also_holds_pixels():
+    model, x = overflowing_on_pixels(), RNG.uniform(0, 255, (8, 16)).astype("e")
+    result = bnfold.fold(model, dtype="float16")
+    assert "if inputs go up to 255" in kept(result)[0][1]
+    (want,), (got,) = run(model, {"x": x.astype("f")}), in_true_float16(result.model, x)
+    np.testing.assert_allclose(got, want, rtol=1e-2)
+    assert not kept(converted(model, x.astype("f") / 255))
+
+
+def test_an_overflow_on_generated_pixels_leaves_the_verdict_open():
+    single, half = overflowing_on_pixels(), overflowing_on_pixels(np.float16)
+    check = bnfold.verify(single, half, dtype="float16")
+    assert (check.verdict, "overflows float16" in check.reason) == ("undecided", True)
+    x = RNG.random((8, 16), "f")
+    assert bnfold.verify(single, half, x, dtype="float16")
+    assert bnfold.verify(single, half, 255 * x, dtype="float16").verdict == "different"
+
+
 @pytest.mark.parametrize("value", [1e9, 1e-12])
 def test_no_constant_is_clipped_or_flushed(value):
     model = build(lambda n: n.Div(n.Mul(n.input("n", 8), np.array(value)), np.array(value)))

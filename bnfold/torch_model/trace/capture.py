@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-from bnfold.errors import InputError, first_line, reraise_own_bug
+from bnfold.errors import InputError, first_line, pass_on, reraise_own_bug
 from bnfold.torch_model.calling import Flat, Nest
 from bnfold.torch_model.compat.internals import (
     conditions_so_far,
@@ -245,7 +245,7 @@ class _RecordContiguous(TorchFunctionMode):
         if func is Tensor.contiguous:
             # Without an alias, the trace would take the result and the operand for one tensor.
             func, args = torch.ops.aten.contiguous.default, (torch.ops.aten.alias(args[0]),)
-        return func(*args, **(kwargs or {}))
+        return pass_on(func, args, kwargs)
 
 
 def explain(error: BaseException) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bnfold.errors import InputError
+from bnfold.errors import InputError, pass_on
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.compat.internals import hook_tables, hooks_of, pytree
 
@@ -83,7 +83,7 @@ class OriginalUntouched(TorchFunctionMode):
         for operand in pytree.tree_leaves((args, kwargs)):
             if name := self._names.get(id(operand)):
                 raise InputError(Refuse.USES_ORIGINAL(name=name))
-        return func(*args, **(kwargs or {}))
+        return pass_on(func, args, kwargs)
 
 
 def _rebound(value: Any, copies: Mapping[int, Any], depth: int) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from bnfold.errors import pass_on
 from bnfold.torch_model.calling import Call, Flat
 from bnfold.torch_model.compat.internals import pytree
 from bnfold.torch_model.names import is_batch_norm
@@ -24,7 +25,7 @@ from bnfold.torch_model.trace.settings import is_models_own, settings_read_by
 
 _TYPE_READERS = {"dtype", "element_size", "is_complex", "is_floating_point", "type"}
 _SIZE_READERS = {"__len__", "nelement", "numel", "shape", "size"}
-_DISPATCH = {"__len__", "__torch_function__", "handle_torch_function"}
+_DISPATCH = {"__len__", "__torch_function__", "handle_torch_function", "pass_on"}
 
 
 @dataclass
@@ -105,7 +106,7 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._is_in_hook:
             self._note(_name_of(func), pytree.tree_leaves((args, kwargs)))
-        return func(*args, **(kwargs or {}))
+        return pass_on(func, args, kwargs)
 
     def _note(self, name: str, operands: list[Any]) -> None:
         if name in _TYPE_READERS:

@@ -59,8 +59,11 @@ def _sizes_and_noise(tensor: ErrorStatistics) -> tuple[Array, Array]:
     # Where its own noise cannot be measured, the median channel stands for it.
     is_measured = (tensor.noise > 0) & (tensor.precision in ("float32", "float64"))
     sizes = np.maximum(tensor.peaks, np.where(is_measured, by_response, median))
-    median_noise = np.maximum(tensor.noise, median_channel(tensor.noise))
-    return sizes, np.where(is_measured, tensor.noise, median_noise)
+    median_noise = median_channel(tensor.noise)
+    # Another runtime's Sigmoid may be noisier, which shows in a faint channel such as a SiLU's
+    # tail. The cap keeps a noisy candidate from loosening its own check.
+    foreign = np.minimum(tensor.foreign_noise, median_noise)
+    return sizes, np.maximum(tensor.noise, np.where(is_measured, foreign, median_noise))
 
 
 def _without_shared_offset(tensor: ErrorStatistics, sizes: Array) -> Array:

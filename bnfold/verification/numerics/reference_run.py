@@ -102,7 +102,7 @@ class ReferenceRun:
         for tensor in tensors:
             tensor.add_noise(ours.get(tensor.name))
             if tensor.name in theirs and tensor.name in results:
-                tensor.add_noise(theirs[tensor.name], start=results[tensor.name])
+                tensor.add_candidates_noise(theirs[tensor.name], results[tensor.name])
 
     def _find_ties(self, index: int, precision: str, tensors: list[ErrorStatistics]) -> None:
         step = tolerances.BY_TYPE[precision].tie_nudge * epsilon(precision)

@@ -83,6 +83,26 @@ def test_measured_noise():
     assert "under rounding alone" in check(18).reason
 
 
+def test_other_runtime(tmp_path):
+    """The last channel lies far out in a SiLU's tail."""
+    shift = torch.tensor([0, 0, 0, -12.0]).reshape(4, 1, 1)
+    gain = torch.tensor([9, 9, 9, 0.5]).reshape(4, 1, 1)
+
+    def passes(in_file):
+        def forward(m, x):
+            y = torch.nn.functional.silu(gain * x.sin() + shift)
+            return in_file(y) if is_exported() else y
+
+        with suppress(bnfold.NotEquivalentError):
+            return bnfold.export(Custom(forward), torch.randn(2, 4, 8, 8), tmp_path / "m.onnx")
+        return None
+
+    assert passes(lambda y: y)
+    assert not passes(lambda y: y * (1 - shift / 60))
+    # This is noise alone, but far more than the reference has in any channel.
+    assert not passes(lambda y: ((y - 50 * shift).abs() + 50 * shift).where(shift < 0, y))
+
+
 def test_small_channel(monkeypatch):
     """One logit is near zero by luck."""
     x = np.array([[1e-4, 1.0, -1.0, 2.0, 1.5, -2.0]], np.float32)
