@@ -112,3 +112,7 @@ def _row(name: str) -> list[object]:
 
 def main() -> None:
     print_table(["Model", "BNs", "`fold`", "`export`"], map(_row, MODELS))
+
+
+if __name__ == "__main__":
+    main()

@@ -37,6 +37,7 @@ from bnfold.options import LoadOptions
 from models.graphs import run
 
 _RIGHT = 1e-3
+_ROUNDS = 3
 Example = tuple[Tensor, ...]
 
 
@@ -192,9 +193,14 @@ def _row(name: str, family: Family) -> tuple[list[str], float | None]:
         redirect_stderr(StringIO()),
     ):
         trial = _Trial(family, Path(folder))
-        theirs, base = trial.by_torch()
-        ours, seconds = trial.by_export()
-        ratio = base and seconds and seconds / base
+        ratios = []
+        for _ in range(_ROUNDS):
+            theirs, base = trial.by_torch()
+            ours, seconds = trial.by_export()
+            if not (base and seconds):
+                break
+            ratios.append(seconds / base)
+        ratio = median(ratios) if ratios else None
         return [name, trial.by_fold(), ours, theirs, f"{ratio:.2f}" if ratio else ""], ratio
 
 
