@@ -19,6 +19,7 @@ from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.pairs import with_complex_inputs_as_pairs
 from bnfold.torch_model.trace.capture import CaptureFails, NotTraceable
+from bnfold.torch_model.trace.padding import require_unseen_padding
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ ATTEMPTS: tuple[tuple[Attempt, type[NotTraceable] | None], ...] = (
 def request_for(
     model: TorchModel, options: ExportOptions, folding: FoldOptions, images: ImageFormat
 ) -> Request:
+    require_unseen_padding(model)
     original, warnings = without_observing(with_complex_inputs_as_pairs(model))
     model = with_frozen_quantizers(original)
     raw_input = None

@@ -170,6 +170,11 @@ class Refuse(Wording):
         "pass <keep_class=True>"
     )
 
+    NESTED_PADDING = (
+        "the outputs depend on the padded positions of {names}, which torch sets to zero under "
+        "no_grad and computes otherwise; build the TransformerEncoder with "
+        "enable_nested_tensor=False, or mask its output"
+    )
     USES_ORIGINAL = (
         "a copy of the model still uses the original's {name}, by way of a global or an object "
         "that cannot be copied; have forward reach its layers through self"

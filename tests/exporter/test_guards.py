@@ -327,6 +327,15 @@ def test_openvino_raises_or_gives_nan(path, forward):
         assert np.isnan(compiled(100 * image(5).numpy())[0]).all()
 
 
+def test_openvino_raises_or_gives_the_lowest_integer(path):
+    openvino = pytest.importorskip("openvino")
+    bnfold.export(model_of(lambda m, x: (y := rescales(m, x), y.argmax(1))), image(), path)
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    assert compiled(image().numpy())[1].min() >= 0
+    with suppress(RuntimeError):
+        assert compiled(100 * image().numpy())[1].max() < -(2**30)
+
+
 def test_a_buffer_that_only_counts_is_no_state(path):
     def forward(m, x):
         m.calls += 1

@@ -27,6 +27,7 @@ from bnfold.torch_model.trace.aliasing import op_name
 from bnfold.torch_model.trace.capture import Capture, all_axes, batch_axes, capture, no_axes
 from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.trace.input_types import input_types
+from bnfold.torch_model.trace.padding import require_unseen_padding
 from bnfold.torch_model.trace.passes import runnable_module
 from bnfold.torch_model.trace.program import Program
 from bnfold.torch_model.trace.recording import record
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def fold_into_graph(model: TorchModel, options: FoldOptions) -> ModuleFold:
+    require_unseen_padding(model)
     captured, scope = _read(model)
     program, before = scope.program, _size(scope.program, model.flat.model)
     if lost := [name for name in captured.state if name not in program.state]:
