@@ -19,7 +19,7 @@ from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.pairs import with_complex_inputs_as_pairs
 from bnfold.torch_model.trace.capture import CaptureFails, NotTraceable
-from bnfold.torch_model.trace.padding import require_unseen_padding
+from bnfold.torch_model.trace.padding import with_zeroed_padding
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +41,8 @@ ATTEMPTS: tuple[tuple[Attempt, type[NotTraceable] | None], ...] = (
 def request_for(
     model: TorchModel, options: ExportOptions, folding: FoldOptions, images: ImageFormat
 ) -> Request:
-    require_unseen_padding(model)
     original, warnings = without_observing(with_complex_inputs_as_pairs(model))
-    model = with_frozen_quantizers(original)
+    model = with_zeroed_padding(with_frozen_quantizers(original))
     raw_input = None
     if options.raw_input:
         raw_input = RawInput.of(options.raw_input, images, to_numpy(model.example[0]))

@@ -8,6 +8,7 @@ from bnfold.exporter.dependence import Dependence, dependences
 from bnfold.exporter.guards import Guard
 from bnfold.exporter.interface import Unfolded, model_batch_axes
 from bnfold.exporter.probing import Influence, influences, numbers_that_change
+from bnfold.exporter.rewriting import Rewriting
 from bnfold.exporter.sums import RightSums
 from bnfold.report.messages import Holds
 from bnfold.torch_model.calling import Flat
@@ -24,7 +25,7 @@ class WithConditions(Flat):
         self.decisions: list[Decision] = []
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with RightSums(self._opset) as recorder:
+        with Rewriting(), RightSums(self._opset) as recorder:
             outputs = list(super().forward(*tensors))
         # torch would name an input that is returned after the output, or give two outputs one name.
         for index, output in enumerate(outputs):

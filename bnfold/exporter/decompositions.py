@@ -58,6 +58,18 @@ def index(x: Tensor, indices: Indices) -> Any:
     return aten.index(x, _widened(indices)) if any(map(_is_int32, indices)) else NotImplemented
 
 
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """torch writes -pi where y is zero and x negative."""
+    angle = torch.where((x == 0) & (y == 0), 0, torch.atan(y / x))
+    turned = torch.where(_has_minus_sign(y), angle - torch.pi, angle + torch.pi)
+    return torch.where(_has_minus_sign(x), turned, angle)
+
+
+def log_sigmoid(x: Tensor) -> Tensor:
+    """torch writes the logarithm of a Sigmoid, which onnxruntime rounds to zero below -18."""
+    return -F.softplus(-x)
+
+
 def istft(
     spectrum: Tensor,
     n_fft: int,
@@ -96,6 +108,11 @@ def istft(
     return signal if spectrum.dim() == 3 else signal[0]
 
 
+def _has_minus_sign(x: Tensor) -> Tensor:
+    """Zero may have one too."""
+    return (x < 0) | (1 / x < 0)
+
+
 def _is_int32(index: Any) -> bool:
     index = index.meta["val"] if isinstance(index, fx.Node) else index
     return index is not None and index.dtype == torch.int32
@@ -128,6 +145,9 @@ _MENDS: dict[str, tuple[Any, dict[Any, Any]]] = {
     ),
     "index_put": (_has_int32_indices, {aten.index_put.default: index_put}),
     "index": (_has_int32_indices, {aten.index.Tensor: index}),
+    "atan2": (lambda node: True, {aten.atan2.default: atan2}),
+    "arctan2": (lambda node: True, {aten.arctan2.default: atan2}),
+    "log_sigmoid": (lambda node: True, {aten.log_sigmoid.default: log_sigmoid}),
     "istft": (lambda node: not arguments(node)["return_complex"], {aten.istft.default: istft}),
 }
 

@@ -11,6 +11,7 @@ from onnxscript import ir
 from bnfold.engine.ops.operators import Unfoldable
 from bnfold.engine.outcome import LayerStatus
 from bnfold.errors import InputError, reraise_own_bug
+from bnfold.exporter.attention import zero_fully_masked_queries
 from bnfold.exporter.decompositions import with_mended_operators
 from bnfold.exporter.failures import FixesSizes, translation_failure
 from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes, is_free_axis
@@ -78,7 +79,11 @@ def traced_convolutions_to_plain_ones(program: torch.export.ExportedProgram) -> 
 
 
 # Each changes the program in place, before torch translates it.
-PROGRAM_PASSES = (instance_norms_to_batch_norms, traced_convolutions_to_plain_ones)
+PROGRAM_PASSES = (
+    instance_norms_to_batch_norms,
+    traced_convolutions_to_plain_ones,
+    zero_fully_masked_queries,
+)
 
 
 def _to_onnx(captured: Capture, opset: int | None, interface: Interface) -> ModelProto:

@@ -66,6 +66,7 @@ def shuffled(feed: Arrays) -> Arrays:
     """Another input of the same kind. A tensor that does not respond to it was not exercised."""
     rng = np.random.default_rng(0)
     has_float_tensors = any(is_float(x.dtype) and x.size > 1 for x in feed.values())
+    are_all_sorted = all(map(_is_sorted, feed.values()))
 
     def shuffle(x: Array) -> Array:
         if not x.size:
@@ -75,10 +76,15 @@ def shuffled(feed: Arrays) -> Arrays:
             # Within the input's own range of values, which may be all that the model accepts.
             blend = 0.7 * x.astype(np.float64) + 0.2 * others.astype(np.float64)
             return np.asarray(blend).astype(x.dtype)
-        if has_float_tensors:
+        # Beside other integers, sorted ones may be offsets into those.
+        if has_float_tensors or (_is_sorted(x) and not are_all_sorted):
             return x
         mixed = np.where(rng.random(x.shape) < 0.5, others, x)
         # In a short tensor, every value may happen to stay in its place.
         return np.roll(x, 1) if np.array_equal(mixed, x) else mixed
 
     return {name: shuffle(x) for name, x in feed.items()}
+
+
+def _is_sorted(x: Array) -> bool:
+    return x.ndim < 2 and bool(np.array_equal(np.sort(x, axis=None), x.reshape(-1)))

@@ -11,6 +11,7 @@ import numpy as np
 from bnfold.arrays import Arrays, InputSpec, Shapes, format_shape
 from bnfold.errors import CannotRun
 from bnfold.inputs.images import ImageFormat
+from bnfold.inputs.padding import padded_versions
 from bnfold.inputs.samples import Sample, as_arrays, read_samples
 from bnfold.inputs.shapes import assign_shapes, first_choices, second_choices
 from bnfold.inputs.signals import SIGNALS, Signal, generate
@@ -24,6 +25,8 @@ class Input:
     feed: Arrays
     # What it was generated from, if it was.
     signal: Signal | None = None
+    # It is the example, with generated padding.
+    is_padded: bool = False
 
     @property
     def label(self) -> str:
@@ -84,6 +87,10 @@ class InputPlan:
         by_name = dict(zip((spec.name for spec in self.specs), shapes, strict=True))
         (one,) = self.generated(SIGNALS[0], [by_name])
         return replace(self, samples=[Sample.of(one.source, one.feed)])
+
+    def padded(self) -> Iterator[Input]:
+        for source, feed in padded_versions(self.example or {}):
+            yield Input(source, feed, is_padded=True)
 
     def other_shapes(self, first: Shapes) -> list[Shapes]:
         return list(second_choices(self.specs, first))

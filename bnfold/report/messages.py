@@ -71,7 +71,10 @@ class Warn(Wording):
     )
 
     # Tracing
-    FIXED_BATCH = "the batch is fixed at {batch}, because the model's code depends on it"
+    FIXED_BATCH = (
+        "the batch is fixed at {batch}, because the model's code depends on it, or an input has it "
+        "on another axis than the first"
+    )
     FIXED_AXES = (
         "not all axes of {name} can be dynamic: the model's code, a value that it has cached, or "
         "an example size of one fixes its shape at {shape}"
@@ -172,8 +175,7 @@ class Refuse(Wording):
 
     NESTED_PADDING = (
         "the outputs depend on the padded positions of {names}, which torch sets to zero under "
-        "no_grad and computes otherwise; build the TransformerEncoder with "
-        "enable_nested_tensor=False, or mask its output"
+        "no_grad and computes otherwise"
     )
     USES_ORIGINAL = (
         "a copy of the model still uses the original's {name}, by way of a global or an object "
@@ -345,6 +347,7 @@ class Note(Wording):
     IN_REFERENCE = "in the reference, {note}"
     REGIONS_ONLY = "only the regions that differ were run, since {cause}"
     REFUSED = "the candidate raises an error on {input}, which the reference takes"
+    NAN_IF_EMPTY = "the candidate gives NaN on {input}, where the reference does not"
     SATURATED_SCORES = "{input} does not count: it saturates the scores that choose the outputs"
     FIXED_DRAWS = "the model draws random numbers, for which both sides got one fixed pattern"
     ONE_SHAPE = "no second shape was found that runs; pass one with <shape>"

@@ -91,6 +91,7 @@ class _Comparer:
             self._run_second_shape(first)
         if not self._plan.samples:
             self._run_other_signals(first)
+            self._run_padded()
 
     def _run_requested(self) -> Shapes | None:
         """Returns the shapes of the first input, or None if only regions can be run."""
@@ -148,6 +149,12 @@ class _Comparer:
                     self._run_first_of(
                         self._plan.generated(signal, [shapes]), self._run_other_values
                     )
+
+    def _run_padded(self) -> None:
+        for choice in self._plan.padded():
+            if self._candidate.accepts(choice.feed):
+                with suppress(CannotRun):
+                    self._run_other_values(choice)
 
     def _is_due(self, signal: Signal, shapes: Shapes) -> bool:
         uncovered = self._results.uncovered(self._results.outputs.names)
@@ -241,7 +248,7 @@ class _Comparer:
         log.debug("Comparing on %s", choice.label)
         feed = self.last_feed = self._candidate.nearest(choice.feed)
         reference = self._whole.run_reference(choice.label, feed)
-        if _has_overflowed(choice, reference):
+        if _is_out_of_range(choice, reference):
             raise CannotRun(f"{choice.label} is out of the model's range")
         self._results.labels.append(choice.label)
         if with_regions:
@@ -290,13 +297,14 @@ def _admits(runner: Runner, shapes: Shapes) -> bool:
     return all(spec.admits(shapes[spec.name]) for spec in runner.inputs)
 
 
-def _has_overflowed(choice: Input, reference: ReferenceRun) -> bool:
-    """Runtimes differ in where they overflow, which says nothing about a model's real inputs."""
-    if not choice.signal:
-        return False
+def _is_out_of_range(choice: Input, reference: ReferenceRun) -> bool:
+    """Runtimes differ in where they overflow or divide by zero, which real inputs never do."""
     tensors = [tensor for tensor in reference.tensors.values() if tensor.is_float]
     is_half = any(tensor.precision == "float16" for tensor in tensors)
-    if not (choice.signal.is_extreme or (is_half and choice.is_loud)):
+    is_extreme = choice.signal is not None and choice.signal.is_extreme
+    if not (is_extreme or choice.is_padded or (is_half and choice.is_loud)):
         return False
-    arrays = [*(tensor.original for tensor in tensors), *reference.feed.values()]
+    arrays = [tensor.original for tensor in tensors]
+    # The example may have infinities of its own, as an additive mask does.
+    arrays += [] if choice.is_padded else reference.feed.values()
     return not all(np.isfinite(x).all() for x in arrays)

@@ -233,3 +233,22 @@ def test_a_norm_under_autocast_is_listed_once(path):
 
     layers = bnfold.export(trained(of(forward)), image(), path).layers
     assert [(layer.name, layer.status) for layer in layers] == [("bn", "folded")]
+
+
+def test_a_distribution_that_validates_its_arguments(path):
+    model = Two(lambda m, x, a: torch.distributions.Normal(x, x.sigmoid() + 1).log_prob(a))
+    bnfold.export(model, tuple(torch.randn(2, 2, 3)), path)
+    assert_right(path, model, *torch.randn(2, 5, 3))
+
+
+def branching(m, x):
+    return x if x.max() < 1e6 else -x
+
+
+@pytest.mark.parametrize("first", [lambda m, x: x, branching], ids=["dynamo", "TorchScript"])
+def test_angles_on_the_axes_and_the_tail_of_log_sigmoid(path, first):
+    model = Two(lambda m, x, y: (torch.atan2(y, first(m, x)), F.logsigmoid(40 * x)))
+    bnfold.export(model, tuple(torch.randn(2, 4, 8)), path)
+    values = torch.tensor([-2.0, -0.0, 0.0, 1.0])
+    x, y = torch.cartesian_prod(values, values).T.reshape(2, 2, 8)
+    assert_right(path, model, x.contiguous(), y.contiguous())

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import bnfold
-from tests.modules import image, needs_newer_torch, trained
+from tests.modules import Custom, image, needs_newer_torch, trained
 from tests.nets import run
 from tests.torch_model.examples import of
 
@@ -103,3 +103,11 @@ def test_all_axes_that_come_out_fixed_are_warned_of(tmp_path):
     model(image())
     (warning,) = bnfold.export(model, image(), tmp_path / "m.onnx", dynamic="all").warnings
     assert "fixes its shape at ?x4x?x8" in warning
+
+
+def test_a_guard_on_a_remainder_is_put_in_words(tmp_path):
+    def forward(m, x):
+        return x.sin() if x.shape[3] % 4 else x.cos()
+
+    report = bnfold.export(Custom(forward), image(), tmp_path / "m.onnx", dynamic="all")
+    assert report.guards == ("a width that is a multiple of 4",)

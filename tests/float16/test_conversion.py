@@ -133,6 +133,13 @@ def test_a_light_node_between_two_wide_ones_saves_its_casts():
     assert ("Sigmoid", "that saves a cast") in kept(result)
 
 
+def test_a_test_for_nan_is_exercised(tmp_path):
+    model, path = modules.Custom(lambda m, x: x.nan_to_num().sin()), tmp_path / "m.onnx"
+    bnfold.export(model, torch.randn(8, 4), path, dtype="float16")
+    (found,) = run(str(path), {"x": np.full((1, 4), np.nan, "e")})
+    assert not found.any()
+
+
 def test_sizes_are_computed_in_float32():
     def make(n):
         x = n.input("n", 1, "length")

@@ -11,7 +11,7 @@ from bnfold.engine.outcome import LayerStatus, Outcome, Summary
 from bnfold.engine.passes.schedule import fold_graph
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions
-from bnfold.report.messages import Refuse, Warn
+from bnfold.report.messages import Refuse, Warn, some
 from bnfold.report.records import Size
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.fold.branching import Branching, branching_of
@@ -24,10 +24,17 @@ from bnfold.torch_model.folded_module import FoldedModule
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.seals import seal
 from bnfold.torch_model.trace.aliasing import op_name
-from bnfold.torch_model.trace.capture import Capture, all_axes, batch_axes, capture, no_axes
+from bnfold.torch_model.trace.capture import (
+    Capture,
+    NotTraceable,
+    all_axes,
+    batch_axes,
+    capture,
+    no_axes,
+)
 from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.trace.input_types import input_types
-from bnfold.torch_model.trace.padding import require_unseen_padding
+from bnfold.torch_model.trace.padding import encoders_whose_padding_shows
 from bnfold.torch_model.trace.passes import runnable_module
 from bnfold.torch_model.trace.program import Program
 from bnfold.torch_model.trace.recording import record
@@ -36,7 +43,8 @@ log = logging.getLogger(__name__)
 
 
 def fold_into_graph(model: TorchModel, options: FoldOptions) -> ModuleFold:
-    require_unseen_padding(model)
+    if paths := encoders_whose_padding_shows(model):
+        raise NotTraceable(Refuse.NESTED_PADDING(names=some(paths) or "the model"))
     captured, scope = _read(model)
     program, before = scope.program, _size(scope.program, model.flat.model)
     if lost := [name for name in captured.state if name not in program.state]:

@@ -202,12 +202,21 @@ class ShapeGuards:
             return (
                 f"a {self._title(*self._places[edge.symbol])} of {edge.size - edge.step} or {side}"
             )
+        if self._symbols_of(edge) == [edge.symbol] and (factor := self._factor(edge)):
+            return f"a {self._title(*self._places[edge.symbol])} that is a multiple of {factor}"
         place = r"shapes\[(\d+)\]\[(\d+)\]"
         return "sizes with " + re.sub(
             place,
             lambda m: self._title(int(m[1]), int(m[2])),
             edge.source.replace("torch.sym_", ""),
         )
+
+    def _factor(self, edge: Edge) -> int | None:
+        """The number for whose multiples alone the condition holds, if there is one."""
+        sizes = range(start := self._size(edge.symbol), start + 4 * _NEAR)
+        good = [size for size in sizes if holds(edge.source, self._with({edge.symbol: size}))]
+        factor = math.gcd(*good)
+        return factor if len(good) > 1 and factor > 1 and good == list(sizes[::factor]) else None
 
     def _title(self, index: int, axis: int) -> str:
         shape = self._conditions.shapes[index]

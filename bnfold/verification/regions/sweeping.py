@@ -55,6 +55,8 @@ def sweep(run: RegionRun, feed: Arrays, sampled: Sampled) -> Message | None:
 
 
 def _wide_feeds(region: Region, feed: Arrays) -> Iterator[Arrays]:
+    if any(node.op in ("IsNaN", "IsInf") for node in region.reference.nodes):
+        yield {name: _with_gaps(x) for name, x in feed.items()}
     # A selection or a quantizer ties too often at large values.
     if region.has("choose", "quantize"):
         return
@@ -81,6 +83,15 @@ def _noise(region: Region, name: str, x: Array, size: int, rng: Generator) -> Ar
     low, high = region.reference.graph.bounds(name)
     low, high = max(low, min(high, 0) - size), min(high, max(low, 0) + size)
     return _possible(region, name, x, low + (high - low) * rng.random(x.shape, np.float32))
+
+
+def _with_gaps(x: Array) -> Array:
+    """With NaN and both infinities among its values."""
+    if not is_float(x.dtype):
+        return x
+    values = x.copy()
+    values.flat[::2] = np.resize([np.nan, np.inf, -np.inf], (x.size + 1) // 2)
+    return values
 
 
 def _among(region: Region, name: str, x: Array, thresholds: list[float], rng: Generator) -> Array:

@@ -7,6 +7,8 @@ import bnfold
 from tests.modules import trained
 from tests.nets import run
 
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+
 
 class Tagger(nn.Module):
     def __init__(self, *, is_nested=True, masks_output=False):
@@ -25,25 +27,23 @@ def batch(*lengths):
     return torch.randn(len(lengths), 4, 6), torch.arange(6) >= torch.tensor(lengths)[:, None]
 
 
-def test_an_export_is_refused_by_name_where_padding_shows(tmp_path):
-    with pytest.raises(bnfold.BnfoldError, match=r"of encoder, .* enable_nested_tensor=False"):
-        bnfold.export(Tagger().eval(), batch(6, 3), tmp_path / "m.onnx")
-
-
-@pytest.mark.parametrize("remedy", [{"is_nested": False}, {"masks_output": True}])
-def test_either_remedy_exports(tmp_path, remedy):
-    model, path = Tagger(**remedy).eval(), tmp_path / "m.onnx"
-    bnfold.export(model, batch(6, 3), path)
+@pytest.mark.parametrize("example", [(6, 3), (6, 6)])
+@pytest.mark.parametrize("options", [{}, {"is_nested": False}, {"masks_output": True}])
+def test_an_export_has_what_inference_gives_at_padded_positions(tmp_path, options, example):
+    model, path = Tagger(**options).eval(), tmp_path / "m.onnx"
+    bnfold.export(model, batch(*example), path)
     x, padding = batch(2, 5, 6)
-    (found,) = run(str(path), {"x": x.numpy(), "padding": padding.numpy()})
-    with torch.no_grad():
-        np.testing.assert_allclose(found, model(x, padding), atol=1e-4)
+    # torch does not pack a batch that is padded on the left.
+    for mask in padding, padding.flip(1):
+        (found,) = run(str(path), {"x": x.numpy(), "padding": mask.numpy()})
+        with torch.no_grad():
+            np.testing.assert_allclose(found, model(x, mask), atol=1e-4)
 
 
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_a_fold_keeps_both_behaviours(has_gradients):
     model, other = Tagger().eval(), batch(2, 5, 6)
-    result = bnfold.fold(model, batch(6, 3))
+    result = bnfold.fold(model, batch(6, 6))
     assert [layer.status for layer in result.report.layers if layer.name == "stem.1"] == ["folded"]
     with torch.set_grad_enabled(has_gradients):
         torch.testing.assert_close(result.model(*other), model(*other), atol=1e-4, rtol=0)

@@ -1,0 +1,90 @@
+"""Padding that the example lacks: masks, token ids, lengths and offsets."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import bnfold
+from bnfold.exporter import dynamo
+from bnfold.exporter.rewriting import Rewriting
+from tests.exporter.test_attempts import Two, assert_right
+from tests.modules import Custom
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "m.onnx"
+
+
+def attention(*, is_additive=False):
+    def forward(m, ids):
+        y, mask = m.table(ids)[:, None], (ids != 0)[:, None, None]
+        if is_additive:
+            mask = torch.where(mask, 0, -torch.inf)
+        return F.scaled_dot_product_attention(y, y, y, attn_mask=mask)
+
+    return Custom(forward, table=nn.Embedding(1000, 8))
+
+
+IDS = torch.arange(1, 13).reshape(2, 6)
+WITH_AN_EMPTY_ROW = torch.tensor([[5, 9, 0, 0, 0, 0], [0] * 6])
+
+
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_a_query_whose_keys_are_all_masked_gives_zeros(path, is_additive):
+    model = attention(is_additive=is_additive)
+    assert bnfold.export(model, IDS, path, inputs=IDS).exporter == "torch.export"
+    assert_right(path, model, WITH_AN_EMPTY_ROW)
+
+
+def test_masked_attention_goes_to_float16(path):
+    assert bnfold.export(attention(), IDS, path, dtype="float16").check
+
+
+def test_the_check_tries_an_empty_sequence(path, monkeypatch):
+    monkeypatch.setattr(dynamo, "PROGRAM_PASSES", ())
+    bnfold.export(model := attention(), IDS, path)
+    assert_right(path, model, WITH_AN_EMPTY_ROW)
+
+
+def test_nan_for_an_empty_sequence_is_loud_enough(path):
+    model = attention(is_additive=True)
+    inner = model.function
+    model.function = lambda m, ids: inner(m, ids) if ids.max() < 2000 else -inner(m, ids)
+    report = bnfold.export(model, IDS, path)
+    assert report.exporter == "TorchScript"
+    assert "gives NaN on an empty sequence" in " ".join(report.check.notes)
+
+
+def recurrent(*, keeps_length=False):
+    def forward(m, x, lengths):
+        packed, _ = m.gru(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+        total = x.size(1) if keeps_length else None
+        y, lengths = pad_packed_sequence(packed, batch_first=True, total_length=total)
+        return y, y.mean(1), lengths
+
+    return Two(forward, gru=nn.GRU(4, 5, batch_first=True))
+
+
+@pytest.mark.parametrize("keeps_length", [False, True])
+def test_unpacked_sequences_are_as_long_as_the_longest(path, keeps_length):
+    model, x = recurrent(keeps_length=keeps_length), torch.randn(2, 8, 4)
+    bnfold.export(model, (x, torch.tensor([8, 5])), path)
+    assert_right(path, model, x, torch.tensor([2, 3]))
+
+
+def test_the_check_tries_shorter_sequences(path, monkeypatch):
+    monkeypatch.setattr(Rewriting, "_trimmed", lambda _, y, lengths, *__: (y, lengths.int().long()))
+    with pytest.raises(bnfold.NotEquivalentError, match="on shorter sequences"):
+        bnfold.export(recurrent(), (torch.randn(2, 8, 4), torch.tensor([8, 5])), path)
+
+
+def test_bags_with_offsets_are_exercised(path):
+    model = Two(lambda m, ids, offsets: m.bags(ids, offsets), bags=nn.EmbeddingBag(20, 4))
+    ids = torch.randint(20, (32,), generator=torch.Generator().manual_seed(0))
+    bnfold.export(model, (ids, torch.tensor([0, 16])), path)
+    assert_right(path, model, ids[:20], torch.tensor([0, 3, 11]))
