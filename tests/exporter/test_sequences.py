@@ -24,7 +24,7 @@ def attention(*, is_additive=False):
     def forward(m, ids):
         y, mask = m.table(ids)[:, None], (ids != 0)[:, None, None]
         if is_additive:
-            mask = torch.where(mask, 0, -torch.inf)
+            mask = torch.zeros(mask.shape).masked_fill(~mask, -torch.inf)
         return F.scaled_dot_product_attention(y, y, y, attn_mask=mask)
 
     return Custom(forward, table=nn.Embedding(1000, 8))
