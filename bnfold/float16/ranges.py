@@ -20,6 +20,8 @@ _SMALLEST = float(np.finfo(np.float16).smallest_normal)
 _HEADROOM = 4
 # A larger constant is a layer's weight, whose results are no longer counts.
 _MAX_VALUES_BESIDE_A_COUNT = 256
+# So many weights may stay in float32 for inputs that the model may never get.
+_FEW_WEIGHTS, _MAX_SHARE_IF_LOUD = 2**16, 0.1
 
 Reasons = dict[int, Message]
 # Each reads one input.
@@ -54,13 +56,20 @@ def out_of_range(layout: Layout, peaks: dict[str, float]) -> Reasons:
 
 
 def overflowing_if_loud(layout: Layout, loud_peaks: dict[str, float]) -> Reasons:
-    """These get no headroom, since no pixel is larger."""
-    return {
+    """These get no headroom, since no pixel is larger.
+
+    A network for normalized data may blow up in all its later layers, and would stay in float32.
+    """
+    found = {
         position: Stays.RANGE_IF_LOUD(name=name, peak=peak)
         for name, peak in loud_peaks.items()
         if peak > LARGEST
         for position in layout.around(name)
     }
+    sizes = {name: math.prod(tensor.dims) for name, tensor in layout.stored.items()}
+    read = {name for position in found for name in layout.nodes[position].input}
+    most = max(_FEW_WEIGHTS, _MAX_SHARE_IF_LOUD * sum(sizes.values()))
+    return found if sum(sizes.get(name, 0) for name in read) <= most else {}
 
 
 def counting(layout: Layout) -> Reasons:

@@ -108,6 +108,14 @@ def test_without_the_users_inputs_a_result_also_holds_pixels():
     assert not kept(converted(model, x.astype("f") / 255))
 
 
+def test_a_model_that_blows_up_on_pixels_is_converted_all_the_same():
+    def make(n):
+        x = n.input("n", 300)
+        return n.Tanh(n.MatMul(n.Mul(n.Mul(x, x), x), n.weight(300, 300) / 300))
+
+    assert not kept(bnfold.fold(build(make), dtype="float16"))
+
+
 def test_an_overflow_on_generated_pixels_leaves_the_verdict_open():
     single, half = overflowing_on_pixels(), overflowing_on_pixels(np.float16)
     check = bnfold.verify(single, half, dtype="float16")
