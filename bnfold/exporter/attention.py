@@ -29,10 +29,4 @@ def zero_fully_masked_queries(program: ExportedProgram) -> None:
             result.meta = dict(node.meta)
             node.replace_all_uses_with(result, users.__contains__)
             from_inputs.add(result)
-            _rename_output(program, node, result)
-
-
-def _rename_output(program: ExportedProgram, old: fx.Node, new: fx.Node) -> None:
-    for output in program.graph_signature.output_specs:
-        if output.arg.name == old.name:
-            output.arg.name = new.name
+            program.graph_signature.replace_all_uses(node.name, result.name)

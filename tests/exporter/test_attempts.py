@@ -18,11 +18,6 @@ from tests.torch_model.examples import of
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "m.onnx"
-
-
 class Two(Custom):
     def forward(self, x, y):
         return self.function(self, x, y)

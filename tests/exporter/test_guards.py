@@ -21,11 +21,6 @@ from tests.torch_model.examples import of
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "m.onnx"
-
-
 def model_of(forward):
     """`forward(f, x)`, where `f` is a layer and its BN."""
     return trained(of(lambda m, x: forward(lambda y: m.bn(m.conv(y)), x)))

@@ -15,11 +15,6 @@ from tests.modules import Custom
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "m.onnx"
-
-
 def attention(*, is_additive=False):
     def forward(m, ids):
         y, mask = m.table(ids)[:, None], (ids != 0)[:, None, None]
