@@ -18,6 +18,7 @@ import torch
 from onnx import ModelProto, helper
 
 from bnfold.errors import reraise_own_bug
+from bnfold.exporter.attention import zero_fully_masked_weights
 from bnfold.exporter.conditions import WithConditions, add_guards
 from bnfold.exporter.failures import translation_failure
 from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes, is_free_axis
@@ -64,6 +65,7 @@ def export_with_torchscript(
             if not (root and root.leave_out_harmless(model)):
                 raise
             proto = _trace(model, root, interface, axes, opset)
+    zero_fully_masked_weights(proto)
     _name_nodes(proto, Names(model.flat.model))
     shapes = [
         tuple(dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim)

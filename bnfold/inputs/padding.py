@@ -9,8 +9,6 @@ import numpy as np
 
 from bnfold.arrays import Array, Arrays
 
-SHORTER, EMPTY = "shorter sequences", "an empty sequence"
-
 
 def padded_versions(feed: Arrays) -> Iterator[tuple[str, Arrays]]:
     """Each with a name. The model may refuse any of them."""
@@ -20,9 +18,9 @@ def padded_versions(feed: Arrays) -> Iterator[tuple[str, Arrays]]:
         return
     # Some masks mark the padding, and others what is kept.
     for mark in (0, 1) if any(map(_is_mask, integers.values())) else (0,):
-        yield SHORTER, feed | {name: _shorter(x, mark) for name, x in integers.items()}
+        yield "shorter sequences", feed | {name: _shorter(x, mark) for name, x in integers.items()}
         if tables := {name: _first_empty(x, mark) for name, x in integers.items() if x.ndim > 1}:
-            yield EMPTY, feed | tables
+            yield "an empty sequence", feed | tables
 
 
 def _is_mask(x: Array) -> bool:

@@ -347,7 +347,6 @@ class Note(Wording):
     IN_REFERENCE = "in the reference, {note}"
     REGIONS_ONLY = "only the regions that differ were run, since {cause}"
     REFUSED = "the candidate raises an error on {input}, which the reference takes"
-    NAN_IF_EMPTY = "the candidate gives NaN on {input}, where the reference does not"
     SATURATED_SCORES = "{input} does not count: it saturates the scores that choose the outputs"
     FIXED_DRAWS = "the model draws random numbers, for which both sides got one fixed pattern"
     ONE_SHAPE = "no second shape was found that runs; pass one with <shape>"

@@ -1,6 +1,5 @@
 """Differences that do not count, on generated values that the user has not asked for."""
 
-from bnfold.inputs.padding import EMPTY
 from bnfold.inputs.plan import Input
 from bnfold.report.messages import Differs, Message, Note
 from bnfold.verification.comparison import Comparison
@@ -13,15 +12,7 @@ def waiver(comparison: Comparison, choice: Input, difference: Difference) -> Mes
         return Note.REFUSED(input=choice.label)
     if choice.is_loud and _has_saturated_scores(comparison, choice, difference):
         return Note.SATURATED_SCORES(input=choice.label)
-    if choice.source == EMPTY and comparison.is_traced and _is_not_finite(difference):
-        return Note.NAN_IF_EMPTY(input=choice.label)
     return None
-
-
-def _is_not_finite(difference: Difference) -> bool:
-    finding = difference.findings.get(difference.tensor or "")
-    how = finding.difference if finding and finding.error.role == "output" else None
-    return how is not None and how.kind is Differs.NOT_FINITE
 
 
 def _is_loud_refusal(comparison: Comparison, difference: Difference) -> bool:

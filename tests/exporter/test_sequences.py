@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import bnfold
-from bnfold.exporter import dynamo
+from bnfold.exporter import dynamo, torchscript
 from bnfold.exporter.rewriting import Rewriting
 from tests.exporter.test_attempts import Two, assert_right
 from tests.modules import Custom
@@ -46,13 +46,31 @@ def test_the_check_tries_an_empty_sequence(path, monkeypatch):
     assert_right(path, model, WITH_AN_EMPTY_ROW)
 
 
-def test_nan_for_an_empty_sequence_is_loud_enough(path):
-    model = attention(is_additive=True)
+def attending_by_a_layer():
+    def forward(m, ids):
+        y = m.table(ids).transpose(0, 1)
+        return m.layer(y, y, y, key_padding_mask=ids == 0, need_weights=False)[0]
+
+    return Custom(forward, table=nn.Embedding(1000, 8), layer=nn.MultiheadAttention(8, 2)).eval()
+
+
+def by_torchscript(model):
     inner = model.function
     model.function = lambda m, ids: inner(m, ids) if ids.max() < 2000 else -inner(m, ids)
-    report = bnfold.export(model, IDS, path)
-    assert report.exporter == "TorchScript"
-    assert "gives NaN on an empty sequence" in " ".join(report.check.notes)
+    return model
+
+
+@pytest.mark.parametrize("make", [lambda: attention(is_additive=True), attending_by_a_layer])
+def test_an_additive_mask_in_the_torchscript_exporter(path, make):
+    model = by_torchscript(make())
+    assert bnfold.export(model, IDS, path).exporter == "TorchScript"
+    assert_right(path, model, WITH_AN_EMPTY_ROW)
+
+
+def test_nan_for_an_empty_sequence_is_refused(path, monkeypatch):
+    monkeypatch.setattr(torchscript, "zero_fully_masked_weights", lambda model: None)
+    with pytest.raises(bnfold.NotEquivalentError, match=r"NaN .* on an empty sequence"):
+        bnfold.export(by_torchscript(attention(is_additive=True)), IDS, path)
 
 
 def recurrent(*, keeps_length=False):
