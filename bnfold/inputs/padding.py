@@ -3,24 +3,41 @@
 An example seldom has much padding, and exporters go wrong just there.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from bnfold.arrays import Array, Arrays
+from bnfold.arrays import Array, Arrays, is_float
 
 
 def padded_versions(feed: Arrays) -> Iterator[tuple[str, Arrays]]:
     """Each with a name. The model may refuse any of them."""
     # Bytes are pixels.
     integers = {n: x for n, x in feed.items() if x.dtype.kind in "ib" and x.size and x.ndim}
-    if not integers:
+    additive = {n: x for n, x in feed.items() if _is_additive_mask(x, feed)}
+    if not (integers or additive):
         return
+
+    def padded(pad: Callable[[Array, int], Array], mark: int, chosen: Arrays) -> Arrays:
+        masks = {
+            n: np.where(pad(x != 0, 1), -np.inf, 0).astype(x.dtype) for n, x in additive.items()
+        }
+        return feed | masks | {name: pad(x, mark) for name, x in chosen.items()}
+
+    tables = {name: x for name, x in integers.items() if x.ndim > 1}
     # Some masks mark the padding, and others what is kept.
     for mark in (0, 1) if any(map(_is_mask, integers.values())) else (0,):
-        yield "shorter sequences", feed | {name: _shorter(x, mark) for name, x in integers.items()}
-        if tables := {name: _first_empty(x, mark) for name, x in integers.items() if x.ndim > 1}:
-            yield "an empty sequence", feed | tables
+        yield "shorter sequences", padded(_shorter, mark, integers)
+        if tables or additive:
+            yield "an empty sequence", padded(_first_empty, mark, tables)
+
+
+def _is_additive_mask(x: Array, feed: Arrays) -> bool:
+    """Zeros may also be a blank example, so it has to fit a batch of sequences."""
+    if not (is_float(x.dtype) and x.ndim == 2 and x.size and ((x == 0) | (x == -np.inf)).all()):
+        return False
+    sequences = (other for other in feed.values() if other.ndim > 2 or other.dtype.kind == "i")
+    return any({*x.shape} <= {*other.shape} for other in sequences)
 
 
 def _is_mask(x: Array) -> bool:

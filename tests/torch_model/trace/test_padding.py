@@ -47,3 +47,16 @@ def test_a_fold_keeps_both_behaviours(has_gradients):
     assert [layer.status for layer in result.report.layers if layer.name == "stem.1"] == ["folded"]
     with torch.set_grad_enabled(has_gradients):
         torch.testing.assert_close(result.model(*other), model(*other), atol=1e-4, rtol=0)
+
+
+def test_an_additive_mask_of_zeros_is_tried_with_padding(tmp_path):
+    model, path = Tagger().eval(), tmp_path / "m.onnx"
+    x, padding = batch(6, 3)
+    blank = torch.zeros(padding.shape)
+    mask = blank.masked_fill(padding, -torch.inf)
+    bnfold.export(model, (x, blank), path)
+    folded = bnfold.fold(model, (x, blank)).model
+    (found,) = run(str(path), {"x": x.numpy(), "padding": mask.numpy()})
+    with torch.no_grad():
+        for result in found, folded(x, mask):
+            np.testing.assert_allclose(result, model(x, mask), atol=1e-4)
