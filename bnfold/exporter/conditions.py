@@ -46,8 +46,9 @@ class WithConditions(Flat):
 
 def add_guards(unfolded: Unfolded, root: WithConditions, model: TorchModel) -> None:
     """A decision that no input can change needs none, as one on a fixed size or on a weight."""
-    names = [value.name for value in unfolded.proto.graph.output[-2 * len(root.decisions) :]]
-    depends_on = dependences(unfolded.proto)
+    proto = unfolded.model.proto
+    names = [value.name for value in proto.graph.output[-2 * len(root.decisions) :]]
+    depends_on = dependences(proto)
     varying = [
         (decision, same, nonzero)
         for decision, same, nonzero in zip(root.decisions, names[::2], names[1::2], strict=True)

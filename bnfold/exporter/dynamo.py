@@ -5,8 +5,6 @@ import logging
 
 import onnx
 import torch
-from onnx import ModelProto
-from onnxscript import ir
 
 from bnfold.engine.ops.operators import Unfoldable
 from bnfold.engine.outcome import LayerStatus
@@ -16,6 +14,8 @@ from bnfold.exporter.decompositions import with_mended_operators
 from bnfold.exporter.failures import FixesSizes, translation_failure
 from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes, is_free_axis
 from bnfold.exporter.naming import name_ends, name_norms
+from bnfold.exporter.weights import from_ir
+from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import ExportOptions
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.compat.internals import free_recurrent_lengths
@@ -55,7 +55,7 @@ def export_with_dynamo(
     scope = read(Program(captured))
     unfoldable = scope.view.remaining(Unfoldable)
     return Unfolded(
-        proto=_to_onnx(captured, options.opset, interface),
+        model=_to_onnx(captured, options.opset, interface),
         conditions=captured.conditions,
         traced_shapes=captured.traced_shapes,
         state=captured.state,
@@ -86,7 +86,7 @@ PROGRAM_PASSES = (
 )
 
 
-def _to_onnx(captured: Capture, opset: int | None, interface: Interface) -> ModelProto:
+def _to_onnx(captured: Capture, opset: int | None, interface: Interface) -> OnnxModel:
     """Nodes are named after their modules, so several may share a name for now."""
     log.info("Exporting to ONNX")
     newest = onnx.defs.onnx_opset_version()
@@ -118,6 +118,6 @@ def _to_onnx(captured: Capture, opset: int | None, interface: Interface) -> Mode
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
         if len(scopes) > 1:
             node.name = names.of(user_path(scopes[-2]), scopes[-1])
-    proto = ir.to_proto(program.model)
-    name_norms(proto, names)
-    return proto
+    model = from_ir(program.model)
+    name_norms(model.proto, names)
+    return model

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
-from onnx import ModelProto
 
 from bnfold.engine.outcome import LayerStatus
 from bnfold.errors import InputError
 from bnfold.exporter.guards import Guard
+from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import Dynamic, ExportOptions
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.calling import output_names
@@ -48,7 +48,7 @@ class Interface:
 class Unfolded:
     """What either of torch's exporters gives."""
 
-    proto: ModelProto
+    model: OnnxModel
     conditions: Conditions
     traced_shapes: list[tuple[int, ...]]
     # The attributes and buffers through which one call changes the next.

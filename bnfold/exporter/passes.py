@@ -15,8 +15,10 @@ from bnfold.exporter.failures import BadFile
 from bnfold.exporter.interface import Interface
 from bnfold.exporter.naming import name_ends
 from bnfold.exporter.preprocessing import prepend_preprocessing
+from bnfold.exporter.weights import from_ir, to_ir
 from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.downgrading import downgrade
 from bnfold.options import ExportOptions
 from bnfold.report.messages import Refuse
@@ -31,9 +33,9 @@ _TORCHSCRIPT_OPSETS = range(11, 18)
 
 @dataclass(kw_only=True)
 class Exporting:
-    """What the passes work on. Each changes or replaces `proto`."""
+    """What the passes work on. Each changes or replaces `model`."""
 
-    proto: ModelProto
+    model: OnnxModel
     interface: Interface
     options: ExportOptions
     raw_input: RawInput | None
@@ -41,6 +43,10 @@ class Exporting:
     conditions: list[str]
     # Never after the TorchScript exporter, which declares the example's shapes as true.
     optimizes: bool
+
+    @property
+    def proto(self) -> ModelProto:
+        return self.model.proto
 
 
 def keep_wanted_outputs(work: Exporting) -> None:
@@ -55,7 +61,7 @@ def clean_up(work: Exporting) -> None:
     graph = work.proto.graph
     names = [value.name for value in graph.input], [value.name for value in graph.output]
     with quietly():
-        model = ir.from_proto(work.proto)
+        model = to_ir(work.model)
         try:
             if work.optimizes:
                 _optimize(model)
@@ -67,7 +73,7 @@ def clean_up(work: Exporting) -> None:
             reraise_own_bug(error)
             raise BadFile(Refuse.CLEAN_UP_FAILS(cause=root_cause(error))) from error
         name_ends(model, *names)
-    work.proto = ir.to_proto(model)
+    work.model = from_ir(model)
 
 
 def clean_up_keeping_names(work: Exporting) -> None:
@@ -104,7 +110,7 @@ def name_dimensions(work: Exporting) -> None:
 
 def add_preprocessing(work: Exporting) -> None:
     if work.raw_input:
-        prepend_preprocessing(work.proto, work.raw_input)
+        prepend_preprocessing(work.model, work.raw_input)
 
 
 def strip_debug_data(work: Exporting) -> None:
@@ -135,7 +141,7 @@ def lower_opset(work: Exporting) -> None:
     if not opset or opset >= protos.opset_of(work.proto):
         return
     try:
-        work.proto = downgrade(work.proto, opset)
+        work.model = OnnxModel(downgrade(work.model.native(), opset))
     except InputError as error:
         if opset in _TORCHSCRIPT_OPSETS:
             raise NotTraceable(*error.args) from error

@@ -3,11 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from bnfold.arrays import Array
 from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.model import OnnxModel
 
 # These treat every channel alike, unless one of their constants does not.
 _CHANNELWISE = ("Add", "Sub", "Mul", "Div", "Identity", "Cast")
@@ -19,11 +20,11 @@ class _Operation(NamedTuple):
     attributes: dict[str, Any]
 
 
-def prepend_preprocessing(model: ModelProto, raw: RawInput) -> None:
+def prepend_preprocessing(model: OnnxModel, raw: RawInput) -> None:
     """As nodes, in place. A fold then takes from them what it can."""
-    graph, value = model.graph, model.graph.input[0]
+    graph, value = model.proto.graph, model.proto.graph.input[0]
     operations = _normalization(raw)
-    if raw.is_bgr and not _reverse_channels(graph, value.name):
+    if raw.is_bgr and not _reverse_channels(model, value.name):
         operations.append(_Operation("Gather", np.array([2, 1, 0]), {"axis": 1}))
     if operations:
         _insert_after_input(graph, value.name, operations)
@@ -64,8 +65,9 @@ def _insert_after_input(graph: GraphProto, x: str, operations: list[_Operation])
         graph.node.insert(index, helper.make_node(op, operands, [x], name, **attributes))
 
 
-def _reverse_channels(graph: GraphProto, name: str) -> bool:
+def _reverse_channels(model: OnnxModel, name: str) -> bool:
     """Have the readers of a tensor take its channels in reverse, if their constants allow that."""
+    graph = model.proto.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     reversed_tensors = {name}
     flips: list[tuple[NodeProto, int]] = []
@@ -84,7 +86,7 @@ def _reverse_channels(graph: GraphProto, name: str) -> bool:
     if any(value.name in reversed_tensors for value in graph.output):
         return False
     for node, index in flips:
-        values = np.flip(numpy_helper.to_array(stored[node.input[index]]), -3)
+        values = np.flip(model.array(stored[node.input[index]]), -3)
         node.input[index] += f"_bgr{len(graph.initializer)}"
         graph.initializer.append(numpy_helper.from_array(values, node.input[index]))
     return True

@@ -85,7 +85,7 @@ class Export:
         if not self.guards:
             return self.folded
         work = Exporting(
-            proto=self.folded.copy().native(),
+            model=self.folded.copy(),
             interface=self.request.interface,
             options=self.request.options,
             raw_input=self.request.raw_input,
@@ -98,7 +98,7 @@ class Export:
         else:
             keep_wanted_outputs(work)
             clean_up(work)
-        return OnnxModel(work.proto)
+        return work.model
 
 
 def run_attempt(request: Request, attempt: Attempt) -> Export:
@@ -117,7 +117,7 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
         traced = export_with_torchscript(model, interface, options)
     _require_nothing_frozen(traced, options, attempt)
     work = Exporting(
-        proto=traced.proto,
+        model=traced.model,
         conditions=[guard.output for guard in traced.guards if guard.output],
         interface=interface,
         options=options,
@@ -127,34 +127,31 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
     for run_pass in BEFORE_FOLD:
         run_pass(work)
 
-    folded = OnnxModel(work.proto)
-    before, unfolded = folded.size(), _runnable_copy(folded)
+    before, unfolded = work.model.size(), _runnable_copy(work.model)
     summary = fold_onnx(
         Folding(
-            model=folded,
+            model=work.model,
             options=request.folding if options.fold else FoldOptions(keep=("*",)),
             trusts_declared_shapes=is_dynamo,
             final_opset=options.opset,
         )
     )
 
-    work.proto = folded.native()
     for run_pass in AFTER_FOLD:
         run_pass(work)
-    result = OnnxModel(work.proto)
 
     return Export(
         request=request,
         attempt=attempt,
         unfolded=unfolded,
-        folded=result,
+        folded=work.model,
         value_guards=traced.guards,
         shape_guards=ShapeGuards(traced.conditions, traced.traced_shapes, interface.inputs),
         summary=Summary(
             outcome=summary.outcome,
             statuses=_statuses(request, traced, summary.statuses, is_dynamo),
             before=before,
-            after=result.size(),
+            after=work.model.size(),
             warnings=[*_warnings(request, traced), *summary.warnings, *request.warnings],
             exporter=attempt.exporter,
         ),

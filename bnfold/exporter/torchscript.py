@@ -26,6 +26,7 @@ from bnfold.exporter.naming import name_norms
 from bnfold.exporter.probing import numbers_read
 from bnfold.exporter.sums import require_right_sums
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import ExportOptions
 from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.calling import Flat
@@ -72,7 +73,7 @@ def export_with_torchscript(
         for value in proto.graph.input
     ]
     unfolded = Unfolded(
-        proto=proto,
+        model=OnnxModel(proto),
         conditions=Conditions.of(shapes, ()),
         traced_shapes=[tuple(x.shape) for x in model.example],
         state=state,

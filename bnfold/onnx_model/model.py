@@ -35,7 +35,8 @@ class OnnxModel:
     folder: Path | None = None
     # The file it was read from, and then its data files.
     source_files: tuple[Path, ...] = ()
-    # Initializers that are computed when written, so that only one is in memory at a time.
+    # Initializers whose values are fetched when written. A fold computes its own only then, so that
+    # one is in memory at a time.
     pending: dict[str, Callable[[], NDArray[Any]]] = field(default_factory=dict)
     # The serialized model, where it is at hand anyway.
     content: bytes | None = None
