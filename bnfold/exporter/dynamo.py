@@ -14,6 +14,7 @@ from bnfold.exporter.decompositions import with_mended_operators
 from bnfold.exporter.failures import FixesSizes, translation_failure
 from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes, is_free_axis
 from bnfold.exporter.naming import name_ends, name_norms
+from bnfold.exporter.plain_networks import traced_once_if_plain
 from bnfold.exporter.weights import from_ir
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import ExportOptions
@@ -97,7 +98,7 @@ def _to_onnx(captured: Capture, opset: int | None, interface: Interface) -> Onnx
         run_pass(captured.program)
     captured.program.graph_module.recompile()
     try:
-        with quietly(), free_recurrent_lengths():
+        with quietly(), free_recurrent_lengths(), traced_once_if_plain(captured.program):
             program = torch.onnx.export(
                 with_mended_operators(captured.program),
                 dynamo=True,

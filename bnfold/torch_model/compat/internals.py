@@ -23,6 +23,8 @@ __all__ = ["OpOverload", "TorchBatchNorm", "TorchDispatchMode", "pytree"]
 
 # Where torch.compile keeps the module that it wraps.
 COMPILED_CHILD = "_orig_mod"
+# It returns the result and two empty tensors.
+BATCH_NORM_IN_EVAL_MODE = torch.ops.aten._native_batch_norm_legit_no_training.default
 _CUDNN_BATCH = "[0] <= 65535"
 _CALL_MODULE = torch.fx.Tracer.call_module
 _CALL_CODE = nn.Module._call_impl.__code__

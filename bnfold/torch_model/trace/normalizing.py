@@ -10,6 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from bnfold.torch_model.trace.aliasing import Memory, op_name
+from bnfold.torch_model.trace.editing import add_call, replace_node
 
 aten = torch.ops.aten
 # An axis, and where a strip along it starts and ends.
@@ -31,7 +32,7 @@ def inline_disabled_autocasts(program: ExportedProgram) -> set[str]:
         with graph.inserting_before(node):
             results: Any = graph.graph_copy(body, copies)
         for picked in list(node.users):
-            _replace(program, picked, results[picked.args[1]])
+            replace_node(program, picked, results[picked.args[1]])
         graph.erase_node(node)
         graph.erase_node(held)
         devices.add(device)
@@ -56,10 +57,10 @@ def fills_to_shifts(program: ExportedProgram) -> None:
         if not (is_undisturbed and _is_per_channel(fill, pad)):
             continue
         with graph.inserting_before(last):
-            shifted = _call(graph, aten.sub.Tensor, (pad.args[0], fill), like=pad)
+            shifted = add_call(aten.sub.Tensor, (pad.args[0], fill), like=pad)
             shifted.meta["val"] = pad.all_input_nodes[0].meta["val"]
-            padded = _call(graph, pad.target, (shifted, pad.args[1]), like=pad)
-            filled = _call(graph, aten.add.Tensor, (padded, fill), like=pad)
+            padded = add_call(pad.target, (shifted, pad.args[1]), like=pad)
+            filled = add_call(aten.add.Tensor, (padded, fill), like=pad)
         for reader in readers:
             reader.replace_input_with(pad, filled)
         for write in writes:
@@ -122,12 +123,6 @@ def _only_leads_to(node: fx.Node, writes: dict[fx.Node, Any]) -> bool:
     return node in writes or (is_view and all(_only_leads_to(n, writes) for n in node.users))
 
 
-def _call(graph: fx.Graph, target: Any, args: tuple[Any, ...], like: Any) -> fx.Node:
-    node = graph.call_function(target, args)
-    node.meta.update(like.meta)
-    return node
-
-
 def _erase_with_views(graph: fx.Graph, node: fx.Node) -> None:
     operands = node.all_input_nodes
     graph.erase_node(node)
@@ -140,9 +135,3 @@ def _erase_with_views(graph: fx.Graph, node: fx.Node) -> None:
             "constant_pad_nd",
         ):
             _erase_with_views(graph, operand)
-
-
-def _replace(program: ExportedProgram, old: fx.Node, new: fx.Node) -> None:
-    old.replace_all_uses_with(new)
-    program.graph_signature.replace_all_uses(old.name, new.name)
-    program.graph.erase_node(old)
