@@ -5,6 +5,7 @@ Each result is judged at another batch and size than the example's, without bnfo
 
 from __future__ import annotations
 
+import gc
 import logging
 import sys
 import tempfile
@@ -37,7 +38,6 @@ from bnfold.options import LoadOptions
 from models.graphs import run
 
 _RIGHT = 1e-3
-_ROUNDS = 3
 Example = tuple[Tensor, ...]
 
 
@@ -48,6 +48,8 @@ class Family:
     inputs: Callable[[int, int], Example]
     # The example's, and the one that is judged.
     sizes: tuple[int, int]
+    batches: tuple[int, int] = (2, 3)
+    rounds: int = 3
 
 
 def _images(channels: int, count: int = 1, rank: int = 2) -> Callable[[int, int], Example]:
@@ -105,10 +107,13 @@ FAMILIES = {
     "DCGAN generator": Family(networks.generator, _images(100), (4, 6)),
     "CRNN": Family(networks.Crnn, lambda b, n: (torch.randn(b, 1, 32, n),), (64, 100)),
 }
-# It is only timed.
-RESNET = Family(
-    partial(timm.create_model, "resnet50"), lambda b, n: (torch.randn(b, 3, n, n),), (224, 224)
-)
+# These are there for their time.
+RESNETS = {
+    f"ResNet-50, batch {batch}": Family(
+        partial(timm.create_model, "resnet50"), _images(3), (224, 224), (batch, 3), rounds=9
+    )
+    for batch in (1, 2)
+}
 
 
 def _error(want: list[Tensor], got: list[Tensor]) -> float:
@@ -117,11 +122,17 @@ def _error(want: list[Tensor], got: list[Tensor]) -> float:
     return max(float((a - b).abs().max() / a.abs().max()) for a, b in zip(want, got, strict=True))
 
 
+def _fair_start() -> float:
+    """Neither exporter is to pay for collecting what the other has left."""
+    gc.collect()
+    return time.perf_counter()
+
+
 class _Trial:
     def __init__(self, family: Family, folder: Path) -> None:
         torch.manual_seed(0)
         self._path = folder / "out.onnx"
-        self.example, self._other = map(family.inputs, (2, 3), family.sizes)
+        self.example, self._other = map(family.inputs, family.batches, family.sizes)
         self._build = lambda: self._seeded(family)
         self._want = self._tensors(self._build()(*self._other))
         pairs = zip(self.example, self._other, strict=True)
@@ -137,7 +148,7 @@ class _Trial:
     def by_export(self) -> tuple[str, float | None]:
         model, names = self._build(), [f"x{index}" for index in range(len(self.example))]
         dynamic = dict(zip(names, self._axes, strict=True))
-        start = time.perf_counter()
+        start = _fair_start()
         try:
             report = bnfold.export(
                 model, self.example, self._path, input_names=names, dynamic=dynamic
@@ -151,7 +162,7 @@ class _Trial:
     def by_torch(self) -> tuple[str, float | None]:
         model = self._build()
         shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in self._axes)
-        start = time.perf_counter()
+        start = _fair_start()
         try:
             torch.onnx.export(model, self.example, self._path, dynamic_shapes=shapes)
         except Exception:
@@ -194,14 +205,15 @@ def _row(name: str, family: Family) -> tuple[list[str], float | None]:
     ):
         trial = _Trial(family, Path(folder))
         ratios = []
-        for _ in range(_ROUNDS):
+        for _ in range(family.rounds):
             theirs, base = trial.by_torch()
             ours, seconds = trial.by_export()
             if not (base and seconds):
                 break
             ratios.append(seconds / base)
         ratio = median(ratios) if ratios else None
-        return [name, trial.by_fold(), ours, theirs, f"{ratio:.2f}" if ratio else ""], ratio
+        spread = f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
+        return [name, trial.by_fold(), ours, theirs, spread], ratio
 
 
 def _rows(names: list[str]) -> Iterator[list[str]]:
@@ -209,7 +221,7 @@ def _rows(names: list[str]) -> Iterator[list[str]]:
     _row("", FAMILIES["DCGAN generator"])
     ratios = []
     for name in names:
-        cells, ratio = _row(name, FAMILIES.get(name, RESNET))
+        cells, ratio = _row(name, (FAMILIES | RESNETS)[name])
         ratios += [ratio] if ratio and name in FAMILIES else []
         yield cells
     yield ["Median, without ResNet-50", "", "", "", f"{median(ratios or [np.nan]):.2f}"]
@@ -220,7 +232,7 @@ def main(names: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         headings = ["Model", "`fold`", "`export`", "`torch.onnx.export`", "Time"]
-        print_table(headings, _rows(names or [*FAMILIES, "ResNet-50"]))
+        print_table(headings, _rows(names or [*FAMILIES, *RESNETS]))
 
 
 if __name__ == "__main__":
