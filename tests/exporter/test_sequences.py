@@ -101,3 +101,26 @@ def test_bags_with_offsets_are_exercised(path):
     ids = torch.randint(20, (32,), generator=torch.Generator().manual_seed(0))
     bnfold.export(model, (ids, torch.tensor([0, 16])), path)
     assert_right(path, model, ids[:20], torch.tensor([0, 3, 11]))
+
+
+causal_mask = nn.Transformer.generate_square_subsequent_mask
+
+
+def decoding(forward):
+    layer = nn.TransformerDecoderLayer(8, 2, 16, batch_first=True)
+    return Two(forward, decoder=nn.TransformerDecoder(layer, 1)).eval()
+
+
+def test_a_decoder_that_makes_its_causal_mask_takes_any_length(path):
+    model = decoding(lambda m, x, y: m.decoder(x, y, tgt_mask=causal_mask(x.size(1))))
+    example = torch.randn(2, 5, 8), torch.randn(2, 7, 8)
+    assert not bnfold.export(model, example, path, dynamic="all").guards
+    assert_right(path, model, torch.randn(3, 9, 8), torch.randn(3, 4, 8))
+
+
+def test_a_mask_that_is_causal_in_the_example_need_not_stay_so(path):
+    model = decoding(lambda m, x, mask: m.decoder(x, x.flip(1), tgt_mask=mask))
+    x, mask = torch.randn(2, 5, 8), causal_mask(5)
+    assert not bnfold.export(model, (x, mask), path).guards
+    assert_right(path, model, x, mask.T.contiguous())
+    torch.testing.assert_close(bnfold.fold(model, (x, mask)).model(x, mask.T), model(x, mask.T))

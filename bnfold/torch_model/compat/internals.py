@@ -138,7 +138,11 @@ def export(
 ) -> ExportedProgram:
     """`torch.export`, with its conditions on sizes in a form that torch 2.9 can run too."""
     register_missing_shape_functions()
-    with mock.patch.object(torch.fx.Tracer, "call_module", _call_module), free_recurrent_lengths():
+    with (
+        mock.patch.object(torch.fx.Tracer, "call_module", _call_module),
+        mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", _is_called_causal),
+        free_recurrent_lengths(),
+    ):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic, strict=strict)
     # Whether a kernel may index with 32 bits does not change what it computes.
     sources = [source for source in program._guards_code if str(2**31 - 1) not in source]
@@ -174,6 +178,11 @@ def _call_module(tracer: torch.fx.Tracer, *args: Any) -> Any:
     finally:
         while len(tracer.module_stack) > depth:
             tracer.module_stack.popitem()
+
+
+def _is_called_causal(mask: Tensor | None, is_causal: bool | None, size: object) -> bool:
+    """torch reads a mask's values to choose a faster kernel. Applying it computes the same."""
+    return is_causal is True
 
 
 def recorded_conditions(program: ExportedProgram) -> list[str]:
