@@ -111,3 +111,10 @@ def test_a_guard_on_a_remainder_is_put_in_words(tmp_path):
 
     report = bnfold.export(Custom(forward), image(), tmp_path / "m.onnx", dynamic="all")
     assert report.guards == ("a width that is a multiple of 4",)
+
+
+def test_without_the_check_a_small_bound_gets_a_guard_too(export):
+    def forward(f, x):
+        return F.max_pool2d(f(x), 2) if x.shape[2] > 4 else f(x)
+
+    assert export(forward, dynamic="all", verify=False)[1].guards == ("a height of 5 or more",)

@@ -69,8 +69,9 @@ class ShapeGuards:
         self.needed = {e.source: self._words(e) for e in self._edges if not self._can_run(e)}
 
     def guarding_all(self) -> ShapeGuards:
-        """For when nothing is run: all but what torch assumes of any size."""
-        return self._with_needed({edge.source: self._words(edge) for edge in self.notable()})
+        """For when nothing is run: all but that a size is over one, which torch always assumes."""
+        edges = (edge for edge in self._edges if edge.step > 0 or not _ROUTINE.search(edge.source))
+        return self._with_needed({edge.source: self._words(edge) for edge in edges})
 
     def guarding(self, wrong: list[InputShapes], right: list[InputShapes]) -> ShapeGuards:
         """Against the shapes at which a file was wrong. A bound may move past a right one."""
