@@ -50,12 +50,18 @@ class GuardError(InputError):
     """A folded module was called in a way that it was not folded for."""
 
 
+class BadGraph(InputError):
+    """An ONNX graph is malformed, or has a constant that cannot be computed."""
+
+
 class GuardTripped(CannotRun):
     """A model has refused an input by a guard of bnfold's."""
 
 
 # The name of a guard's node in an ONNX file starts so.
 GUARD_PREFIX = "bnfold guard"
+# And those of the nodes that spoil its outputs, in a runtime that does not raise.
+POISON_PREFIX = "bnfold poison"
 
 
 def reraise_own_bug(error: Exception) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from bnfold.arrays import is_float
-from bnfold.errors import GUARD_PREFIX, InputError
+from bnfold.errors import GUARD_PREFIX, POISON_PREFIX, InputError
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.report.messages import Message, Refuse
@@ -63,7 +63,7 @@ def with_guards(model: ModelProto, guards: Sequence[Guard], *, is_channels_last:
         zeros.append(build.node("Gather", build.constant([0], np.float32), position, name=name))
         conditions.append(holds)
     zero, holds = build.joined("Add", zeros), build.joined("And", conditions)
-    poison = build.node("Where", holds, zero, build.constant(np.nan, np.float32))
+    poison = build.unless_broken(holds, zero, build.constant(np.nan, np.float32))
     for output in graph.output:
         if output.type.HasField("tensor_type"):
             build.spoil(output, holds, poison)
@@ -93,8 +93,11 @@ class _Builder:
     def joined(self, op: str, operands: list[str]) -> str:
         return reduce(lambda a, b: self.node(op, a, b), operands)
 
+    def unless_broken(self, holds: str, usual: str, spoiled: str) -> str:
+        return self.node("Where", holds, usual, spoiled, name=self._fresh(POISON_PREFIX))
+
     def spoil(self, output: ValueInfoProto, holds: str, poison: str) -> None:
-        """`poison` is zero where all guards hold, and else NaN."""
+        """`poison` is zero where all guards hold, and else NaN. A node writes every output."""
         elem_type, plain = (
             output.type.tensor_type.elem_type,
             self._fresh(f"{output.name}_unguarded"),
@@ -102,14 +105,12 @@ class _Builder:
         for graph in protos.graphs(self._graph):
             for names in (names for node in graph.node for names in (node.input, node.output)):
                 names[:] = [plain if name == output.name else name for name in names]
-        for tensor in self._graph.initializer:
-            tensor.name = plain if tensor.name == output.name else tensor.name
         if is_float(helper.tensor_dtype_to_np_dtype(elem_type)):
             self.node("Add", plain, self.node("Cast", poison, to=elem_type))
         else:
             wide, zero = (self.node("Cast", x, to=TensorProto.INT64) for x in (plain, poison))
             lowest = self.constant(np.iinfo(np.int32).min, np.int64)
-            chosen = self.node("Where", holds, self.node("Add", wide, zero), lowest)
+            chosen = self.unless_broken(holds, self.node("Add", wide, zero), lowest)
             self.node("Cast", chosen, to=elem_type)
         self._graph.node[-1].output[0] = output.name
 

@@ -85,6 +85,12 @@ def test_a_fold_that_is_saved_as_onnx_gets_the_guard_too(path):
     assert_guarded(path, 100 * image())
 
 
+def test_constant_outputs_beside_a_guard_need_not_respond(path):
+    model = trained(of(lambda m, x: (rescales(m.conv, x), m.conv.weight, torch.arange(3))))
+    assert bnfold.export(model, image(), path).guards
+    assert bnfold.verify(model, path, image())
+
+
 def test_an_input_that_the_user_gives_must_pass_the_guard(path):
     with pytest.raises(bnfold.NotEquivalentError, match=r"x.max\(\) > 10"):
         bnfold.export(model_of(rescales), image(), path, inputs=[image(), 100 * image()])
