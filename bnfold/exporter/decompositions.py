@@ -1,6 +1,8 @@
 """Operators that torch's exporter writes wrongly, or so that they do not load, in simpler ones."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -70,6 +72,27 @@ def log_sigmoid(x: Tensor) -> Tensor:
     return -F.softplus(-x)
 
 
+def avg_pool(
+    sides: int,
+    x: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    """torch leaves out the divisor. Once the input is padded, all windows have the same count."""
+    if divisor_override is None:
+        return NotImplemented
+    stride, amounts = stride or kernel_size, list[int]()
+    for size, step, pad in zip(kernel_size, stride, padding or [0] * sides, strict=True):
+        # Rounding up adds a window, unless that would start in the padding.
+        amounts[:0] = pad, min(pad + step - 1, size - 1) if ceil_mode else pad
+    means = getattr(F, f"avg_pool{sides}d")(F.pad(x, amounts), kernel_size, stride)
+    return means * (math.prod(kernel_size) / divisor_override)
+
+
 def istft(
     spectrum: Tensor,
     n_fft: int,
@@ -126,6 +149,10 @@ def _has_int32_indices(node: fx.Node) -> bool:
     return any(map(_is_int32, arguments(node).get("indices", ())))
 
 
+def _has_divisor(node: fx.Node) -> bool:
+    return arguments(node)["divisor_override"] is not None
+
+
 def _has_dynamic_pieces(node: fx.Node) -> bool:
     axis = arguments(node)["dim"]
     return any(isinstance(piece.shape[axis], torch.SymInt) for piece in node.meta["val"])
@@ -148,6 +175,8 @@ _MENDS: dict[str, tuple[Any, dict[Any, Any]]] = {
     "atan2": (lambda node: True, {aten.atan2.default: atan2}),
     "arctan2": (lambda node: True, {aten.arctan2.default: atan2}),
     "log_sigmoid": (lambda node: True, {aten.log_sigmoid.default: log_sigmoid}),
+    "avg_pool2d": (_has_divisor, {aten.avg_pool2d.default: partial(avg_pool, 2)}),
+    "avg_pool3d": (_has_divisor, {aten.avg_pool3d.default: partial(avg_pool, 3)}),
     "istft": (lambda node: not arguments(node)["return_complex"], {aten.istft.default: istft}),
 }
 

@@ -9,23 +9,21 @@ import torch
 from bnfold.engine.ops.operators import Unfoldable
 from bnfold.engine.outcome import LayerStatus
 from bnfold.errors import InputError, reraise_own_bug
-from bnfold.exporter.attention import zero_fully_masked_queries
 from bnfold.exporter.decompositions import with_mended_operators
 from bnfold.exporter.failures import FixesSizes, translation_failure
 from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes, is_free_axis
 from bnfold.exporter.naming import name_ends, name_norms
-from bnfold.exporter.plain_networks import traced_once_if_plain
+from bnfold.exporter.plain_networks import decomposed_if_plain
+from bnfold.exporter.program_passes import PROGRAM_PASSES
 from bnfold.exporter.weights import from_ir
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import ExportOptions
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.compat.internals import free_recurrent_lengths
 from bnfold.torch_model.compat.process import quietly
-from bnfold.torch_model.fold.context import arguments
 from bnfold.torch_model.fold.reader import read
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names, user_path
-from bnfold.torch_model.trace.aliasing import op_name
 from bnfold.torch_model.trace.capture import Capture, capture
 from bnfold.torch_model.trace.program import Program
 
@@ -64,29 +62,6 @@ def export_with_dynamo(
     )
 
 
-def instance_norms_to_batch_norms(program: torch.export.ExportedProgram) -> None:
-    """With running statistics they are the same, but torch would tile them over the batch."""
-    aten = torch.ops.aten
-    for node in program.graph.find_nodes(op="call_function", target=aten.instance_norm.default):
-        if not arguments(node)["use_input_stats"]:
-            node.target = aten.batch_norm.default
-
-
-def traced_convolutions_to_plain_ones(program: torch.export.ExportedProgram) -> None:
-    """A child from torch.jit.trace has a form with cuDNN's switches, which torch cannot write."""
-    for node in program.graph.nodes:
-        if op_name(node) == "_convolution":
-            node.target, node.args = torch.ops.aten.convolution.default, node.args[:9]
-
-
-# Each changes the program in place, before torch translates it.
-PROGRAM_PASSES = (
-    instance_norms_to_batch_norms,
-    traced_convolutions_to_plain_ones,
-    zero_fully_masked_queries,
-)
-
-
 def _to_onnx(captured: Capture, opset: int | None, interface: Interface) -> OnnxModel:
     """Nodes are named after their modules, so several may share a name for now."""
     log.info("Exporting to ONNX")
@@ -98,9 +73,9 @@ def _to_onnx(captured: Capture, opset: int | None, interface: Interface) -> Onnx
         run_pass(captured.program)
     captured.program.graph_module.recompile()
     try:
-        with quietly(), free_recurrent_lengths(), traced_once_if_plain(captured.program):
+        with quietly(), free_recurrent_lengths():
             program = torch.onnx.export(
-                with_mended_operators(captured.program),
+                decomposed_if_plain(with_mended_operators(captured.program)),
                 dynamo=True,
                 optimize=False,
                 verbose=False,

@@ -6,10 +6,7 @@ would only swap one operator for another, that is done here.
 """
 
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -42,33 +39,33 @@ _TRANSLATED_AS_THEY_ARE = {
 }
 
 
-@contextmanager
-def traced_once_if_plain(program: ExportedProgram) -> Iterator[None]:
-    """A plain program is rewritten in place, and any other is left to torch."""
+def decomposed_if_plain(program: ExportedProgram) -> ExportedProgram:
+    """A plain program is changed in place, and any other is left to torch."""
     if not _is_plain(program):
-        yield
-        return
+        return program
     for node in _calls(program):
         _swap(program, node)
     program.graph_module.recompile()
-    trace_again = program.run_decompositions
 
-    def decomposed(table: dict[Any, Any]) -> ExportedProgram:
+    def run_decompositions(untranslatable: dict[Any, Any]) -> ExportedProgram:
         # Another release of torch may lack one of the translations.
-        is_needed = any(node.target in table for node in _calls(program))
-        return trace_again(table) if is_needed else program
+        if any(node.target in untranslatable for node in _calls(program)):
+            return ExportedProgram.run_decompositions(program, untranslatable)
+        return program
 
-    with mock.patch.object(program, "run_decompositions", decomposed):
-        yield
+    # `torch.onnx.export` has no option to skip this call.
+    program.run_decompositions = run_decompositions
+    return program
 
 
 def _is_plain(program: ExportedProgram) -> bool:
     calls = _calls(program)
     if not all(map(_translatable_form, calls)):
         return False
+    # The second trace unpacks a subclass, such as a quantized weight, into ordinary tensors.
     stored = *program.state_dict.values(), *program.constants.values()
     has_subclasses = any(type(tensor) not in (Tensor, nn.Parameter) for tensor in stored)
-    # A change in place keeps its operand's type, where the ordinary form takes the wider one.
+    # With one type throughout, a result has the same type in place and out of place.
     types = {operand.meta["val"].dtype for node in calls for operand in node.all_input_nodes}
     return len(types) == 1 and not has_subclasses and not Memory(program.graph).visible_writes()
 
@@ -86,11 +83,10 @@ def _translatable_form(node: fx.Node) -> tuple[Any, tuple[Any, ...]] | None:
             return BATCH_NORM_IN_EVAL_MODE, (*tensors, momentum, epsilon)
         case aten.dropout.default | aten.dropout_.default, (x, _, False):
             return aten.clone.default, (x,)
-        case aten.adaptive_avg_pool2d.default, (x, [1, 1]):
-            return aten.mean.dim, (x, [-1, -2], True)
         case aten.flatten.using_ints, (x, *_):
+            # A reshape can infer one size.
             sizes = [size if isinstance(size, int) else -1 for size in node.meta["val"].shape]
-            return (aten.view.default, (x, sizes)) if sizes.count(-1) < 2 else None
+            return (aten.reshape.default, (x, sizes)) if sizes.count(-1) < 2 else None
     return None
 
 

@@ -11,7 +11,7 @@ import torch
 from bnfold.arrays import format_shape
 from bnfold.engine.ir.reasons import Cause
 from bnfold.engine.outcome import LayerStatus, Summary
-from bnfold.errors import InputError
+from bnfold.errors import BadGraph, InputError
 from bnfold.exporter.dynamo import export_with_dynamo
 from bnfold.exporter.failures import BadFile, FreezesNumber
 from bnfold.exporter.guards import Guard, with_guards
@@ -128,14 +128,16 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
         run_pass(work)
 
     before, unfolded = work.model.size(), _runnable_copy(work.model)
-    summary = fold_onnx(
-        Folding(
-            model=work.model,
-            options=request.folding if options.fold else FoldOptions(keep=("*",)),
-            trusts_declared_shapes=is_dynamo,
-            final_opset=options.opset,
-        )
+    folding = Folding(
+        model=work.model,
+        options=request.folding if options.fold else FoldOptions(keep=("*",)),
+        trusts_declared_shapes=is_dynamo,
+        final_opset=options.opset,
     )
+    try:
+        summary = fold_onnx(folding)
+    except BadGraph as error:
+        raise BadFile(Refuse.BAD_GRAPH(cause=error)) from error
 
     for run_pass in AFTER_FOLD:
         run_pass(work)

@@ -4,9 +4,7 @@ Inside protobuf's messages, every weight would be copied on each way, and again 
 """
 
 from collections.abc import Callable
-from functools import partial
 
-import numpy as np
 from onnx import TensorProto
 from onnxscript import ir
 
@@ -18,13 +16,14 @@ _TYPES = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto
 
 
 def from_ir(model: ir.Model) -> OnnxModel:
-    """This takes the weights out of `model`."""
+    """`model` loses its weights, and is of no use afterwards."""
     pending: dict[str, Callable[[], Array]] = {}
     for value in model.graph.initializers.values():
         tensor = value.const_value
+        # As in a fold, vectors stay inside, where shape inference reads scales and the like.
         if tensor is not None and tensor.dtype in _TYPES and len(tensor.shape) > 1:
             header = TensorProto(name=value.name, data_type=tensor.dtype, dims=tensor.shape.numpy())
-            pending[header.name] = partial(np.asarray, _unchanging(tensor.numpy()))
+            pending[header.name] = _unchanging(tensor.numpy()).view
             value.const_value = ir.serde.TensorProtoTensor(header)
     return OnnxModel(ir.to_proto(model), pending=pending)
 
@@ -38,7 +37,10 @@ def to_ir(model: OnnxModel) -> ir.Model:
 
 
 def _unchanging(values: Array) -> Array:
-    """torch hands over the module's own parameters, which a later run of it may change."""
+    """torch hands over the module's own parameters, which a later run of it may change.
+
+    An array that is read-only has been through here, or comes from a message's bytes.
+    """
     if values.flags.writeable or not values.flags.c_contiguous:
         values = values.copy()
         values.flags.writeable = False

@@ -157,6 +157,7 @@ class Refuse(Wording):
         "torch.export: {dynamo}\nTorchScript: {torchscript}"
     )
     CLEAN_UP_FAILS = "onnxscript's optimizer fails: {cause}"
+    BAD_GRAPH = "the graph that torch has written cannot be read: {cause}"
     FIXED_AXIS = (
         "axis {axis} of {name} cannot be dynamic: the model, or an example size of one, fixes it "
         "at {size}"

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bnfold
+from bnfold.exporter import decompositions, dynamo
 from tests.modules import Custom, bn, conv, image, needs_newer_torch, trained
 from tests.nets import ops, run
 from tests.torch_model.examples import of
@@ -95,6 +96,32 @@ def test_a_mean_over_groups(path, include_self):
     assert_right(path, model, torch.randn(5, 4), torch.tensor([2, 0, 2, 2, 0]))
 
 
+WRITTEN_WRONGLY = {
+    "divisor": lambda m, x: F.avg_pool2d(x, (3, 2), divisor_override=1),
+    "divisor, rounded up": lambda m, x: F.avg_pool2d(x, 3, (2, 3), 1, True, divisor_override=5),
+    "divisor in 3D": lambda m, x: F.avg_pool3d(x[:, None], 2, divisor_override=3),
+    "one size for a pooling": lambda m, x: F.max_pool2d(x, [3], [2], [1]) + F.avg_pool2d(x, [2]),
+    "one size for a Conv": lambda m, x: F.conv2d(x, m.other.weight, None, [2], [1], [1]),
+    "mean of all": lambda m, x: x.mean(dim=None, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("last", WRITTEN_WRONGLY.values(), ids=WRITTEN_WRONGLY)
+def test_forms_that_torch_writes_wrongly_are_right_without_the_check(path, last):
+    model = trained(of(lambda m, x: last(m, both(m, x))))
+    assert bnfold.export(model, image(), path, verify=False).exporter == "torch.export"
+    assert_right(path, model, image(3))
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.GELU()], ids=["plain", "traced twice"])
+@pytest.mark.parametrize("pool", [nn.Identity(), nn.AdaptiveAvgPool2d(1)], ids=["map", "pooled"])
+def test_channels_last_adds_no_node(path, activation, pool):
+    model = trained(nn.Sequential(conv(), bn(), activation, pool, nn.Flatten()))
+    usual = bnfold.export(model, image(), path)
+    report = bnfold.export(model.to(memory_format=torch.channels_last), image(), path)
+    assert (report.exporter, report.after.nodes) == ("torch.export", usual.after.nodes)
+
+
 def test_indices_of_32_bits(path):
     model = Two(lambda m, x, y: x.index_put((y,), x[y] + 1))
     bnfold.export(model, (torch.randn(4, 3), torch.tensor([2, 0], dtype=torch.int32)), path)
@@ -158,6 +185,13 @@ def test_a_failure_of_the_optimizer_moves_on(path, monkeypatch):
     assert_right(path, model, image(3))
 
 
+def test_a_graph_that_the_fold_cannot_read_moves_on(path, monkeypatch):
+    monkeypatch.setattr(dynamo, "PROGRAM_PASSES", ())
+    model = trained(of(lambda m, x: both(m, x) - x.mean(dim=None)))
+    assert bnfold.export(model, image(), path).exporter == "TorchScript"
+    assert_right(path, model, image(3))
+
+
 def test_what_one_exporter_writes_wrongly_the_other_may_not(path):
     model = trained(of(lambda m, x: both(m, x) + float(isinstance(x.shape[0], torch.SymInt))))
     assert bnfold.export(model, image(), path).exporter == "TorchScript"
@@ -173,6 +207,13 @@ def test_the_last_error_is_short_and_has_the_users_line(path, way, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.fixture
+def unmended(monkeypatch):
+    """torch then writes a pooling without its divisor."""
+    monkeypatch.setattr(decompositions, "_MENDS", {})
+
+
+@pytest.mark.usefixtures("unmended")
 def test_the_first_module_that_differs_is_named_with_its_operator(path):
     pool = nn.AvgPool2d(2, divisor_override=3)
     model = trained(nn.Sequential(conv(), bn(), nn.Sequential(nn.ReLU(), pool), conv(), bn()))
@@ -180,6 +221,7 @@ def test_the_first_module_that_differs_is_named_with_its_operator(path):
         bnfold.export(model, image(), path)
 
 
+@pytest.mark.usefixtures("unmended")
 def test_an_operator_in_the_users_own_code_is_named_with_its_line(path):
     def forward(m, x):
         y = F.pad(both(m, x), [1] * 4) + torch.zeros_like(x).mean()

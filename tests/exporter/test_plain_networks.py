@@ -43,7 +43,12 @@ def graph_without_names(path):
     sources = {t.name: onnx.numpy_helper.to_array(t).tolist() for t in graph.initializer}
     sources |= {name: index for index, node in enumerate(graph.node) for name in node.output}
     nodes = [
-        (node.op_type, [sources.get(name, name) for name in node.input], list(node.attribute))
+        (
+            node.op_type,
+            [sources.get(name, name) for name in node.input],
+            # It only matters for a size of zero.
+            [item for item in node.attribute if item.name != "allowzero"],
+        )
         for node in graph.node
     ]
     return nodes, list(graph.input), list(graph.output)

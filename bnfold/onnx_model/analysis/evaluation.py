@@ -10,7 +10,7 @@ import onnx
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from bnfold.arrays import Array, Arrays
-from bnfold.errors import InputError, first_line, reraise_own_bug
+from bnfold.errors import BadGraph, InputError, first_line, reraise_own_bug
 from bnfold.onnx_model.telemetry import import_onnxruntime
 
 _MAX_VALUES_FOR_INFERENCE = 64
@@ -27,7 +27,7 @@ def evaluate(node: NodeProto, operands: Arrays, opset: int, room: int) -> Arrays
     except Exception as error:
         reraise_own_bug(error)
         cause = first_line(error)
-        raise InputError(
+        raise BadGraph(
             f"the constant {node.output[0]} ({node.op_type}) cannot be computed: {cause}"
         ) from error
     return {name: np.asarray(y) for name, y in zip(node.output, results, strict=True)}

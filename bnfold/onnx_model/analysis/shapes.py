@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from bnfold.errors import InputError, first_line
+from bnfold.errors import BadGraph, first_line
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.reshapes import solve_sizes
@@ -40,7 +40,7 @@ def infer(model: OnnxModel, constants: Constants, *, trust_declared: bool) -> Gr
     try:
         inferred = onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph
     except _REJECTIONS as error:
-        raise InputError(f"the graph is malformed: {first_line(error)}") from error
+        raise BadGraph(f"the graph is malformed: {first_line(error)}") from error
     solve_sizes(inferred)
     return inferred
 

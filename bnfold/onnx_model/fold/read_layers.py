@@ -11,7 +11,7 @@ from bnfold.engine.ir.reasons import Cause
 from bnfold.engine.ops import operators
 from bnfold.engine.ops.computed import Step, is_normalized
 from bnfold.engine.ops.linear import Geometry, Layout, Linear, Weight
-from bnfold.errors import InputError
+from bnfold.errors import BadGraph
 from bnfold.onnx_model.fold.context import Op, Scope
 
 # The default, which like every attribute is a float32.
@@ -93,7 +93,7 @@ def convolution(op: Op) -> Node:
     groups = op.attributes.get("group", 1)
     weight = replace(_weight(op, 1, layout), groups=groups)
     if len(weight.shape) < 3 or groups < 1 or weight.shape[0] % groups:
-        raise InputError(f"{op.name}: a weight of shape {weight.shape} cannot have {groups} groups")
+        raise BadGraph(f"{op.name}: a weight of shape {weight.shape} cannot have {groups} groups")
     for value in (op.x, op.y):
         value.shape = value.shape or (None,) * len(weight.shape)
     if op.proto.op_type == "DeformConv":
@@ -112,7 +112,7 @@ def gemm(op: Op) -> Node:
     op.x.shape, op.y.shape = op.x.shape or (None, None), op.y.shape or (None, None)
     bias = op.bias(2) * settings.get("beta", 1.0) if op.has(2) else ZERO
     if bias.ndim > 2 or bias.shape[-1:] not in ((), (1,), (weight.out_channels,)):
-        raise InputError(f"{op.name}: {bias.shape[-1]} biases for {weight.out_channels} channels")
+        raise BadGraph(f"{op.name}: {bias.shape[-1]} biases for {weight.out_channels} channels")
     gain = settings.get("alpha", 1.0)
     input_axis = -2 if settings.get("transA") else -1
     layer = operators.dense(op.head, weight, bias, op.precision_of(1), gain, input_axis)
@@ -158,7 +158,7 @@ def recurrent(op: Op) -> Node:
     if op.has(3):
         halves = op.floats(3, "bias")
         if halves.shape != (directions, 2 * rows):
-            raise InputError(f"{op.name}: its bias does not fit its weight")
+            raise BadGraph(f"{op.name}: its bias does not fit its weight")
         bias = halves[:, :rows].reshape(-1)
     head = op.name, op.proto.op_type, [op.x], op.outputs
     return operators.recurrent(head, weight, bias, op.precision_of(1))
@@ -208,7 +208,7 @@ def _matrix(op: Op, index: int, layout: Layout) -> Weight:
 def _bias(op: Op, index: int, weight: Weight) -> Array:
     bias = op.bias(index) if op.has(index) else ZERO
     if bias.size not in (1, weight.out_channels):
-        raise InputError(f"{op.name}: {bias.size} biases for {weight.out_channels} channels")
+        raise BadGraph(f"{op.name}: {bias.size} biases for {weight.out_channels} channels")
     return bias.reshape(-1)
 
 

@@ -12,7 +12,7 @@ from bnfold.engine.ir.reasons import Cause, Obstacle
 from bnfold.engine.ops.affine import Affine
 from bnfold.engine.ops.linear import Absorbed, Linear
 from bnfold.engine.ops.operators import PLAIN, run_time_norm
-from bnfold.errors import InputError
+from bnfold.errors import BadGraph, InputError
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis import shapes
 from bnfold.onnx_model.analysis.constants import Constants
@@ -121,7 +121,7 @@ def _read_node(op: Op, fusions: Fusions) -> Node:
         except (LookupError, TypeError, ValueError) as error:
             # The rules take a node to be valid. Unless onnx says that it is not, the fault is ours.
             if not isinstance(error, InputError) and (flaw := _flaw(op)):
-                raise InputError(f"{op.name} is a malformed {op.proto.op_type}: {flaw}") from error
+                raise BadGraph(f"{op.name} is a malformed {op.proto.op_type}: {flaw}") from error
             raise
     return Node(op.name, op.proto.op_type, [], op.outputs, locked=cause)
 
