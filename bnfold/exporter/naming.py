@@ -1,5 +1,6 @@
 """Give the user's names back to what torch and its optimizer have renamed."""
 
+import itertools
 from collections.abc import Sequence
 
 from onnx import ModelProto
@@ -21,6 +22,10 @@ def name_ends(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) ->
             graph.append(node)
             graph.outputs[index] = node.outputs[0]
         seen.add(value)
+    # The pass below would do this too, but in onnx-ir 0.1.16 it fails on an initializer.
+    for name in graph.initializers.keys() & {*inputs, *outputs}:
+        spare = (name + "_" * count for count in itertools.count(1))
+        graph.initializers[name].name = next(n for n in spare if n not in graph.initializers)
     for values, names in (graph.inputs, inputs), (graph.outputs, outputs):
         for value, name in zip(values, names, strict=False):
             value.name = name

@@ -63,6 +63,13 @@ def test_returned_inputs_repeated_outputs_and_unused_inputs_keep_their_names(pat
     assert_right(path, model, image(3), torch.ones(3))
 
 
+@either_exporter
+def test_a_parameter_may_be_returned(path, way):
+    model = trained(of(way(lambda m, x: (both(m, x), m.conv.weight, m.bn.bias))))
+    bnfold.export(model, image(), path)
+    assert_right(path, model, image(3))
+
+
 PIECES = {
     "Siamese": lambda m, x: torch.mul(*both(m, torch.cat([x, -x])).chunk(2)),
     "sizes": lambda m, x: both(m, torch.cat([x, x[:1]])).split([x.shape[0], 1])[0],
