@@ -113,8 +113,12 @@ def test_a_guard_on_a_remainder_is_put_in_words(tmp_path):
     assert report.guards == ("a width that is a multiple of 4",)
 
 
-def test_without_the_check_a_small_bound_gets_a_guard_too(export):
+@pytest.mark.parametrize(
+    ("is_usual", "words"),
+    [(lambda n: n > 4, "a height of 5 or more"), (lambda n: n != 3, "sizes with height != 3")],
+)
+def test_without_the_check_a_small_size_gets_a_guard_too(export, is_usual, words):
     def forward(f, x):
-        return F.max_pool2d(f(x), 2) if x.shape[2] > 4 else f(x)
+        return f(x) if is_usual(x.shape[2]) else -f(x)
 
-    assert export(forward, dynamic="all", verify=False)[1].guards == ("a height of 5 or more",)
+    assert export(forward, dynamic="all", verify=False)[1].guards == (words,)

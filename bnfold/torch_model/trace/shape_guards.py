@@ -22,8 +22,8 @@ _NEAR = 64
 _FARTHEST = 2**24
 # A size is run if it has at most this many values, or this many times the example's.
 _MAX_VALUES, _MAX_GROWTH = 2**21, 16
-# What torch assumes of any size, and of those that a kernel must fit into.
-_ROUTINE = re.compile(r"(!=|>=|>) [01]\b")
+_MORE_THAN_ONE = re.compile(r"(!=|>=|>) [01]\b")
+# A bound under this is mostly that of a kernel, which must fit into the input.
 _SMALL = 8
 # For the other sides of an input, the first of these that fits.
 _LARGE = (2048, 1024, 512, 256, 128)
@@ -45,6 +45,11 @@ class Edge:
     is_bound: bool
     # The other sides have to move with it, as for a minimum of them.
     others: tuple[str, ...] = ()
+
+    @property
+    def wants_more_than_one(self) -> bool:
+        """torch assumes that of every size in a trace."""
+        return self.step < 0 and bool(_MORE_THAN_ONE.search(self.source))
 
 
 class ShapeGuards:
@@ -69,8 +74,8 @@ class ShapeGuards:
         self.needed = {e.source: self._words(e) for e in self._edges if not self._can_run(e)}
 
     def guarding_all(self) -> ShapeGuards:
-        """For when nothing is run: all but that a size is over one, which torch always assumes."""
-        edges = (edge for edge in self._edges if edge.step > 0 or not _ROUTINE.search(edge.source))
+        """For when nothing is run: all but what torch assumes of any size."""
+        edges = (edge for edge in self._edges if not edge.wants_more_than_one)
         return self._with_needed({edge.source: self._words(edge) for edge in edges})
 
     def guarding(self, wrong: list[InputShapes], right: list[InputShapes]) -> ShapeGuards:
@@ -195,10 +200,10 @@ class ShapeGuards:
         return sum(map(math.prod, shapes)) <= room
 
     def _is_routine(self, edge: Edge) -> bool:
-        return edge.step < 0 and (edge.size < _SMALL or bool(_ROUTINE.search(edge.source)))
+        return edge.wants_more_than_one or (edge.step < 0 and edge.size < _SMALL)
 
     def _words(self, edge: Edge) -> str:
-        if (edge.is_bound or self._is_routine(edge)) and self._symbols_of(edge) == [edge.symbol]:
+        if (edge.is_bound or edge.wants_more_than_one) and self._symbols_of(edge) == [edge.symbol]:
             side = "less" if edge.step > 0 else "more"
             return (
                 f"a {self._title(*self._places[edge.symbol])} of {edge.size - edge.step} or {side}"
