@@ -19,6 +19,18 @@ _REPLACEMENTS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def _truth_values(x: Tensor) -> Tensor:
+    return x if x.dtype in (torch.bool, torch.uint8) else x != 0
+
+
+def _summands(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() or x.is_complex() else x.long()
+
+
+# What these calls first do to their operand, and the exporter leaves out.
+_CONVERSIONS = {"all": _truth_values, "any": _truth_values, "cumsum": _summands}
+
+
 class Rewriting(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -27,6 +39,8 @@ class Rewriting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if name in _CONVERSIONS and args:
+            args = _CONVERSIONS[name](args[0]), *args[1:]
         result = pass_on(func if kwargs else _REPLACEMENTS.get(name, func), args, kwargs)
         if name == "size":
             self._last_size = args[0], result

@@ -296,3 +296,18 @@ def test_angles_on_the_axes_and_the_tail_of_log_sigmoid(path, first):
     values = torch.tensor([-2.0, -0.0, 0.0, 1.0])
     x, y = torch.cartesian_prod(values, values).T.reshape(2, 2, 8)
     assert_right(path, model, x.contiguous(), y.contiguous())
+
+
+@either_exporter
+def test_all_and_any_take_every_number_but_zero_for_true(path, way):
+    model = Custom(way(lambda m, x: (x + 1, x.all(1), x.any(dim=1), torch.any(x))))
+    bnfold.export(model, torch.randn(2, 2), path)
+    assert_right(path, model, torch.tensor([[0.5, 0.25], [-1.0, 1.0], [0.0, -3.0], [0.0, 0.0]]))
+
+
+@either_exporter
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32])
+def test_positions_that_are_counted_along_a_mask(path, way, dtype):
+    model = Custom(way(lambda m, x: (x + 1, (x > 0).to(dtype).cumsum(1))))
+    bnfold.export(model, torch.randn(2, 300), path)
+    assert_right(path, model, torch.ones(3, 300))
