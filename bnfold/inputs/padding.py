@@ -14,8 +14,10 @@ def padded_versions(feed: Arrays) -> Iterator[tuple[str, Arrays]]:
     """Each with a name. The model may refuse any of them."""
     # Bytes are pixels.
     integers = {n: x for n, x in feed.items() if x.dtype.kind in "ib" and x.size and x.ndim}
-    additive = {n: x for n, x in feed.items() if _is_additive_mask(x, feed)}
-    if not (integers or additive):
+    floats = {n: x for n, x in feed.items() if is_float(x.dtype) and _fits_sequences(x, feed)}
+    additive = {n: x for n, x in floats.items() if np.isin(x, (0, -np.inf)).all()}
+    discrete = integers | {n: x for n, x in floats.items() if n not in additive and _is_mask(x)}
+    if not (discrete or additive):
         return
 
     def padded(pad: Callable[[Array, int], Array], mark: int, chosen: Arrays) -> Arrays:
@@ -24,17 +26,17 @@ def padded_versions(feed: Arrays) -> Iterator[tuple[str, Arrays]]:
         }
         return feed | masks | {name: pad(x, mark) for name, x in chosen.items()}
 
-    tables = {name: x for name, x in integers.items() if x.ndim > 1}
+    tables = {name: x for name, x in discrete.items() if x.ndim > 1}
     # Some masks mark the padding, and others what is kept.
-    for mark in (0, 1) if any(map(_is_mask, integers.values())) else (0,):
-        yield "shorter sequences", padded(_shorter, mark, integers)
+    for mark in (0, 1) if any(map(_is_mask, discrete.values())) else (0,):
+        yield "shorter sequences", padded(_shorter, mark, discrete)
         if tables or additive:
             yield "an empty sequence", padded(_first_empty, mark, tables)
 
 
-def _is_additive_mask(x: Array, feed: Arrays) -> bool:
-    """Zeros may also be a blank example, so it has to fit a batch of sequences."""
-    if not (is_float(x.dtype) and x.ndim == 2 and x.size and ((x == 0) | (x == -np.inf)).all()):
+def _fits_sequences(x: Array, feed: Arrays) -> bool:
+    """As a mask does. Zeros or ones in floats may also be a blank example."""
+    if x.ndim != 2 or not x.size:
         return False
     sequences = (other for other in feed.values() if other.ndim > 2 or other.dtype.kind == "i")
     return any({*x.shape} <= {*other.shape} for other in sequences)

@@ -175,8 +175,8 @@ class Refuse(Wording):
     )
 
     NESTED_PADDING = (
-        "the outputs depend on the padded positions of {names}, which torch sets to zero under "
-        "no_grad and computes otherwise"
+        "the outputs may depend on the padded positions of {names}, which torch sets to zero "
+        "under no_grad and computes otherwise"
     )
     USES_ORIGINAL = (
         "a copy of the model still uses the original's {name}, by way of a global or an object "

@@ -34,7 +34,7 @@ from bnfold.torch_model.trace.capture import (
 )
 from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.trace.input_types import input_types
-from bnfold.torch_model.trace.padding import encoders_whose_padding_shows
+from bnfold.torch_model.trace.padding import encoders_whose_padding_may_show
 from bnfold.torch_model.trace.passes import runnable_module
 from bnfold.torch_model.trace.program import Program
 from bnfold.torch_model.trace.recording import record
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 
 def fold_into_graph(model: TorchModel, options: FoldOptions) -> ModuleFold:
-    if paths := encoders_whose_padding_shows(model):
+    if paths := encoders_whose_padding_may_show(model):
         raise NotTraceable(Refuse.NESTED_PADDING(names=some(paths) or "the model"))
     captured, scope = _read(model)
     program, before = scope.program, _size(scope.program, model.flat.model)

@@ -7,6 +7,7 @@ gradients, and in any trace, it computes values.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,31 +21,39 @@ from bnfold.torch_model.trace.capture import ModelFails, run_example
 from bnfold.torch_model.trace.copies import eval_copy
 
 
-def encoders_whose_padding_shows(model: TorchModel) -> list[str]:
-    """The paths of all that pack, if that changes the model's outputs."""
-    paths = list(_packing_encoders(model.flat.model))
-    if not paths:
-        return []
-    unpacked = _unpacked(model).flat
-    for tensors in _with_padding(model.example):
-        with suppress(ModelFails):
-            model.require_valid_indices(tensors)
-            ours, theirs = (run_example(flat, tensors)[1] for flat in (model.flat, unpacked))
-            if any(map(_differ, ours, theirs)):
-                return paths
-    return []
-
-
 def with_zeroed_padding(model: TorchModel) -> TorchModel:
     """A model whose trace has the zeros that inference gives."""
-    paths = encoders_whose_padding_shows(model)
+    paths = _packing_encoders(model)
     if not paths:
         return model
     model = _unpacked(model)
     for path in paths:
-        encoder: Any = model.flat.model.get_submodule(path)
-        encoder.layers[-1].register_forward_hook(_zero_padding, with_kwargs=True)
+        _encoder(model, path).layers[-1].register_forward_hook(_zero_padding, with_kwargs=True)
     return model
+
+
+def encoders_whose_padding_may_show(model: TorchModel) -> list[str]:
+    """The paths of all that pack, but for those whose zeros were seen not to reach the outputs."""
+    paths = _packing_encoders(model)
+    if not paths:
+        return []
+    unpacked, had_padding = _unpacked(model), set[str]()
+
+    def watch(path: str, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+        if not _zero_padding(layer, args, kwargs, torch.ones_like(output)).all():
+            had_padding.add(path)
+
+    for path in paths:
+        # With a hook, a layer computes as in a trace. Its fast path gives NaN for an empty row.
+        for layer in _encoder(unpacked, path).layers:
+            layer.register_forward_hook(partial(watch, path), with_kwargs=True)
+    for tensors in _with_padding(model.example):
+        with suppress(ModelFails):
+            model.require_valid_indices(tensors)
+            ours, theirs = (run_example(each.flat, tensors)[1] for each in (model, unpacked))
+            if any(map(_differ, ours, theirs)):
+                return paths
+    return [path for path in paths if path not in had_padding]
 
 
 def _zero_padding(layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
@@ -57,17 +66,39 @@ def _zero_padding(layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> T
     return output.masked_fill((is_padding & ~has_gaps)[..., None], 0)
 
 
-def _packing_encoders(module: nn.Module) -> dict[str, nn.TransformerEncoder]:
+def _packing_encoders(model: TorchModel) -> list[str]:
+    return [path for path in _encoders_that_may_pack(model.flat.model) if _packs(model, path)]
+
+
+def _packs(model: TorchModel, path: str) -> bool:
+    """torch packs whenever it is given a padding mask, even one that marks nothing."""
+    model, inputs = _unpacked(model), list[object]()
+    encoder = _encoder(model, path)
+    # Without its check of the mask, it also packs an example that is padded on the left.
+    encoder.use_nested_tensor, encoder.mask_check = True, False
+    encoder.layers[0].register_forward_pre_hook(lambda _, args: inputs.extend(args))
+    with suppress(ModelFails):
+        run_example(model.flat, model.example)
+    return any(isinstance(x, Tensor) and x.is_nested for x in inputs)
+
+
+def _encoders_that_may_pack(module: nn.Module) -> dict[str, nn.TransformerEncoder]:
     return {
         path: inner
         for path, inner in module.named_modules()
-        if isinstance(inner, nn.TransformerEncoder) and getattr(inner, "use_nested_tensor", False)
+        if isinstance(inner, nn.TransformerEncoder)
+        and getattr(inner, "use_nested_tensor", False)
+        and inner.layers
     }
+
+
+def _encoder(model: TorchModel, path: str) -> Any:
+    return model.flat.model.get_submodule(path)
 
 
 def _unpacked(model: TorchModel) -> TorchModel:
     module = eval_copy(model.flat.model)
-    for encoder in _packing_encoders(module).values():
+    for encoder in _encoders_that_may_pack(module).values():
         encoder.use_nested_tensor = False
     return replace(model, flat=Flat(module, model.flat.calling))
 

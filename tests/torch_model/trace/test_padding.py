@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import bnfold
+from bnfold.torch_model.folded_module import FoldedModule
 from tests.modules import trained
 from tests.nets import run
 
@@ -15,7 +16,7 @@ class Tagger(nn.Module):
         super().__init__()
         self.stem = trained(nn.Sequential(nn.Conv1d(4, 8, 1), nn.BatchNorm1d(8)))
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=is_nested)
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=is_nested)
         self.masks_output = masks_output
 
     def forward(self, x, padding):
@@ -60,3 +61,89 @@ def test_an_additive_mask_of_zeros_is_tried_with_padding(tmp_path):
     with torch.no_grad():
         for result in found, folded(x, mask):
             np.testing.assert_allclose(result, model(x, mask), atol=1e-4)
+
+
+class FindsItsPadding(Tagger):
+    """By a mark in the features, which no generated input has."""
+
+    def forward(self, x):
+        return super().forward(x, (x == -100).all(1)).mean(1)
+
+
+def test_padding_that_cannot_be_guessed(tmp_path):
+    model, path = FindsItsPadding().eval(), tmp_path / "m.onnx"
+    x, padding = batch(2, 5, 6)
+    padded = x.masked_fill(padding[:, None], -100)
+    bnfold.export(model, x, path)
+    folded = bnfold.fold(model, x).model
+    (found,) = run(str(path), {"x": padded.numpy()})
+    with torch.no_grad():
+        for result in found, folded(padded):
+            np.testing.assert_allclose(result, model(padded), atol=1e-4)
+
+
+def test_an_example_that_is_padded_on_the_left(tmp_path):
+    model, path = FindsItsPadding().eval(), tmp_path / "m.onnx"
+    x, padding = batch(2, 5)
+    padded = x.masked_fill(padding[:, None], -100)
+    bnfold.export(model, padded.flip(2), path)
+    (found,) = run(str(path), {"x": padded.numpy()})
+    with torch.no_grad():
+        np.testing.assert_allclose(found, model(padded), atol=1e-4)
+
+
+class NeverPacks(nn.TransformerEncoder):
+    def forward(self, x, src_key_padding_mask):
+        return self.layers[0](x, None, src_key_padding_mask)
+
+
+def test_an_encoder_with_a_forward_of_its_own_gets_no_zeros(tmp_path):
+    model, path = Tagger(), tmp_path / "m.onnx"
+    model.encoder = NeverPacks(model.encoder.layers[0], 1)
+    bnfold.export(model.eval(), batch(6, 6), path)
+    x, padding = batch(2, 5, 6)
+    (found,) = run(str(path), {"x": x.numpy(), "padding": padding.numpy()})
+    with torch.no_grad():
+        np.testing.assert_allclose(found, model(x, padding), atol=1e-4)
+
+
+class KeepsByFloats(Tagger):
+    def forward(self, x, keeps):
+        return super().forward(x, keeps == 0)
+
+
+def test_a_fold_is_a_graph_where_padding_is_seen_not_to_show():
+    model, (x, padding) = KeepsByFloats(masks_output=True).eval(), batch(2, 5, 6)
+    folded = bnfold.fold(model, (x, torch.ones(padding.shape))).model
+    assert isinstance(folded, FoldedModule)
+    with torch.no_grad():
+        keeps = (~padding).float()
+        torch.testing.assert_close(folded(x, keeps), model(x, keeps), atol=1e-4, rtol=0)
+
+
+class ReadsFirstPosition(Tagger):
+    def forward(self, x, padding):
+        return super().forward(x, padding)[:, 0]
+
+
+def test_padding_that_shows_only_for_an_empty_sequence():
+    model, other = ReadsFirstPosition().eval(), batch(0, 5, 6)
+    folded = bnfold.fold(model, batch(6, 6)).model
+    with torch.no_grad():
+        torch.testing.assert_close(folded(*other), model(*other), atol=1e-4, rtol=0)
+
+
+class Asserts(Tagger):
+    def forward(self, x, padding):
+        assert x.isfinite().all()
+        return super().forward(x, padding)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_torchscript_exporter_has_the_zeros_too(tmp_path):
+    model, path = Asserts().eval(), tmp_path / "m.onnx"
+    assert bnfold.export(model, batch(6, 6), path).exporter == "TorchScript"
+    x, padding = batch(2, 5, 6)
+    (found,) = run(str(path), {"x": x.numpy(), "padding": padding.numpy()})
+    with torch.no_grad():
+        np.testing.assert_allclose(found, model(x, padding), atol=1e-4)
