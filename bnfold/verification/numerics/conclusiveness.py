@@ -21,7 +21,7 @@ def why_inconclusive(tensor: ErrorStatistics, user: UserTolerance) -> Inconclusi
     if not tensor.values.size:
         return Inconclusive.EMPTY
     if tensor.is_float and not tensor.peak and not np.isfinite(tensor.original).all():
-        return Inconclusive.NOT_FINITE
+        return None if _is_additive_mask(tensor) else Inconclusive.NOT_FINITE
     if _is_noisy(tensor, user):
         return Inconclusive.NOISY
     if _is_saturated(tensor):
@@ -29,6 +29,11 @@ def why_inconclusive(tensor: ErrorStatistics, user: UserTolerance) -> Inconclusi
     if not (_responds(tensor) or tensor.shape_responds):
         return Inconclusive.DEAD
     return None
+
+
+def _is_additive_mask(tensor: ErrorStatistics) -> bool:
+    """Where its infinities are is all that it says, and that is compared."""
+    return set(np.unique(tensor.original.astype(np.float32))) == {0, -np.inf}
 
 
 def _is_noisy(tensor: ErrorStatistics, user: UserTolerance) -> bool:

@@ -1,6 +1,6 @@
 """Compare a region on values like those that the model gives it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -54,9 +54,10 @@ def sample(
     """
     obstacle: object = None
     for feed, is_real in feeds_for(run.region, values, exactly=exactly):
+        sampled = Sampled()
         try:
-            variants = [feed] if exactly else _variants(run.region, feed, is_real)
-            sampled, computed = _compare(run, label if is_real else SYNTHETIC, variants, is_real)
+            variants = [feed] if exactly else _variants(run.region, feed, is_real, sampled)
+            computed = _compare(run, label if is_real else SYNTHETIC, variants, is_real, sampled)
         except CannotRun as error:
             obstacle = obstacle or error.args[0]
         else:
@@ -94,19 +95,30 @@ def is_probabilities(region: Region, name: str) -> bool:
     return producer is not None and producer.op == "Softmax"
 
 
-def _variants(region: Region, feed: Arrays, is_real: bool) -> Iterator[Arrays]:
+def _variants(region: Region, feed: Arrays, is_real: bool, so_far: Sampled) -> Iterator[Arrays]:
     rng = np.random.default_rng(0)
     for _ in range(_MAX_RUNS):
         yield {
             name: x if is_real and is_probabilities(region, name) else with_live_channels(x, rng)
             for name, x in feed.items()
         }
+    # A mask that marks nothing leaves one side of a Where unseen.
+    masks = [name for name, x in feed.items() if x.ndim and _only_selects(region, name)]
+    if masks and so_far.inconclusive:
+        yield feed | {name: rng.random(feed[name].shape) < 0.5 for name in masks}
+
+
+def _only_selects(region: Region, name: str) -> bool:
+    """Other readers, such as NonZero, may not take every mask."""
+    readers = [node for node in region.reference.nodes if name in node.reads]
+    return bool(readers) and all(n.op == "Where" and n.inputs[0] == name for n in readers)
 
 
 def _compare(
-    run: RegionRun, label: str, variants: Iterator[Arrays] | list[Arrays], is_real: bool
-) -> tuple[Sampled, Arrays]:
-    sampled, count = Sampled(), 0
+    run: RegionRun, label: str, variants: Iterable[Arrays], is_real: bool, sampled: Sampled
+) -> Arrays:
+    """It adds to `sampled`."""
+    count = 0
     for feed in variants:
         compared = run.compare(label, feed, is_real=is_real)
         if differing(compared.findings) or not sampled.findings or sampled.inconclusive:
@@ -116,7 +128,7 @@ def _compare(
         count += min((y.size for y in compared.values.values()), default=0)
         if differing(compared.findings) or (count >= _ENOUGH_VALUES and not sampled.inconclusive):
             break
-    return sampled, compared.values
+    return compared.values
 
 
 def _drop_harmless(sampled: Sampled, region: Region) -> None:
