@@ -13,6 +13,7 @@ from bnfold.engine.outcome import Summary
 from bnfold.errors import CannotRun, InputError
 from bnfold.float16.layout import Ends
 from bnfold.float16.planning import to_float16
+from bnfold.float16.transposes import with_transposes_after_products
 from bnfold.inputs.plan import Input, InputPlan
 from bnfold.inputs.samples import Sample
 from bnfold.inputs.signals import PIXELS, USUAL_SIGNALS
@@ -57,14 +58,15 @@ def narrowed(
     def on_cpu(version: OnnxModel) -> AbstractContextManager[Runner]:
         return onnx_runner(with_fixed_draws(version), "cpu", options)
 
-    with on_cpu(model) as runner:
+    source = with_transposes_after_products(model)
+    with on_cpu(source) as runner:
         if samples is None:
             plan = InputPlan.of(job.inputs, runner.inputs, None)
             samples = _samples_that_run(plan, runner)
         feeds = [sample.read for sample in samples]
         loud = _as_pixels(samples[0], runner) if samples and job.inputs.samples is None else []
         loud_feeds = [sample.read for sample in loud]
-        result, record = to_float16(model, wide_ends, runner, on_cpu, feeds, loud_feeds)
+        result, record = to_float16(source, wide_ends, runner, on_cpu, feeds, loud_feeds)
 
     if job.inputs.samples is None:
         what = "generated inputs" if len(samples) > 1 else "the example" if samples else "constants"
