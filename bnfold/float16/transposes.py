@@ -5,34 +5,41 @@ other batch axes comes before that, and the other operand is a matrix, its optim
 node, and loading ends in a segmentation fault (1.23, 1.32). torch's MultiheadAttention has this.
 """
 
-from onnx import NodeProto, helper
+from collections.abc import Iterator
+
+from onnx import GraphProto, NodeProto, helper
 
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.onnx_model.passes.pruning import prune, used_names
 
 
 def with_transposes_after_products(model: OnnxModel) -> OnnxModel:
     """A product with a matrix acts on one axis, so the others can be put in order afterwards."""
+    pairs = dict(_crashing_pairs(model.proto.graph))
+    if not pairs:
+        return model
     result = model.copy()
     graph, fresh = result.proto.graph, FreshNames(model.proto)
+    nodes = []
+    for position, node in enumerate(graph.node):
+        transpose = pairs.get(position)
+        nodes += _transposed_afterwards(transpose, node, fresh) if transpose else [node]
+    del graph.node[:]
+    graph.node.extend(nodes)
+    prune(result.proto, used_names(model.proto.graph))
+    return result
+
+
+def _crashing_pairs(graph: GraphProto) -> Iterator[tuple[int, NodeProto]]:
+    """The position of each MatMul, and its Transpose."""
     matrices = {name for name, t in protos.stored_tensors(graph).items() if len(t.dims) == 2}
     transposes = {node.output[0]: node for node in graph.node if protos.op_of(node) == "Transpose"}
-    nodes, bypassed = [], set()
-    for node in graph.node:
-        steps = [node]
+    for position, node in enumerate(graph.node):
         is_layer = protos.op_of(node) == "MatMul" and node.input[1] in matrices
-        source = transposes.get(node.input[0]) if is_layer else None
-        if source and _moves_batch(source):
-            bypassed.add(source.output[0])
-            steps = _transposed_afterwards(source, node, fresh)
-        nodes += steps
-    needed = {name for node in nodes for name in protos.reads(node)}
-    unused = bypassed - needed - {value.name for value in graph.output}
-    del graph.node[:]
-    graph.node.extend(node for node in nodes if unused.isdisjoint(node.output))
-    protos.remove_named(graph.value_info, unused)
-    return result
+        if is_layer and (source := transposes.get(node.input[0])) and _moves_batch(source):
+            yield position, source
 
 
 def _moves_batch(transpose: NodeProto) -> bool:
