@@ -34,7 +34,7 @@ from bnfold.torch_model.trace.capture import (
 )
 from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.trace.input_types import input_types
-from bnfold.torch_model.trace.padding import encoders_whose_padding_may_show
+from bnfold.torch_model.trace.padding import encoders_whose_padding_may_show, with_zeroed_padding
 from bnfold.torch_model.trace.passes import runnable_module
 from bnfold.torch_model.trace.program import Program
 from bnfold.torch_model.trace.recording import record
@@ -45,7 +45,8 @@ log = logging.getLogger(__name__)
 def fold_into_graph(model: TorchModel, options: FoldOptions) -> ModuleFold:
     if paths := encoders_whose_padding_may_show(model):
         raise NotTraceable(Refuse.NESTED_PADDING(names=some(paths) or "the model"))
-    captured, scope = _read(model)
+    # A sequence that is shorter than any tried may still show its padding.
+    captured, scope = _read(with_zeroed_padding(model))
     program, before = scope.program, _size(scope.program, model.flat.model)
     if lost := [name for name in captured.state if name not in program.state]:
         raise InputError(Refuse.STATE_IN_GRAPH(names=", ".join(lost)))

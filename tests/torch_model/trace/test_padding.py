@@ -147,3 +147,15 @@ def test_the_torchscript_exporter_has_the_zeros_too(tmp_path):
     (found,) = run(str(path), {"x": x.numpy(), "padding": padding.numpy()})
     with torch.no_grad():
         np.testing.assert_allclose(found, model(x, padding), atol=1e-4)
+
+
+class ReadsSecondPosition(Tagger):
+    def forward(self, x, lengths):
+        return super().forward(x, torch.arange(6) >= lengths[:, None])[:, 1]
+
+
+def test_padding_that_shows_only_for_a_very_short_sequence():
+    model, x, lengths = ReadsSecondPosition().eval(), torch.randn(2, 4, 6), torch.tensor([1, 6])
+    folded = bnfold.fold(model, (x, torch.tensor([6, 6]))).model
+    with torch.no_grad():
+        torch.testing.assert_close(folded(x, lengths), model(x, lengths), atol=1e-4, rtol=0)
