@@ -32,7 +32,7 @@ def assert_computes_what_it_did(model, path):
     torch.testing.assert_close(model(example["x"].repeat(2, 1, 1, 1))[2:], example["y"])
 
 
-@each_stored("original.pt", "keep_class.pt", "copying.pt", "graph.pt")
+@each_stored("original.pt", "keep_class.pt", "copying.pt", "graph.pt", "sealed.pt", "frozen.pt")
 def test_pickles(path):
     assert_computes_what_it_did(unpickled(path), path)
 
@@ -44,6 +44,21 @@ def test_a_pickled_graph_keeps_its_shape_guards(path):
         model(torch.ones(2, 5, 3, 3))
 
 
+@each_stored("sealed.pt", "sealed.safetensors")
+def test_a_sealed_pair_cannot_be_used_apart(path):
+    model = unpickled(path) if path.suffix == ".pt" else bnfold.load(fresh(), path)
+    with pytest.raises(bnfold.BnfoldError, match="uses them apart"):
+        model[0](torch.ones(2, 4, 3, 3)).sum()
+
+
+@each_stored("frozen.pt")
+def test_a_frozen_pickle_trains_with_its_statistics_frozen(path):
+    model = unpickled(path).train()
+    assert_computes_what_it_did(model, path)
+    model(torch.ones(2, 4, 3, 3)).sum().backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
+
+
 @each_stored("checkpoint.pt")
 def test_checkpoints_of_the_layer(path):
     model = fresh()
@@ -51,7 +66,7 @@ def test_checkpoints_of_the_layer(path):
     assert_computes_what_it_did(model, path)
 
 
-@each_stored("folded.safetensors")
+@each_stored("folded.safetensors", "sealed.safetensors")
 def test_folded_checkpoints(path):
     assert_computes_what_it_did(bnfold.load(fresh(), path), path)
 
