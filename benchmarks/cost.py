@@ -15,7 +15,7 @@ import onnx
 from PIL import Image
 
 import bnfold
-from benchmarks.corpus import BY_NAME
+from benchmarks.models.corpus import BY_NAME
 from benchmarks.tools import COMMANDS, print_table, run_tool
 from bnfold.onnx_model.model import point_to
 from models.graphs import Net

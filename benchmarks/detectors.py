@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import bnfold
-from benchmarks.architectures import calibrated
+from benchmarks.models.architectures import calibrated
 from benchmarks.modules import norms
 from benchmarks.tools import print_table
 from models.graphs import run

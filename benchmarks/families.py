@@ -29,8 +29,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import bnfold
-from benchmarks import networks
-from benchmarks.architectures import calibrated
+from benchmarks.models import networks
+from benchmarks.models.architectures import calibrated
 from benchmarks.modules import norms
 from benchmarks.tools import print_table
 from bnfold.api.sources import NamedModel

@@ -12,7 +12,7 @@ import onnx
 from onnx import numpy_helper
 
 import bnfold
-from benchmarks.corpus import BY_NAME, TRAINED, ZOO, Model
+from benchmarks.models.corpus import BY_NAME, TRAINED, ZOO, Model
 from benchmarks.tools import print_table, run_tool
 from models.graphs import run
 

@@ -11,7 +11,7 @@ import onnxslim
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import bnfold
-from benchmarks.corpus import BY_NAME, TRAINED, Model
+from benchmarks.models.corpus import BY_NAME, TRAINED, Model
 from benchmarks.tools import print_table
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.runtime.rounding import with_real_rounding

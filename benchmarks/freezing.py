@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
-from benchmarks.architectures import calibrated
+from benchmarks.models.architectures import calibrated
 from benchmarks.tools import print_table
 from bnfold.nn import freeze
 from bnfold.runtime.timing import time_interleaved

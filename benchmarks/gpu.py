@@ -10,8 +10,8 @@ import onnxruntime as ort
 import torch
 
 import bnfold
-from benchmarks.architectures import seeded
-from benchmarks.corpus import BY_NAME, Model
+from benchmarks.models.architectures import seeded
+from benchmarks.models.corpus import BY_NAME, Model
 from benchmarks.tools import print_table
 from bnfold.api import jobs
 from bnfold.api.sources import open_model

@@ -17,8 +17,8 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import nn
 
 import bnfold
-from benchmarks.architectures import seeded
-from benchmarks.corpus import TRAINED, ZOO, Model
+from benchmarks.models.architectures import seeded
+from benchmarks.models.corpus import TRAINED, ZOO, Model
 from benchmarks.modules import norms
 from benchmarks.tools import in_onnxruntime, print_table
 from bnfold.runtime.timing import time_interleaved

@@ -10,8 +10,8 @@ import onnx
 import torch
 
 import bnfold
-from benchmarks.architectures import seeded
-from benchmarks.corpus import ZOO, Model
+from benchmarks.models.architectures import seeded
+from benchmarks.models.corpus import ZOO, Model
 from benchmarks.tools import print_table
 from bnfold.options import LoadOptions
 from bnfold.runtime.timing import time_interleaved

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 import bnfold
-from benchmarks.corpus import TRAINED, ZOO, Model
+from benchmarks.models.corpus import TRAINED, ZOO, Model
 from benchmarks.tools import in_onnxruntime, interleaved_speeds, print_table, run_tool
 
 TOOLS = ["bnfold --no-verify", "onnxslim", "onnxsim", "onnxscript", "onnxruntime"]

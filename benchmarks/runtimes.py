@@ -15,7 +15,7 @@ import onnx
 from numpy.typing import NDArray
 
 import bnfold
-from benchmarks.corpus import TRAINED, ZOO, Model
+from benchmarks.models.corpus import TRAINED, ZOO, Model
 from benchmarks.tools import in_onnxruntime, interleaved_speeds, print_table, run_tool
 from bnfold.onnx_model.protos import opset_of
 

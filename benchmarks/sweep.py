@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import bnfold
 from benchmarks import detectors, families
-from benchmarks.architectures import seeded
+from benchmarks.models.architectures import seeded
 from benchmarks.modules import norms
 from benchmarks.tools import print_table
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bnfold.errors import BnfoldError, NotEquivalentError, UndecidedError
+from bnfold.errors import BnfoldError, BnfoldWarning, NotEquivalentError, UndecidedError
 
 if TYPE_CHECKING:
     from bnfold.api import FoldResult, export, fold, load, verify
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BnfoldError",
+    "BnfoldWarning",
     "Check",
     "FoldResult",
     "NotEquivalentError",

@@ -61,3 +61,14 @@ def shapes_of(feed: Arrays) -> Shapes:
 
 def format_shape(shape: Sequence[int | str]) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def agree(wanted: Array, found: Array) -> bool:
+    """To half of their digits. That tells two computations apart, and no verdict rests on it."""
+    if wanted.shape != found.shape or is_float(wanted.dtype) != is_float(found.dtype):
+        return False
+    if not is_float(wanted.dtype):
+        return np.array_equal(wanted, found)
+    ours, theirs = wanted.astype(np.float64), found.astype(np.float64)
+    limit = epsilon(wanted.dtype.name) ** 0.5 * np.abs(ours[np.isfinite(ours)]).max(initial=0)
+    return np.allclose(ours, theirs, rtol=0, atol=limit, equal_nan=True)

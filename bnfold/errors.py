@@ -18,6 +18,10 @@ class BnfoldError(Exception):
     """The base of every error that bnfold raises."""
 
 
+class BnfoldWarning(UserWarning):
+    """A result was made, and there is something to know about it. `report.warnings` lists these."""
+
+
 class InputError(BnfoldError, ValueError):
     """A model, file or argument cannot be used as given."""
 

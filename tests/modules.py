@@ -82,5 +82,5 @@ def is_exported():
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-# torch 2.9 traces less. bnfold then refuses, guards or fixes a size, as docs/limits.md says.
+# torch 2.9 traces less. bnfold then refuses, guards or fixes a size, as docs/cli.md says.
 needs_newer_torch = pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 traces less")

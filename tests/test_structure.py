@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -40,16 +41,17 @@ IMPORTS = {name: set(imports(tree)) & TREES.keys() for name, tree in TREES.items
 # Any package may import these.
 PLAIN = "arrays errors files options report"
 MAY_IMPORT = {
-    "cli": "api onnx_model",
+    "cli": "api",
     "float16": "onnx_model runtime",
-    "api": "engine exporter float16 inputs onnx_model runtime torch_model verification",
+    "api": "engine exporter float16 guards inputs onnx_model runtime torch_model verification",
     "report": "engine",
     "engine": "",
     "onnx_model": "engine",
-    "torch_model": "engine inputs",
-    "exporter": "engine inputs onnx_model torch_model",
+    "torch_model": "engine guards inputs",
+    "guards": "onnx_model torch_model",
+    "exporter": "engine guards inputs onnx_model torch_model",
     "inputs": "torch_model",
-    "runtime": "inputs onnx_model torch_model",
+    "runtime": "guards inputs onnx_model torch_model",
     "verification": "inputs onnx_model runtime torch_model",
     "nn": "torch_model",
 }
@@ -81,6 +83,28 @@ def test_there_is_no_import_circle():
 
     order = TopologicalSorter({name: at_run_time(tree) for name, tree in TREES.items()})
     assert len(list(order.static_order())) == len(TREES)
+
+
+def test_the_report_has_no_circle_even_for_the_type_checker():
+    own = set(members("report"))
+    order = TopologicalSorter({name: IMPORTS[name] & own for name in own})
+    assert len(list(order.static_order())) == len(own)
+
+
+def test_the_torchscript_path_is_behind_one_function():
+    inside = {name for name in TREES if name.startswith("bnfold.exporter.torchscript")}
+    used = {name for module in TREES.keys() - inside for name in IMPORTS[module]}
+    assert used & inside == {"bnfold.exporter.torchscript"}
+
+
+def test_the_exporter_does_not_know_the_judge():
+    assert reached_from(members("exporter")).isdisjoint(members("verification"))
+
+
+@pytest.mark.parametrize("top", ["benchmarks", "bnfold", "docs", "tests"])
+def test_no_folder_has_over_16_files(top):
+    files = Counter(path.parent for end in ("py", "md") for path in (ROOT / top).rglob(f"*.{end}"))
+    assert max(files.values()) <= 16
 
 
 def test_the_check_does_not_reach_the_engine_even_by_way_of_others():

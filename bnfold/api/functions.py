@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, cast
 
 from bnfold.api import jobs
+from bnfold.api.reporting import warn_of
 from bnfold.api.result import FoldResult, Model, StrPath
 from bnfold.api.sources import open_model
 from bnfold.errors import InputError, require_extra
-from bnfold.files import require_writable
-from bnfold.onnx_model.io.saving import require_binary_suffix
 from bnfold.options import (
     CheckOptions,
     Dynamic,
@@ -39,6 +39,7 @@ Sample: TypeAlias = "torch.Tensor | Array | tuple[Any, ...] | Mapping[str, Any]"
 Inputs: TypeAlias = "Sample | list[Any] | StrPath"
 AnyModel: TypeAlias = "nn.Module | ModelProto | StrPath"
 Module = TypeVar("Module", bound="nn.Module")
+Record = TypeVar("Record")
 
 
 def fold(
@@ -98,29 +99,10 @@ def fold(
         >>> result.model(torch.randn(5, 3, 16, 16)).shape
         torch.Size([5, 8, 14, 14])
     """
-    checking = CheckOptions(
-        provider=provider,
-        reference_provider=reference_provider,
-        provider_options=provider_options or {},
-        custom_ops=custom_ops,
-        rtol=rtol,
-        atol=atol,
-    )
-    job = jobs.Job(
-        folding=FoldOptions(
-            keep=as_names(keep),
-            adjacent_only=adjacent_only,
-            merge=merge,
-            fold_all=fold_all,
-            equalize=equalize,
-            kept_as=kept_as,
-        ),
-        inputs=InputOptions(samples=inputs, shapes=parse_shapes(shape)),
-        checking=checking if verify else None,
-        precision=PrecisionOptions(dtype=dtype, keep_io_types=keep_io_types),
-    )
-    onnx_options = OnnxOptions(opset=opset, freeze_initializers=freeze_initializers)
+    given = dict(locals())
+    job, onnx_options = _job(given), _record(OnnxOptions, given)
     result = jobs.fold(open_model(model), example_inputs, job, onnx_options, keep_class=keep_class)
+    warn_of(result.report)
     return cast("FoldResult[Model]", result)
 
 
@@ -183,41 +165,13 @@ def export(
         >>> report.before.nodes, report.after.nodes, report.check.verdict
         (2, 1, 'equivalent')
     """
-    require_writable(Path(path))
-    require_binary_suffix(Path(path))
-    checking = CheckOptions(
-        provider=provider,
-        reference_provider=reference_provider,
-        provider_options=provider_options or {},
-        custom_ops=custom_ops,
-        rtol=rtol,
-        atol=atol,
-    )
-    job = jobs.Job(
-        folding=FoldOptions(
-            keep=as_names(keep),
-            adjacent_only=adjacent_only,
-            merge=merge,
-            fold_all=fold_all,
-            equalize=equalize,
-            kept_as=kept_as,
-        ),
-        inputs=InputOptions(samples=inputs, shapes=parse_shapes(shape), mean=mean, std=std),
-        checking=checking if verify else None,
-        precision=PrecisionOptions(dtype=dtype, keep_io_types=keep_io_types),
-    )
-    options = ExportOptions(
-        fold=fold,
-        guards=guards,
-        opset=opset,
-        dynamic=dynamic,
-        input_names=as_names(input_names),
-        output_names=as_names(output_names),
-        outputs=as_names(outputs),
-        metadata=metadata or {},
-        raw_input=raw_input,
-    )
-    return jobs.export(open_model(module), example_inputs, job, options).save(path)
+    given = dict(locals())
+    jobs.require_destination(Path(path))
+    names = {key: as_names(given[key]) for key in ("input_names", "output_names", "outputs")}
+    job, options = _job(given), _record(ExportOptions, given | names)
+    result = jobs.export(open_model(module), example_inputs, job, options)
+    warn_of(result.report)
+    return result.save(path)
 
 
 def verify(
@@ -260,20 +214,11 @@ def verify(
         >>> bnfold.verify(nn.ReLU6(), nn.ReLU(), shape="2x8").verdict
         'different'
     """
+    given = dict(locals())
+    models = open_model(reference), open_model(candidate)
+    checking, precision = _record(CheckOptions, given), _record(PrecisionOptions, given)
     return jobs.verify(
-        open_model(reference),
-        open_model(candidate),
-        InputOptions(samples=inputs, shapes=parse_shapes(shape)),
-        CheckOptions(
-            provider=provider,
-            reference_provider=reference_provider,
-            provider_options=provider_options or {},
-            custom_ops=custom_ops,
-            rtol=rtol,
-            atol=atol,
-        ),
-        precision=PrecisionOptions(dtype=dtype),
-        by_position=by_position,
+        *models, _inputs(given), checking, precision=precision, by_position=by_position
     )
 
 
@@ -301,3 +246,24 @@ def load(model: Module, path: StrPath) -> Module:
         raise InputError(f"load takes an instance of the model first, not a {type(model).__name__}")
     load_checkpoint(model, Path(path))
     return model
+
+
+def _record(kind: type[Record], given: Mapping[str, Any]) -> Record:
+    """Each keyword has the name of its field, as each flag has. None stands for the default."""
+    names = signature(kind).parameters
+    return kind(**{name: given[name] for name in names if given.get(name) is not None})
+
+
+def _inputs(given: dict[str, Any]) -> InputOptions:
+    spelled = {"samples": given["inputs"], "shapes": parse_shapes(given["shape"])}
+    return _record(InputOptions, given | spelled)
+
+
+def _job(given: dict[str, Any]) -> jobs.Job:
+    checking = _record(CheckOptions, given)
+    return jobs.Job(
+        folding=_record(FoldOptions, given | {"keep": as_names(given["keep"])}),
+        inputs=_inputs(given),
+        checking=checking if given["verify"] else None,
+        precision=_record(PrecisionOptions, given),
+    )

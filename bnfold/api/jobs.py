@@ -7,15 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bnfold.api.reporting import Job, checked_report
 from bnfold.api.result import FoldResult, OnnxResult
 from bnfold.api.sources import Source, exclusive_if
 from bnfold.errors import InputError, UndecidedError
+from bnfold.files import require_writable
 from bnfold.inputs.samples import require_use_of_normalization
 from bnfold.onnx_model.fold.reader import read
 from bnfold.onnx_model.folding import Folding, fold_onnx
+from bnfold.onnx_model.io.saving import require_binary_suffix
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import CheckOptions, ExportOptions, InputOptions, OnnxOptions, PrecisionOptions
 from bnfold.report.messages import Refuse
@@ -24,7 +27,13 @@ from bnfold.report.records import Check
 if TYPE_CHECKING:
     from bnfold.runtime.timing import Timing
 
-__all__ = ["Job", "bench", "export", "fold", "verify"]
+__all__ = ["Job", "bench", "export", "fold", "require_destination", "verify"]
+
+
+def require_destination(path: Path) -> None:
+    """Fail before the work starts, if no model can be written there."""
+    require_binary_suffix(path)
+    require_writable(path)
 
 
 def fold(
@@ -65,18 +74,14 @@ def verify(
     by_position: bool = False,
 ) -> Check:
     from bnfold.api.checks import check_pair
+    from bnfold.verification.numerics.float16 import Float16Tolerance
+    from bnfold.verification.numerics.limits import Tolerance
 
     precision.require_float16_or_none()
+    kind = Float16Tolerance if precision.is_float16 else Tolerance
     require_use_of_normalization(inputs)
     with exclusive_if([reference, candidate]):
-        check = check_pair(
-            reference,
-            candidate,
-            inputs,
-            checking,
-            by_position=by_position,
-            allows_float16=precision.is_float16,
-        )
+        check = check_pair(reference, candidate, inputs, checking, kind, by_position=by_position)
     has_run = any(tensor.live for tensor in check.tensors)
     if check.verdict == "undecided" or (check and not has_run):
         _name_any_damage([reference, candidate])

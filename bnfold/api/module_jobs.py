@@ -8,23 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bnfold.api.checks import (
-    check_export,
-    check_module_fold,
-    needed_shape_guards,
-    samples_of_file,
-    with_origin,
-)
+from bnfold.api.checks import check_module_fold
 from bnfold.api.narrowing import narrowed
-from bnfold.api.reporting import Job, checked_report
+from bnfold.api.reporting import Job, checked_report, warn_of
 from bnfold.api.result import FoldResult, OnnxResult, StrPath
-from bnfold.errors import InputError
 from bnfold.inputs.images import ImageFormat
-from bnfold.options import CheckOptions, ExportOptions, InputOptions
-from bnfold.report.messages import Message, Undecided, Warn
-from bnfold.report.records import Check, Report
+from bnfold.options import CheckOptions, ExportOptions
+from bnfold.report.messages import Message, Warn
+from bnfold.report.records import Report
 from bnfold.runtime.providers import resolve_provider
-from bnfold.runtime.torch_draws import is_random
 from bnfold.runtime.torch_runner import device_for
 from bnfold.torch_model.compat.process import exclusive
 from bnfold.torch_model.examples import implied_example
@@ -37,8 +29,6 @@ from bnfold.torch_model.trace.rebinding import share_hooks
 if TYPE_CHECKING:
     from torch import nn
 
-    from bnfold.exporter.attempts import Attempts
-    from bnfold.exporter.stages import Export
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +45,9 @@ class ModuleResult(FoldResult["nn.Module"]):
     def save(self, path: StrPath) -> Report:
         if Path(path).suffix.lower() == ".onnx":
             original = replace(self._fold.original, shapes=None)
-            return _export(original, self._job, ExportOptions(opset=self._opset), ()).save(path)
+            result = _export(original, self._job, ExportOptions(opset=self._opset), ())
+            warn_of(result.report)
+            return result.save(path)
         log.info("Writing %s", path)
         save_module(self._fold, Path(path))
         return self.report
@@ -93,73 +85,36 @@ def export_source(
 def _export(
     model: TorchModel, job: Job, options: ExportOptions, warnings: Sequence[Message]
 ) -> OnnxResult:
-    from bnfold.exporter.attempts import Attempts, request_for
+    from bnfold.api.export_checks import ExportChecker
+    from bnfold.exporter.search import search
+    from bnfold.exporter.stages import Request
 
+    checker = ExportChecker(job.inputs, job.checking or CheckOptions(), is_on=bool(job.checking))
     with exclusive():
-        attempts = Attempts(request_for(model, options, job.folding, ImageFormat.of(job.inputs)))
-        export, check = _first_right(attempts, job)
+        request = Request.of(model, options, job.folding, ImageFormat.of(job.inputs))
+        export, check = search(request, checker, allows_stand_ins=not job.checking)
+        if check is not None:
+            check = checker.explained(export, check)
     summary = export.summary
     if export.guards:
         summary.after = export.file.size()
     summary.warnings[:0] = warnings
     if options.guards:
-        summary.guards = [guard.words for guard in export.guards]
+        summary.guards = list(map(str, export.guards))
     else:
-        summary.warnings += [Warn.UNGUARDED(condition=guard.words) for guard in export.guards]
+        summary.warnings += [Warn.UNGUARDED(condition=guard) for guard in export.guards]
     file = export.file
     if job.precision.is_float16:
         with exclusive():
-            samples = samples_of_file(export, job.inputs, job.checking or CheckOptions())
+            samples = checker.samples(export)
         # Frames that were asked for as float32 stay so.
         has_float32_frames = "float32" in str(options.raw_input).lower()
         frames = export.request.interface.inputs[:1] if has_float32_frames else []
         file, check = narrowed(file, summary, check, job, samples=samples, wide_inputs=frames)
     if check is not None:
-        check = replace(check, holds_for=tuple(export.shape_guards.needed.values()))
+        sizes = (str(guard) for guard in export.guards if guard.kind == "size")
+        check = replace(check, holds_for=tuple(sizes))
     return OnnxResult(checked_report(summary, check, job), summary.outcome, file)
-
-
-def _first_right(attempts: Attempts, job: Job) -> tuple[Export, Check | None]:
-    """Or else the first that is wrong, with the check that says so."""
-    wrong: tuple[Export, Check] | None = None
-    for export in attempts:
-        if not job.checking:
-            # Only a run can show that a condition is harmless.
-            return replace(export, shape_guards=export.shape_guards.guarding_all()), None
-        try:
-            export, check = _checked_and_guarded(export, job.inputs, job.checking)
-        except InputError:
-            # The user's inputs need not fit a file that has given up its dynamic batch.
-            if not wrong:
-                raise
-            continue
-        if check or not _is_files_fault(check):
-            return (export, check) if check or not wrong else wrong
-        if not wrong and is_random(export.module):
-            return export, replace(check, verdict="undecided", reason=str(Undecided.RANDOM()))
-        wrong = wrong or (export, check)
-    if not wrong:
-        raise attempts.refusal()
-    assert job.checking
-    return wrong[0], with_origin(*wrong, job.inputs, job.checking)
-
-
-def _checked_and_guarded(
-    export: Export, inputs: InputOptions, options: CheckOptions
-) -> tuple[Export, Check]:
-    """A file that is wrong at other sizes gets guards for them."""
-    check = check_export(export, inputs, options)
-    if check.verdict == "different" and check.inputs:
-        guards = needed_shape_guards(export, inputs, options)
-        if guards.needed != export.shape_guards.needed:
-            export = replace(export, shape_guards=guards)
-            check = check_export(export, inputs, options)
-    return export, check
-
-
-def _is_files_fault(check: Check) -> bool:
-    """It differs, or has not run. Where inputs leave an output dead, another file is no help."""
-    return check.verdict == "different" or not check.tensors
 
 
 def _private_copy(source: SourceModule, example: Any, job: Job, dtype: object) -> TorchModel:

@@ -14,7 +14,7 @@ from bnfold.errors import CannotRun, InputError
 from bnfold.float16.layout import Ends
 from bnfold.float16.planning import to_float16
 from bnfold.float16.transposes import with_transposes_after_products
-from bnfold.inputs.plan import Input, InputPlan
+from bnfold.inputs.plan import Case, InputPlan
 from bnfold.inputs.samples import Sample
 from bnfold.inputs.signals import PIXELS, USUAL_SIGNALS
 from bnfold.onnx_model.analysis.functions import Functions
@@ -25,7 +25,6 @@ from bnfold.report.messages import Refuse, Warn
 from bnfold.report.progress import counted
 from bnfold.report.records import Check
 from bnfold.runtime.float32 import float_types
-from bnfold.runtime.onnx_draws import with_fixed_draws
 from bnfold.runtime.pairing import onnx_runner
 from bnfold.runtime.runner import Run, Runner
 from bnfold.verification.judge import combined
@@ -56,7 +55,7 @@ def narrowed(
     options = job.checking or CheckOptions()
 
     def on_cpu(version: OnnxModel) -> AbstractContextManager[Runner]:
-        return onnx_runner(with_fixed_draws(version), "cpu", options)
+        return onnx_runner(version, "cpu", options)
 
     source = with_transposes_after_products(model)
     with on_cpu(source) as runner:
@@ -99,7 +98,7 @@ def _as_pixels(sample: Sample, runner: Runner) -> list[Sample]:
     return _first_that_runs(runner.open(), [_as_samples(inputs)])
 
 
-def _as_samples(inputs: Iterable[Input]) -> Iterator[Sample]:
+def _as_samples(inputs: Iterable[Case]) -> Iterator[Sample]:
     return (Sample.of(one.source, one.feed) for one in inputs)
 
 

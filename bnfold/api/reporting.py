@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from warnings import warn
 
 from bnfold.engine.outcome import Summary
-from bnfold.errors import NotEquivalentError, UndecidedError
+from bnfold.errors import BnfoldWarning, NotEquivalentError, UndecidedError
 from bnfold.options import CheckOptions, FoldOptions, InputOptions, PrecisionOptions
 from bnfold.report.messages import Message, Refuse, Warn
 from bnfold.report.reasons import as_layer
@@ -38,7 +39,7 @@ def checked_report(summary: Summary, check: Check | None, job: Job) -> Report:
         warnings=tuple(map(str, warnings)),
         parts=summary.parts,
         exporter=summary.exporter,
-        guards=tuple(map(str, summary.guards)),
+        guards=tuple(summary.guards),
         equalized=tuple(equalized),
         float16=summary.float16,
     )
@@ -47,6 +48,12 @@ def checked_report(summary: Summary, check: Check | None, job: Job) -> Report:
     if check is not None and check.verdict == "undecided":
         raise UndecidedError(Refuse.UNDECIDED(reason=check.reason), report)
     return report
+
+
+def warn_of(report: Report) -> None:
+    """For a public function, at its caller's line. The command prints the report instead."""
+    for text in report.warnings:
+        warn(text, BnfoldWarning, stacklevel=3)
 
 
 def _hints(summary: Summary, options: FoldOptions) -> Iterator[Message]:

@@ -13,7 +13,8 @@ from onnx import ModelProto
 from bnfold.engine.outcome import Outcome
 from bnfold.onnx_model.io.saving import save
 from bnfold.onnx_model.model import OnnxModel
-from bnfold.report.records import Report, WeightRange
+from bnfold.report.entries import WeightRange
+from bnfold.report.records import Report
 
 if TYPE_CHECKING:
     from torch import nn

@@ -17,8 +17,8 @@ from bnfold.errors import CheckError, InputError
 from bnfold.files import replacing
 from bnfold.options import InputOptions
 from bnfold.report.html import render_page
-from bnfold.report.records import Report
-from bnfold.report.text import describe_report, printable
+from bnfold.report.records import Report, describe_report
+from bnfold.report.text import printable
 
 if TYPE_CHECKING:
     from bnfold.api import FoldResult

@@ -36,9 +36,9 @@ class OverwriteGuard:
         """What the arguments themselves name is refused at once."""
         named = [inputs, *(path for source in sources for path in source.named_files())]
         if model_path:
-            from bnfold.onnx_model.io.saving import require_binary_suffix
+            from bnfold.api.jobs import require_destination
 
-            require_binary_suffix(model_path)
+            require_destination(model_path)
             # A model may be folded in place, since the result computes the same.
             in_place = [Path(s.text) for s in sources if s.can_be_replaced_by(model_path)]
             _require_other_file(model_path, [path for path in named if path not in in_place])

@@ -13,8 +13,8 @@ from bnfold.engine.ops.affine import Affine
 from bnfold.engine.ops.linear import Absorbed, Linear
 from bnfold.engine.ops.operators import Unfoldable
 from bnfold.engine.passes.schedule import matches
+from bnfold.report.entries import Float16, Kind, Size, WeightRange
 from bnfold.report.messages import Message
-from bnfold.report.records import Float16, Kind, Size, WeightRange
 
 Stage = Literal["fold", "merge", "equalize"]
 
@@ -80,7 +80,7 @@ class Summary:
     parts: tuple[str, ...] | None = None
     # For an export, which of torch's exporters ran.
     exporter: str | None = None
-    guards: list[Message] = field(default_factory=list)
+    guards: list[str] = field(default_factory=list)
     float16: Float16 | None = None
 
 

@@ -16,6 +16,7 @@ from bnfold.exporter.naming import name_ends, name_norms
 from bnfold.exporter.plain_networks import decomposed_if_plain
 from bnfold.exporter.program_passes import PROGRAM_PASSES
 from bnfold.exporter.weights import from_ir
+from bnfold.guards.assumptions import Assumption
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import ExportOptions
 from bnfold.report.messages import Refuse
@@ -57,7 +58,7 @@ def export_with_dynamo(
         model=_to_onnx(captured, options.opset, interface),
         conditions=captured.conditions,
         traced_shapes=captured.traced_shapes,
-        state=captured.state,
+        assumptions=[Assumption("state", name) for name in captured.state],
         decomposed_norms=[LayerStatus(norm.name, norm.kind, norm.reason) for norm in unfoldable],
     )
 

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from bnfold.engine.outcome import LayerStatus
 from bnfold.errors import InputError
-from bnfold.exporter.guards import Guard
+from bnfold.guards.assumptions import Assumption
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import Dynamic, ExportOptions
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.calling import output_names
 from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.model import TorchModel
-from bnfold.torch_model.trace.capture import Axes, all_axes, batch_axes, no_axes, run_example
+from bnfold.torch_model.trace.capture import (
+    Axes,
+    all_axes,
+    batch_axes,
+    no_axes,
+    run_example,
+    with_double_batch,
+)
 
 
 @dataclass(frozen=True)
@@ -51,16 +59,10 @@ class Unfolded:
     model: OnnxModel
     conditions: Conditions
     traced_shapes: list[tuple[int, ...]]
-    # The attributes and buffers through which one call changes the next.
-    state: list[str]
+    # Apart from those on sizes, which the conditions have.
+    assumptions: list[Assumption]
     # Normalizations that torch writes as plain arithmetic.
     decomposed_norms: list[LayerStatus]
-    # For the conditions that are further outputs of the graph.
-    guards: list[Guard] = field(default_factory=list)
-    # The lines of those that hold for one number from the values alone.
-    frozen: list[str] = field(default_factory=list)
-    # One holds for the example's batch alone.
-    has_frozen_batch: bool = False
 
 
 def dynamic_axes(model: TorchModel, dynamic: Dynamic, names: list[str]) -> list[Axes]:
@@ -88,7 +90,7 @@ def model_batch_axes(model: TorchModel) -> Axes:
     tensors, names = model.example, model.flat.calling.nest.names
     are_listed = all(name[-1].isdecimal() and "." in name for name in names)
     are_images = all(x.dim() == 3 and len(x) == 3 for x in tensors)
-    return no_axes(tensors) if are_listed and are_images else batch_axes(tensors)
+    return no_axes(tensors) if are_listed and are_images else batch_axes(model.flat, tensors)
 
 
 def is_free_axis(model: TorchModel, index: int, axis: int) -> bool:
@@ -98,11 +100,17 @@ def is_free_axis(model: TorchModel, index: int, axis: int) -> bool:
     alike = [
         torch.cat([x, x], axis) if x.shape[axis : axis + 1] == (size,) else x for x in model.example
     ]
-    for example in [alike, alone][: len(model.example)]:
-        with suppress(InputError):
-            model.require_valid_indices(example)
-            run_example(model.flat, example)
-            return True
+    examples, batch = [alike, alone][: len(model.example)], model_batch_axes(model)
+    if axis in batch[index] and model.example[0].shape[:1] == (size,):
+        examples[0] = with_double_batch(model.example, batch)
+    return any(takes(model, example) for example in examples)
+
+
+def takes(model: TorchModel, example: list[Tensor]) -> bool:
+    with suppress(InputError):
+        model.require_valid_indices(example)
+        run_example(model.flat, example)
+        return True
     return False
 
 

@@ -53,9 +53,7 @@ def _normalization(raw: RawInput) -> list[_Operation]:
 
 def _insert_after_input(graph: GraphProto, x: str, operations: list[_Operation]) -> None:
     prepared = f"{x}_prepared"
-    for inner in protos.graphs(graph):
-        for node in inner.node:
-            node.input[:] = [prepared if name == x else name for name in node.input]
+    protos.rename(graph.node, {x: prepared})
     for index, (op, constant, attributes) in enumerate(operations):
         name, operands = f"raw_input.{op.lower()}", [x]
         if constant is not None:

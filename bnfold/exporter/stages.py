@@ -14,19 +14,25 @@ from bnfold.engine.outcome import LayerStatus, Summary
 from bnfold.errors import BadGraph, InputError
 from bnfold.exporter.dynamo import export_with_dynamo
 from bnfold.exporter.failures import BadFile, FreezesNumber
-from bnfold.exporter.guards import Guard, with_guards
+from bnfold.exporter.fake_quantizers import with_frozen_quantizers, without_observing
 from bnfold.exporter.interface import Interface, Unfolded, model_batch_axes
 from bnfold.exporter.passes import AFTER_FOLD, BEFORE_FOLD, Exporting, clean_up, keep_wanted_outputs
 from bnfold.exporter.torchscript import export_with_torchscript
+from bnfold.guards.assumptions import Assumption
+from bnfold.guards.onnx import with_guards
+from bnfold.guards.sizes import InputShapes, ShapeGuards
+from bnfold.inputs.images import ImageFormat
 from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.folding import Folding, fold_onnx
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import ExportOptions, FoldOptions
-from bnfold.report.messages import Holds, Message, Refuse, Warn
+from bnfold.report.messages import Message, Refuse, Warn
+from bnfold.torch_model.arrays import to_numpy
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names
-from bnfold.torch_model.trace.shape_guards import ShapeGuards
+from bnfold.torch_model.pairs import with_complex_inputs_as_pairs
+from bnfold.torch_model.trace.padding import with_zeroed_padding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +47,25 @@ class Request:
     folding: FoldOptions
     raw_input: RawInput | None
     warnings: tuple[Message, ...] = ()
+
+    @staticmethod
+    def of(
+        model: TorchModel, options: ExportOptions, folding: FoldOptions, images: ImageFormat
+    ) -> Request:
+        original, warnings = without_observing(with_complex_inputs_as_pairs(model))
+        model = with_zeroed_padding(with_frozen_quantizers(original))
+        raw_input = None
+        if options.raw_input:
+            raw_input = RawInput.of(options.raw_input, images, to_numpy(model.example[0]))
+        return Request(
+            original=original,
+            model=model,
+            interface=Interface.of(model, options),
+            options=options,
+            folding=folding,
+            raw_input=raw_input,
+            warnings=tuple(warnings),
+        )
 
 
 @dataclass(frozen=True)
@@ -58,11 +83,10 @@ class Attempt:
 @dataclass(frozen=True, kw_only=True)
 class Export:
     request: Request
-    attempt: Attempt
     # The ONNX model before the fold and after it. Conditions on values are its last outputs.
     unfolded: OnnxModel
     folded: OnnxModel
-    value_guards: list[Guard]
+    decisions: list[Assumption]
     shape_guards: ShapeGuards
     summary: Summary
 
@@ -74,10 +98,12 @@ class Export:
         return replace(self.request.original, output_names=names)
 
     @property
-    def guards(self) -> list[Guard]:
-        needed = self.shape_guards.needed.items()
-        on_sizes = [Guard(Holds.SIZES(sizes=words), source=source) for source, words in needed]
-        return self.value_guards + on_sizes
+    def example_shapes(self) -> InputShapes:
+        return [tuple(tensor.shape) for tensor in self.request.original.example]
+
+    @cached_property
+    def guards(self) -> list[Assumption]:
+        return self.decisions + self.shape_guards.assumptions()
 
     @cached_property
     def file(self) -> OnnxModel:
@@ -116,9 +142,10 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
     else:
         traced = export_with_torchscript(model, interface, options)
     _require_nothing_frozen(traced, options, attempt)
+    decisions = [each for each in traced.assumptions if each.output]
     work = Exporting(
         model=traced.model,
-        conditions=[guard.output for guard in traced.guards if guard.output],
+        conditions=[str(each.output) for each in decisions],
         interface=interface,
         options=options,
         raw_input=request.raw_input,
@@ -144,10 +171,9 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
 
     return Export(
         request=request,
-        attempt=attempt,
         unfolded=unfolded,
         folded=work.model,
-        value_guards=traced.guards,
+        decisions=decisions,
         shape_guards=ShapeGuards(traced.conditions, traced.traced_shapes, interface.inputs),
         summary=Summary(
             outcome=summary.outcome,
@@ -161,12 +187,17 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
 
 
 def _require_nothing_frozen(traced: Unfolded, options: ExportOptions, attempt: Attempt) -> None:
-    if traced.state and options.guards:
-        raise InputError(Refuse.FROZEN_STATE(names=", ".join(traced.state)))
-    if traced.frozen and (options.guards or not attempt.may_freeze):
-        raise FreezesNumber(Refuse.FROZEN_NUMBER(site=traced.frozen[0]))
-    if traced.has_frozen_batch and options.dynamic == "batch":
+    if options.guards and (state := _state(traced)):
+        raise InputError(Refuse.FROZEN_STATE(names=", ".join(state)))
+    for assumed in traced.assumptions:
+        if assumed.follows_values and (options.guards or not attempt.may_freeze):
+            raise FreezesNumber(Refuse.FROZEN_NUMBER(site=assumed.line))
+    if options.dynamic == "batch" and any(each.follows_batch for each in traced.assumptions):
         raise BadFile("the trace holds for the example's batch alone")
+
+
+def _state(traced: Unfolded) -> list[str]:
+    return [str(each) for each in traced.assumptions if each.kind == "state"]
 
 
 def _runnable_copy(model: OnnxModel) -> OnnxModel:
@@ -201,7 +232,7 @@ def _warnings(request: Request, traced: Unfolded) -> list[Message]:
             if _has_unexpected_fixed_axes(shape, tensor):
                 sizes = format_shape(["?" if isinstance(size, str) else size for size in shape])
                 warnings.append(Warn.FIXED_AXES(name=name, shape=sizes))
-    return warnings + [Warn.FROZEN_STATE(name=name) for name in traced.state]
+    return warnings + [Warn.FROZEN_STATE(name=name) for name in _state(traced)]
 
 
 def _has_unexpected_fixed_axes(shape: tuple[int | str, ...], example: torch.Tensor) -> bool:

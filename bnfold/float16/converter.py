@@ -69,7 +69,8 @@ class _Converter:
                     next(iter(versions.values())) if is_half is None else versions[is_half]
                 )
         captured = set(protos.captured(source)) & self._versions.keys()
-        protos.rename_reads(protos.bodies(node), {n: self._versions[n][False] for n in captured})
+        inner = (each for body in protos.bodies(node) for each in body.node)
+        protos.rename(inner, {name: self._versions[name][False] for name in captured})
         written = {
             name: self._name_versions(name) for name in source.output if layout.is_float(name)
         }

@@ -40,8 +40,8 @@ class Layout:
         self._wide_inputs = wide_ends.inputs | listed.difference(self.inputs)
         self.inputs += sorted(listed.difference(self.inputs))
         self.signatures = [float16_signature(node, opset, self.types) for node in self.nodes]
-        self.producers = {name: i for i, node in enumerate(self.nodes) for name in node.output}
         self._use_def = UseDef(graph)
+        self.producers = self._use_def.producer_positions
 
     def is_float(self, name: str) -> bool:
         return self.types.get(name) == TensorProto.FLOAT

@@ -13,8 +13,8 @@ from bnfold.float16.layout import Ends, Layout
 from bnfold.float16.ranges import Reasons
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.report.entries import Float16, WideNode
 from bnfold.report.messages import Refuse, Stays
-from bnfold.report.records import Float16, WideNode
 from bnfold.runtime.runner import Runner
 
 log = logging.getLogger(__name__)

@@ -8,25 +8,27 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bnfold.arrays import Arrays, InputSpec, Shapes, format_shape
+from bnfold.arrays import Arrays, InputSpec, Shapes, format_shape, shapes_of
 from bnfold.errors import CannotRun
 from bnfold.inputs.images import ImageFormat
 from bnfold.inputs.padding import padded_versions
 from bnfold.inputs.samples import Sample, as_arrays, read_samples
 from bnfold.inputs.shapes import assign_shapes, first_choices, second_choices
-from bnfold.inputs.signals import SIGNALS, Signal, generate
+from bnfold.inputs.signals import SIGNALS, Signal, generate, repeated
 from bnfold.options import InputOptions
 from bnfold.report.progress import counted
 
 
 @dataclass(frozen=True)
-class Input:
+class Case:
     source: str
     feed: Arrays
     # What it was generated from, if it was.
     signal: Signal | None = None
     # It is the example, with generated padding.
     is_padded: bool = False
+    # The candidate may raise an error on it, though it may not be wrong.
+    may_refuse: bool = False
 
     @property
     def label(self) -> str:
@@ -34,19 +36,23 @@ class Input:
         return f"{self.source} {shapes}".strip()
 
     @property
-    def is_loud(self) -> bool:
-        return self.signal is not None and self.signal.is_loud
+    def is_large(self) -> bool:
+        return self.signal is not None and self.signal.is_large
 
 
 @dataclass(frozen=True)
 class InputPlan:
-    """With samples, only they are run. Otherwise inputs are generated, in the shapes if given."""
+    """The samples, or else generated inputs in the shapes if given. Then both at other sizes."""
 
     specs: list[InputSpec]
     example: Arrays | None = None
     samples: Sequence[Sample] = ()
     shapes: Sequence[Shapes] = ()
     images: ImageFormat = field(default_factory=ImageFormat)
+    # Of each list, the first that the reference takes is enough. None stands for one second shape.
+    other_sizes: Sequence[Sequence[Shapes]] | None = None
+    # The candidate may raise an error on values that the user has not asked for, as a trace may.
+    may_refuse: bool = False
 
     @staticmethod
     def of(options: InputOptions, specs: list[InputSpec], example: Arrays | None) -> InputPlan:
@@ -65,13 +71,13 @@ class InputPlan:
         """The user has said what the model takes, so it has to run on that."""
         return bool(self.samples or self.shapes or self.example)
 
-    def requested(self) -> Iterator[Iterable[Input]]:
+    def requested(self) -> Iterator[Iterable[Case]]:
         """The alternatives for each sample, or for each set of shapes, or for the example."""
         if self.samples:
             for sample in counted(self.samples, "inputs"):
-                yield (Input(version.label, version.read()) for version in self.sizes_of(sample))
+                yield (Case(version.label, version.read()) for version in self.sizes_of(sample))
         elif self.example is not None and not self.shapes:
-            yield [Input("example", self.example)]
+            yield [Case("example", self.example)]
         else:
             for index, given in enumerate(self.shapes or [{}]):
                 signal = SIGNALS[1] if index else SIGNALS[0]
@@ -80,32 +86,59 @@ class InputPlan:
     def only_requested(self) -> InputPlan:
         """A plan for the samples or else the example, and nothing generated."""
         assert self.example is not None
-        return replace(self, samples=self.samples or [Sample.of("example", self.example)])
+        samples = self.samples or [Sample.of("example", self.example)]
+        return replace(self, samples=samples, other_sizes=[])
 
-    def only(self, shapes: Sequence[tuple[int, ...]]) -> InputPlan:
-        """A plan for one generated input."""
-        by_name = dict(zip((spec.name for spec in self.specs), shapes, strict=True))
-        (one,) = self.generated(SIGNALS[0], [by_name])
-        return replace(self, samples=[Sample.of(one.source, one.feed)])
+    def only(self, shapes: Shapes) -> InputPlan:
+        """A plan for one input: the example, or at other sizes a generated one."""
+        assert self.example is not None
+        if shapes == shapes_of(self.example):
+            return replace(self, samples=()).only_requested()
+        (one,) = self.generated(SIGNALS[0], [shapes])
+        return replace(self, samples=[Sample.of(one.source, one.feed)], other_sizes=[])
 
-    def padded(self) -> Iterator[Input]:
+    def named(self, shapes: Sequence[tuple[int, ...]]) -> Shapes:
+        return dict(zip((spec.name for spec in self.specs), shapes, strict=True))
+
+    def second_shapes(self) -> list[Shapes]:
+        assert self.example is not None
+        return list(second_choices(self.specs, shapes_of(self.example)))
+
+    def sizes_after(self, first: Shapes, candidate: list[InputSpec]) -> Sequence[Sequence[Shapes]]:
+        if self.other_sizes is not None:
+            return self.other_sizes
+        if self.shapes and (self.samples or len(self.shapes) > 1):
+            return [list(first_choices(self.specs, given)) for given in self.shapes if self.samples]
+        choices = list(second_choices(self.specs, first))
+        if self.shapes:
+            # The named shape may be all that the candidate was made for.
+            choices = [c for c in choices if all(spec.admits(c[spec.name]) for spec in candidate)]
+        return [choices]
+
+    def padded(self) -> Iterator[Case]:
         for source, feed in padded_versions(self.example or {}):
-            yield Input(source, feed, is_padded=True)
+            yield Case(source, feed, is_padded=True, may_refuse=self.may_refuse)
 
-    def other_shapes(self, first: Shapes) -> list[Shapes]:
-        return list(second_choices(self.specs, first))
-
-    def generated(self, signal: Signal, choices: Iterable[Shapes]) -> Iterator[Input]:
+    def generated(self, signal: Signal, choices: Iterable[Shapes]) -> Iterator[Case]:
         for shapes in choices:
-            yield Input(signal.name, generate(self.specs, shapes, signal, self.example), signal)
+            yield Case(signal.name, generate(self.specs, shapes, signal, self.example), signal)
 
-    def resized(self, signal: Signal, choices: Sequence[Shapes]) -> Iterator[Input]:
-        """Generated inputs, and for a model that refuses those, the user's values repeated."""
-        yield from self.generated(signal, choices)
-        if given := self.samples[0].read() if self.samples else self.example:
+    def other_values(self, signal: Signal, shapes: Shapes) -> Iterator[Case]:
+        for case in self.generated(signal, [shapes]):
+            yield replace(case, may_refuse=self.may_refuse)
+
+    def resized(self, signal: Signal, choices: Sequence[Shapes]) -> Iterator[Case]:
+        """The user's samples come first, since other values may be out of the model's range."""
+        given = self.samples[0].read() if self.samples else self.example
+        if given and self.samples:
+            for shapes in choices:
+                yield Case("the given values as", repeated(self.specs, shapes, given))
+        for each in dict.fromkeys([signal, SIGNALS[0]]):
+            yield from self.generated(each, choices)
+        if given:
             for shapes in choices:
                 feed = {name: np.resize(x, shapes[name]) for name, x in given.items()}
-                yield Input("the given values as", feed)
+                yield Case("the given values as", feed)
 
     def best_guess(self) -> Arrays:
         """An input for a model that cannot run whole, if one can be made at all."""

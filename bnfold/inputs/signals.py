@@ -33,9 +33,9 @@ class Signal:
     is_extreme: bool = False
 
     @property
-    def is_loud(self) -> bool:
+    def is_large(self) -> bool:
         """It is far past what a model for normalized data gets."""
-        return self.high >= LOUD.high
+        return self.high >= LARGE.high
 
 
 def _normal(rng: Generator, shape: tuple[int, ...]) -> Array:
@@ -88,7 +88,7 @@ def _blocks(rng: Generator, width: int, height: int) -> Image.Image:
     return canvas
 
 
-LOUD = Signal("loud noise", _normal, 0, 30)
+LARGE = Signal("large noise", _normal, 0, 30)
 PIXELS = Signal("shapes in [0, 255]", _image(_blocks), 0, 255, 256)
 SIGNALS = (
     Signal("signed noise", _normal, 0, 1),
@@ -97,7 +97,7 @@ SIGNALS = (
     Signal("standardized shapes", _image(_blocks), -2.1, 2.6, 1000),
     Signal("faint noise", _normal, 0, 0.05),
     PIXELS,
-    LOUD,
+    LARGE,
     Signal("noise of size 1e4", _normal, 0, 1e4, is_extreme=True),
     Signal("noise of size 1e8", _normal, 0, 1e8, is_extreme=True),
     Signal("noise of size 1e12", _normal, 0, 1e12, is_extreme=True),
@@ -136,6 +136,23 @@ def generate(
         else:
             raise CannotRun(Undecided.NO_GENERATED_VALUES(name=spec.name))
         feed[spec.name] = np.asarray(values).astype(spec.dtype)
+    return feed
+
+
+def repeated(specs: list[InputSpec], shapes: Shapes, given: Arrays) -> Arrays:
+    """The given values at other sizes, each in its own channel. Lengths follow the sizes."""
+    rng, feed = np.random.default_rng(0), {}
+    for spec in specs:
+        x, shape = given[spec.name], shapes[spec.name]
+        require_generable(spec.name, shape)
+        if not (x.size and x.ndim == len(shape) and (is_float(x.dtype) or x.dtype == np.uint8)):
+            feed[spec.name] = np.asarray(_like(given, spec.name, shapes, rng), x.dtype)
+            continue
+        tiled = x[np.ix_(*(np.arange(new) % old for new, old in zip(shape, x.shape, strict=True)))]
+        if x.ndim and np.unique(x).size > 2:
+            # Among equal rows, it would not show that a model mixes them. A mask stays one.
+            tiled[len(x) :] = 0.9 * tiled[len(x) :]
+        feed[spec.name] = np.asarray(tiled)
     return feed
 
 

@@ -18,8 +18,8 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from bnfold.errors import InputError, first_line, naming
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.io.streaming import spliced, spliced_size, without_weights
+from bnfold.report.entries import Size
 from bnfold.report.messages import Message
-from bnfold.report.records import Size
 
 # Protobuf cannot hold 2 GiB. The margin is for the graph itself.
 MAX_INLINE_BYTES = 2**31 - 2**26

@@ -144,11 +144,13 @@ def captured(node: NodeProto) -> list[str]:
     return names
 
 
-def rename_reads(outermost: Iterable[GraphProto], names: Mapping[str, str]) -> None:
-    """In these graphs' nodes, and in all graphs inside them."""
-    for graph in (graph for each in outermost for graph in graphs(each)) if names else ():
-        for node in graph.node:
-            node.input[:] = [names.get(name, name) for name in node.input]
+def rename(holders: Iterable[NodeProto], names: Mapping[str, str], *, writes: bool = False) -> None:
+    """What these nodes and their bodies read, and with `writes` what they write too."""
+    for node in holders if names else ():
+        for listed in (node.input, node.output) if writes else (node.input,):
+            if not names.keys().isdisjoint(listed):
+                listed[:] = [names.get(name, name) for name in listed]
+        rename((inner for body in bodies(node) for inner in body.node), names, writes=writes)
 
 
 def given_names(graph: GraphProto) -> set[str]:

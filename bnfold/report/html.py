@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from bnfold.report.entries import Layer, WeightRange
 from bnfold.report.plots import Mark, log_plot
-from bnfold.report.records import Check, Layer, Report, WeightRange
-from bnfold.report.text import describe_regions, describe_runs, printable
+from bnfold.report.records import Check, Report, describe_runs
+from bnfold.report.text import describe_regions, printable
 
 _STYLE = """
 :root { color-scheme: light dark; --first: #1f6fd0; --second: #8a8f98; --line: #8884 }

@@ -85,11 +85,10 @@ class Warn(Wording):
 
 
 class Holds(Wording):
-    """The inputs that a guard lets through."""
+    """The inputs that a guard lets through. A file quotes these, so they hold no source code."""
 
-    SIZES = "{sizes}"
-    BRANCH = "inputs that take the example's side of {site}"
-    NUMBER = "inputs that give the example's number in {site}"
+    BRANCH = "inputs that take the example's side of a branch"
+    NUMBER = "inputs from which its code reads the example's number"
 
 
 class Stays(Wording):
@@ -209,6 +208,11 @@ class Refuse(Wording):
         "the trace would freeze a number that follows from the input's values, in {site}\n"
         "Keep it a tensor, or export with <guards=False> to freeze it"
     )
+    STAND_IN = (
+        "the symbolic of {name} writes operators that compute something other than its forward, so "
+        "no file can be checked against the module; pass <verify=False> to get the file with those "
+        "operators, or remove the symbolic to get what forward computes"
+    )
     GUARD_OPSET = "the file holds only for {guard}, and a guard needs <opset={opset}> or later"
     NO_GUARD = "the file holds only for {guard}, which no guard can test; make fewer axes dynamic"
     SUM_OPSET = "{op} sums over repeated indices, which needs <opset={opset}> or later, in {site}"
@@ -289,6 +293,11 @@ class Differs(Wording):
     WHEN_OPTIMIZED = "with onnxruntime's optimizations on, {reason}"
     BY_STATE = "{reason}; forward keeps state in {names}"
     AT_A_SIZE = "{reason}; the result depends on a size, so make fewer axes dynamic"
+    FEWER_SIZES = (
+        "input {name} takes only {found} in the candidate, and the reference also runs on {input}; "
+        "if that is meant, name the sizes that matter with <shape>"
+    )
+    BY_GUARD = "{reason}; that guard is for {line}"
     BY_PROVIDER = "{reason}; on the CPU the models agree, so this comes from {providers}"
     FIRST_IN = "{reason}; the first result that differs is that of {op} in {module}{line}"
     OVERFLOW = "{name} overflows float16, where it reaches {peak:.3g}; {reason}"
@@ -322,7 +331,7 @@ class Undecided(Wording):
         "forward"
     )
     OLD_OPSET = "a model has opset {opset}, and onnxruntime starts at {oldest}: {cause}"
-    LOUD_OVERFLOW = (
+    LARGE_OVERFLOW = (
         "{name} overflows float16 on {input}, which may be far larger than real data; pass that "
         "with <inputs>"
     )
@@ -348,13 +357,12 @@ class Note(Wording):
     IN_REFERENCE = "in the reference, {note}"
     REGIONS_ONLY = "only the regions that differ were run, since {cause}"
     REFUSED = "the candidate raises an error on {input}, which the reference takes"
-    SATURATED_SCORES = "{input} does not count: it saturates the scores that choose the outputs"
     FIXED_DRAWS = "the model draws random numbers, for which both sides got one fixed pattern"
     ONE_SHAPE = "no second shape was found that runs; pass one with <shape>"
     COARSER_CANDIDATE = "the candidate computes in {precision}; <rtol> allows for that"
     IN_FLOAT16 = "the candidate computes in float16; <dtype='float16'> or <rtol> allows for that"
-    LOUD_IN_FLOAT16 = "{input} may be far larger than real data; judge on that with <inputs>"
-    FEWER_SIZES = "input {name} takes only {found} in the candidate, and {wanted} in the reference"
+    LARGE_INPUT = "{input} may be far larger than real data; judge on that with <inputs>"
+    TIED_SHAPE = "{name} has a shape that ties decide, so its error was not measured"
     RARE_OUTLIERS = "{name} has a few values over its limit, as after a steep activation"
     FLOAT32_COPY = "onnxruntime cannot run this {precision} model, so float32 copies ran"
     OPTIMIZER_AT_FAULT = (

@@ -3,7 +3,7 @@
 from bnfold.engine.ir.change import Component
 from bnfold.engine.ir.reasons import Cause, CauseKind, Direction, Obstacle, Reason
 from bnfold.engine.outcome import LayerStatus
-from bnfold.report.records import Layer
+from bnfold.report.entries import Layer
 from bnfold.report.spelling import spell_options
 
 _STAYS = ", and must stay in a kept class"

@@ -1,102 +1,28 @@
-"""Plain records of what a fold and a check found. Their fields are the keys of the JSON report."""
+"""What a fold and a check found, as text and as JSON, whose keys are these records' fields."""
 
 import dataclasses
 import json
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from bnfold.report.text import describe_check, describe_report
+from bnfold.report.entries import Float16, Layer, Regions, Size, TensorError, WeightRange
+from bnfold.report.messages import some
+from bnfold.report.text import (
+    describe_float16,
+    describe_output,
+    describe_regions,
+    each_layer,
+    kept_by_cause,
+    printable,
+    tally,
+)
 
 FORMAT = 1
 _FOR_TEXT = ("cause", "is_like_a_norm")
 
-Kind = Literal["batch_norm", "run_time_norm", "arithmetic"]
 Verdict = Literal["equivalent", "different", "undecided"]
-# "logits" is the tensor ahead of an output's Sigmoid, Tanh or Softmax.
-Role = Literal["output", "logits", "inner"]
-
-
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    kind: Kind
-    status: Literal["folded", "kept"]
-    reason: str | None = None
-    # The reason without the names in it, by which a terminal groups layers. It is not in the JSON.
-    cause: str | None = field(default=None, repr=False, compare=False)
-    # "conv" or "arithmetic", for a BN that was kept in such a form.
-    form: str | None = None
-    # Arithmetic that is a BN in all but name, which a summary lists. It is not in the JSON either.
-    is_like_a_norm: bool = field(default=False, repr=False, compare=False)
-
-
-@dataclass(frozen=True)
-class WeightRange:
-    """The smallest and the largest of a layer's per-channel weight peaks."""
-
-    name: str
-    before: tuple[float, float]
-    after: tuple[float, float]
-
-    @property
-    def ratio_before(self) -> float:
-        return _ratio(*self.before)
-
-    @property
-    def ratio_after(self) -> float:
-        return _ratio(*self.after)
-
-
-@dataclass(frozen=True)
-class Size:
-    nodes: int
-    convolutions: int
-    bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class TensorError:
-    """One tensor of the two models, on the input where it came closest to its limit."""
-
-    name: str
-    role: Role
-    input: str
-    # Some input exercised it.
-    live: bool
-    max_abs_error: float
-    # Relative to the reference's largest value.
-    max_rel_error: float
-    # The channel that came closest to its limit, with its own error and limit.
-    channel: int | None = None
-    error: float
-    limit: float
-    cosine: float | None = None
-    top1_agreement: float | None = None
-
-    @property
-    def share_of_limit(self) -> float:
-        if self.limit:
-            return self.error / self.limit
-        return math.inf if self.error else 0.0
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """A region that differs and was not shown to agree, by the first tensor that it writes."""
-
-    name: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class Regions:
-    """The parts between the tensors that both models share. Those that are the same need no run."""
-
-    total: int
-    changed: int
-    run: int
-    not_run: tuple[Skipped, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,25 +48,6 @@ class Check:
 
     def __str__(self) -> str:
         return describe_check(self)
-
-
-@dataclass(frozen=True)
-class WideNode:
-    name: str
-    op: str
-    reason: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Float16:
-    """What a conversion to float16 did. The figures are None where nothing ran."""
-
-    kept_in_float32: tuple[WideNode, ...]
-    # The float16 tensor that came closest to the end of the range, and how close.
-    largest_activation: str | None
-    share_of_range: float | None
-    # The outputs' largest error against float32, relative to their largest value.
-    error: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,8 +79,70 @@ class Report:
         return json.dumps(self.to_dict(), indent=2) + "\n"
 
 
-def _ratio(low: float, high: float) -> float:
-    return high / low if low else 1.0
+def describe_report(
+    report: Report, *, every_layer: bool = False, paint: Callable[[str], str] = str
+) -> str:
+    """Kept layers are grouped by cause, unless `every_layer`. `paint` colours the verdict."""
+    if every_layer:
+        lines = [*each_layer(report.layers, report.arithmetic), *_totals(report)]
+    else:
+        decomposed = [layer for layer in report.arithmetic if layer.is_like_a_norm]
+        lines = [*_totals(report), *kept_by_cause([*report.layers, *decomposed])]
+    lines += [f"warning: {warning}" for warning in report.warnings]
+    lines = list(map(printable, lines))
+    if report.check is not None:
+        lines.append(describe_check(report.check, paint))
+    return "\n".join(lines)
+
+
+def describe_check(check: Check, paint: Callable[[str], str] = str) -> str:
+    outputs = [tensor for tensor in check.tensors if tensor.role == "output"]
+    details = [line for tensor in outputs for line in describe_output(tensor)]
+    if check.regions:
+        counts, *skipped = describe_regions(check.regions)
+        details += [counts, *(f"  {line}" for line in skipped)]
+    if check.inputs:
+        details.append(f"ran on {describe_runs(check)}")
+    details += [f"note: {note}" for note in check.notes]
+    verdict = paint(check.verdict) + (printable(f": {check.reason}") if check.reason else "")
+    return "\n  ".join([verdict, *map(printable, details)])
+
+
+def describe_runs(check: Check) -> str:
+    providers = check.provider
+    if check.reference_provider not in (None, check.provider):
+        providers += f", against {check.reference_provider}"
+    unlisted = check.input_count - len(check.inputs)
+    more = f"; and {unlisted:,} more" if unlisted > 0 else ""
+    return f"{providers}: {'; '.join(check.inputs)}{more}"
+
+
+def _totals(report: Report) -> Iterator[str]:
+    before, after = report.before, report.after
+    if before and after:
+        norms = [layer for layer in report.layers if layer.kind == "batch_norm"]
+        yield f"BatchNorm  {tally(norms)}"
+        if report.arithmetic:
+            yield f"arithmetic {tally(report.arithmetic)}"
+        yield f"nodes      {before.nodes:,} -> {after.nodes:,}"
+        if before.convolutions != after.convolutions:
+            yield f"convs      {before.convolutions:,} -> {after.convolutions:,}"
+        yield f"bytes      {before.bytes:,} -> {after.bytes:,}"
+    if report.parts is not None:
+        yield f"in parts   {some(report.parts) or 'none'}"
+    if report.equalized:
+        widest_before = max(layer.ratio_before for layer in report.equalized)
+        widest_after = max(layer.ratio_after for layer in report.equalized)
+        yield (
+            f"equalized  {len(report.equalized)} layers, largest over smallest channel "
+            f"{widest_before:,.1f} -> {widest_after:,.1f} at most"
+        )
+    if report.exporter:
+        yield f"exporter   {report.exporter}"
+    for guard in report.guards:
+        yield f"guard      {guard}"
+    if report.float16:
+        yield from describe_float16(report.float16)
 
 
 def _jsonable(value: Any) -> Any:

@@ -3,6 +3,7 @@
 Value `i` of each draw is `(i * STEP % PERIOD + 0.5) / PERIOD` of the way from `low` to `high`.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,32 +17,38 @@ STEP, PERIOD = 37, 101
 # A uniform pattern of this half-width has a variance of one.
 UNIT_SPREAD = 3**0.5
 _DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_MARK = "bnfold pattern"
 _OLDEST_OPSET, _CAST_LIKE_OPSET = 11, 15
 
 
-def has_draws(model: ModelProto) -> bool:
-    is_recent = protos.opset_of(model) >= _OLDEST_OPSET
-    return is_recent and any(protos.op_of(node) in _DRAWS for node in model.graph.node)
+def has_fixed_draws(model: ModelProto) -> bool:
+    return any(node.doc_string == _MARK for node in protos.nodes(model))
 
 
 def with_fixed_draws(model: OnnxModel) -> OnnxModel:
-    if not has_draws(model.proto):
-        return model
-    copy = model.copy()
-    fresh, nodes = FreshNames(copy.proto), list[NodeProto]()
     opset = protos.opset_of(model.proto)
-    for node in model.proto.graph.node:
-        nodes += _pattern_for(node, fresh, opset) if protos.op_of(node) in _DRAWS else [node]
-    del copy.proto.graph.node[:]
-    copy.proto.graph.node.extend(nodes)
+    if opset < _OLDEST_OPSET or not any(map(_is_draw, protos.nodes(model.proto))):
+        return model
+    copy = replace(model.copy(), warnings=model.warnings)
+    fresh = FreshNames(copy.proto)
+    for graph in reversed(list(protos.graphs(copy.proto.graph))):
+        pieces = [_pattern_for(n, fresh, opset) if _is_draw(n) else [n] for n in graph.node]
+        del graph.node[:]
+        graph.node.extend(node for piece in pieces for node in piece)
     return copy
+
+
+def _is_draw(node: NodeProto) -> bool:
+    return protos.op_of(node) in _DRAWS
 
 
 def _pattern_for(draw: NodeProto, fresh: FreshNames, opset: int) -> list[NodeProto]:
     given, nodes = protos.attributes(draw), []
 
     def node(op: str, *operands: str, **attributes: Any) -> str:
-        nodes.append(helper.make_node(op, operands, [fresh("draw")], **attributes))
+        nodes.append(
+            helper.make_node(op, operands, [fresh(f"{draw.output[0]} pattern")], **attributes)
+        )
         return nodes[-1].output[0]
 
     def constant(value: Any, dtype: Any = np.int64) -> str:
@@ -60,5 +67,5 @@ def _pattern_for(draw: NodeProto, fresh: FreshNames, opset: int) -> list[NodePro
         node("CastLike", values, draw.input[0])
     else:
         node("Cast", values, to=given.get("dtype", TensorProto.FLOAT))
-    nodes[-1].output[0] = draw.output[0]
+    nodes[-1].output[0], nodes[-1].doc_string = draw.output[0], _MARK
     return nodes

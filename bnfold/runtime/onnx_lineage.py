@@ -7,6 +7,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 from bnfold.arrays import coarsest
 from bnfold.errors import GUARD_PREFIX, POISON_PREFIX
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.use_def import UseDef
 from bnfold.runtime.float32 import FLOAT_NAMES
 from bnfold.runtime.runner import Effect, Lineage, Logits
 
@@ -54,7 +55,7 @@ def output_lineages(model: ModelProto) -> dict[str, Lineage]:
 
 
 def output_logits(model: ModelProto) -> Iterator[tuple[str, Logits]]:
-    producers = {name: node for node in model.graph.node for name in node.output}
+    producers = UseDef(model.graph).producers
     for output in model.graph.output:
         node = producers.get(output.name)
         while node and protos.op_of(node) in _KEEP_ORDER:

@@ -15,12 +15,13 @@ from numpy.random import Generator
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from bnfold.arrays import Array, Arrays, InputSpec, coarsest
-from bnfold.errors import CannotRun, first_line
+from bnfold.errors import GUARD_PREFIX, CannotRun, first_line
 from bnfold.inputs.perturbations import jittered
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.report.messages import Message, Note, some
 from bnfold.runtime.float32 import FLOAT_NAMES, float32_copy, float_types, has_sound_types
+from bnfold.runtime.onnx_draws import has_fixed_draws
 from bnfold.runtime.onnx_lineage import output_lineages, output_logits
 from bnfold.runtime.providers import (
     CPU,
@@ -63,6 +64,8 @@ class OnnxRunner(Runner):
         super().__init__(specs, [value.name for value in graph.output], provider)
         self.model = model
         self.logits = dict(output_logits(model.proto))
+        self.has_fixed_draws = has_fixed_draws(model.proto)
+        self._has_guards = any(node.name.startswith(GUARD_PREFIX) for node in graph.node)
         self._is_subgraph = whole is not None
         self._settings: SessionSettings = settings or (
             whole._settings if whole else SessionSettings()
@@ -123,7 +126,7 @@ class OnnxRunner(Runner):
             return replace(lineage, precision=coarsest([lineage.precision, "float32"]))
         return lineage
 
-    def jittered(self, step: float, rng: Generator) -> OnnxRunner | None:
+    def open_jittered(self, step: float, rng: Generator) -> Run | None:
         if self._is_large:
             return None
         proto = self.model.copy().native()
@@ -133,7 +136,7 @@ class OnnxRunner(Runner):
             if tensor.data_type in FLOAT_NAMES and name not in exact:
                 values = jittered(numpy_helper.to_array(tensor), step, rng)
                 tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-        return OnnxRunner(OnnxModel(proto), self.provider, self)
+        return OnnxRunner(OnnxModel(proto), self.provider, self).open()
 
     def all_tensors(self, feed: Arrays) -> Arrays:
         names = [name for node in self.model.proto.graph.node for name in node.output if name]
@@ -171,6 +174,8 @@ class OnnxRunner(Runner):
                     ops=some(list(ops)),
                 )
             )
+        if self.has_fixed_draws:
+            notes.append(Note.FIXED_DRAWS())
         return notes
 
     @cached_property
@@ -192,7 +197,7 @@ class OnnxRunner(Runner):
         def run(feed: Arrays) -> Arrays:
             opened = self._opened.get(tuning)
             session = (opened and opened.session) or self._session(inner, tuning)
-            has_indices = any(x.dtype.kind in "iu" for x in feed.values())
+            has_indices = self._has_guards or any(x.dtype.kind in "iu" for x in feed.values())
             if not tuning.is_timed and has_indices and self._run_on_cpu:
                 # A GPU reads something for an index that is out of range, and the CPU refuses it.
                 self._run_on_cpu(feed)

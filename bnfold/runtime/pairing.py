@@ -13,6 +13,7 @@ from bnfold.inputs.plan import InputPlan
 from bnfold.onnx_model.io.saving import on_disk
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import CheckOptions, InputOptions
+from bnfold.runtime.onnx_draws import with_fixed_draws
 from bnfold.runtime.onnx_runner import OnnxRunner
 from bnfold.runtime.providers import SessionSettings, resolve_provider
 from bnfold.runtime.runner import Run, Runner
@@ -26,10 +27,12 @@ Model: TypeAlias = "OnnxModel | TorchModel | SourceModule"
 
 
 @contextmanager
-def onnx_runner(model: OnnxModel, provider: str, options: CheckOptions) -> Iterator[OnnxRunner]:
+def onnx_runner(
+    model: OnnxModel, provider: str, options: CheckOptions, *, keeps_draws: bool = False
+) -> Iterator[OnnxRunner]:
     settings = SessionSettings.of(options)
     with (
-        on_disk(model) as readable,
+        on_disk(model if keeps_draws else with_fixed_draws(model)) as readable,
         closing(OnnxRunner(readable, resolve_provider(provider), settings=settings)) as runner,
     ):
         yield runner
@@ -53,7 +56,12 @@ def device_of(provider: str, options: CheckOptions, *, beside_onnx: bool) -> tor
 
 @contextmanager
 def paired_runners(
-    models: Sequence[Model], inputs: InputOptions, options: CheckOptions, by_position: bool = False
+    models: Sequence[Model],
+    inputs: InputOptions,
+    options: CheckOptions,
+    *,
+    by_position: bool = False,
+    keeps_draws: bool = False,
 ) -> Iterator[tuple[list[Runner], InputPlan]]:
     """A runner for each model, and the inputs for the first, which is the reference."""
     providers = [options.provider_of_reference] + [options.provider] * (len(models) - 1)
@@ -62,7 +70,8 @@ def paired_runners(
         modules: dict[int, TorchModel | SourceModule] = {}
         for index, model in enumerate(models):
             if isinstance(model, OnnxModel):
-                runners[index] = stack.enter_context(onnx_runner(model, providers[index], options))
+                opened = onnx_runner(model, providers[index], options, keeps_draws=keeps_draws)
+                runners[index] = stack.enter_context(opened)
             else:
                 modules[index] = model
         onnx = next(iter(runners.values()), None)

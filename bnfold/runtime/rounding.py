@@ -37,7 +37,7 @@ def with_real_rounding(model: OnnxModel) -> OnnxModel:
 def _widen(graph: GraphProto, halves: set[str], source: OnnxModel, copy: OnnxModel) -> None:
     stored = protos.stored_tensors(graph)
     given = [v.name for v in graph.input if v.name in halves and v.name not in stored]
-    protos.rename_reads([graph], {name: rounded(name) for name in given})
+    protos.rename(graph.node, {name: rounded(name) for name in given})
     nodes = [cast for name in given for cast in _rounding(name, rounded(name))]
     for node in graph.node:
         for item in node.attribute:

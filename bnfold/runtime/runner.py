@@ -81,6 +81,8 @@ class Runner:
         self.inputs, self.outputs, self.provider = inputs, outputs, provider
         self.logits: dict[str, Logits] = {}
         self.example: Arrays | None = None
+        # A fixed pattern stands in for its random numbers.
+        self.has_fixed_draws = False
 
     def open(self, inner: Sequence[str] = ()) -> Run:
         """Run it as written, and return these inner tensors beside its outputs."""
@@ -89,9 +91,13 @@ class Runner:
     def lineage(self, output: str) -> Lineage:
         raise NotImplementedError
 
-    def jittered(self, step: float, rng: Generator) -> Runner | None:
-        """A copy with each float constant moved by about `step` of itself, if one is affordable."""
-        raise NotImplementedError
+    def open_jittered(self, step: float, rng: Generator) -> Run | None:
+        """Run a copy with each term moved by about `step` of itself, if one is affordable."""
+        return None
+
+    def open_exact(self) -> Run | None:
+        """Run it in float64, where that can be done."""
+        return None
 
     def open_optimized(self) -> Run | None:
         """Run it with the runtime's optimizer, if there is one."""
@@ -129,13 +135,9 @@ class Runner:
         """The first tensor that float16 cannot hold on this input, where that can be seen."""
         return None
 
-    def has_equal_scores(self, feed: Arrays) -> bool:
-        """It is known to sort or choose among scores that are exactly equal, on this input."""
+    def is_random(self, feed: Arrays) -> bool:
+        """It is known to draw numbers that the other model cannot draw alike."""
         return False
-
-    def accepts(self, feed: Arrays) -> bool:
-        """False for a shape that it is known and allowed to refuse."""
-        return True
 
     def nearest(self, feed: Arrays) -> Arrays:
         """The nearest input that it can be given."""
@@ -154,6 +156,7 @@ def failure(error: Exception, cause: str) -> Exception:
     signs = "bad_alloc|failed to allocate|can't allocate|out ?of ?memory|alloc_failed|memoryalloc"
     if isinstance(error, MemoryError) or re.search(signs, repr(error), re.IGNORECASE):
         return MemoryError()
-    if isinstance(error, GuardError) or f"'{GUARD_PREFIX} " in str(error):
+    # The last is how a module from torch.export refuses a shape.
+    if isinstance(error, GuardError) or re.search(f"'{GUARD_PREFIX} |^Guard failed", str(error)):
         return GuardTripped(cause)
     return CannotRun(cause)

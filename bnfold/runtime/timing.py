@@ -42,7 +42,7 @@ def time_models(
     runs: int,
 ) -> list[Timing]:
     calls: list[Callable[[], object]] = []
-    with paired_runners(models, inputs, options) as (runners, plan):
+    with paired_runners(models, inputs, options, keeps_draws=True) as (runners, plan):
         for title, runner in zip(titles, runners, strict=True):
             with _running(title):
                 run = runner.open_for_timing(threads)

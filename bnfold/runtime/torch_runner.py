@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,24 +15,23 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from bnfold.arrays import Array, Arrays, InputSpec, coarsest
+from bnfold.arrays import Array, Arrays, InputSpec, agree, coarsest, is_float
 from bnfold.errors import CannotRun, InputError, reraise_own_bug
+from bnfold.guards.state import carried_state, warm_up
 from bnfold.inputs.perturbations import jittered
 from bnfold.inputs.samples import as_arrays
 from bnfold.options import InputOptions
 from bnfold.runtime.runner import Lineage, Operation, Run, Runner, failure
-from bnfold.runtime.torch_draws import FixedDraws
-from bnfold.runtime.torch_lineage import EqualScores, LineageRecorder
-from bnfold.runtime.torch_operations import OperationRecorder
+from bnfold.runtime.torch_modes import FixedDraws, Jitter
+from bnfold.runtime.torch_recording import Recorder
 from bnfold.torch_model.arrays import like, real_array, to_numpy, type_name
 from bnfold.torch_model.calling import Flat, Nest, output_names
-from bnfold.torch_model.compat.internals import guards_of, pytree
+from bnfold.torch_model.compat.internals import pytree
 from bnfold.torch_model.compat.tf32 import full_precision
-from bnfold.torch_model.folded_module import FoldedModule
 from bnfold.torch_model.model import TorchModel
-from bnfold.torch_model.trace.capture import explain
+from bnfold.torch_model.trace.capture import Axes, batch_axes, explain
 from bnfold.torch_model.trace.copies import eval_copy, typical_tensor
-from bnfold.torch_model.trace.state import carried_state, repeatable, warm_up
+from bnfold.torch_model.trace.state import repeatable, same_randomness
 
 _PLAIN_VALUE = "plain value"
 
@@ -58,7 +57,7 @@ class TorchRunner(Runner):
         self._placed = TorchModel(self._flat, self._tensors)
         names = model.flat.calling.nest.names
         arrays = [to_numpy(tensor) for tensor in self._tensors]
-        shapes = model.shapes or _free_shapes(arrays)
+        shapes = model.shapes or _free_shapes(arrays, batch_axes(self._flat, self._tensors))
         specs = [
             InputSpec(name, x.dtype, shape)
             for name, x, shape in zip(names, arrays, shapes, strict=True)
@@ -71,12 +70,12 @@ class TorchRunner(Runner):
         self._is_by_position = False
         # False where only its first call counts.
         self.shows_state = True
-        self.has_fixed_draws = False
 
     def take_names_from(self, other: Runner, *, by_position: bool) -> None:
         """Tensors are paired by name where both sides have the same ones, and else by position."""
         assert self.example is not None
         self._partner_outputs, self._is_by_position = other.outputs or [], by_position
+        self.has_fixed_draws = other.has_fixed_draws
         if len(other.inputs) != len(self.inputs):
             return
         theirs = other.inputs
@@ -102,7 +101,7 @@ class TorchRunner(Runner):
         return replace(options, samples=self._flattened(options.samples), shapes=shapes)
 
     def open(self, inner: Sequence[str] = ()) -> Run:
-        return partial(self._run, is_later=False)
+        return self._run
 
     def open_later(self) -> Run:
         return partial(self._run, is_later=True)
@@ -126,37 +125,42 @@ class TorchRunner(Runner):
         is_partial = any(isinstance(m, torch.jit.ScriptModule) for m in self._flat.modules())
         return replace(seen, precision=coarsest([seen.precision, *types]), is_partial=is_partial)
 
-    def jittered(self, step: float, rng: Generator) -> TorchRunner:
-        other = copy.copy(self)
-        other._flat = Flat(eval_copy(self._flat.model), self._flat.calling)
+    def open_jittered(self, step: float, rng: Generator) -> Run:
+        other = self._copy()
         for tensor in (*other._flat.parameters(), *other._flat.buffers()):
             if tensor.is_floating_point() and tensor.layout == torch.strided:
                 tensor.data = like(jittered(to_numpy(tensor), step, rng), tensor)
-        return other
+
+        def run(feed: Arrays) -> Arrays:
+            with Jitter(step, rng):
+                return other._run(feed)
+
+        return run
+
+    def open_exact(self) -> Run | None:
+        if self.state():
+            return None
+        other = self._copy()
+        other._flat.double()
+        return lambda feed: other._run(
+            {name: x.astype(np.float64) if is_float(x.dtype) else x for name, x in feed.items()}
+        )
 
     def operations(self, feed: Arrays) -> list[Operation]:
-        tensors, model = self._as_tensors(feed), self._flat.model
-        recorder = OperationRecorder(tensors)
-        with full_precision(), repeatable(model), running_a_model(), self._draws():
-            with recorder.watching(model):
-                results = self._flat.run(tensors)[1]
-            return recorder.leading_to(results)
+        tensors = self._as_tensors(feed)
+        recorder = Recorder(tensors)
+        with self._running(), recorder.watching(self._flat.model), recorder:
+            return recorder.leading_to(self._flat.run(tensors)[1])
 
-    def has_equal_scores(self, feed: Arrays) -> bool:
-        with EqualScores() as scores:
-            self._run(feed, is_later=False)
-        return scores.found
-
-    def accepts(self, feed: Arrays) -> bool:
-        model, tensors = self._flat.model, self._as_tensors(feed)
-        if isinstance(model, FoldedModule):
-            return model.takes(tensors)
-        try:
-            if guards := guards_of(model):
-                guards(*pytree.tree_leaves(self._flat.calling.unflatten(tensors)))
-        except AssertionError:
+    def is_random(self, feed: Arrays) -> bool:
+        if not self._partner_outputs:
             return False
-        return True
+        runs = []
+        with same_randomness(self._flat), FixedDraws():
+            for seed in range(4):
+                torch.default_generator.manual_seed(seed)
+                runs.append(self._run(feed).values())
+        return not all(all(map(agree, runs[0], other)) for other in runs[1:])
 
     def state(self) -> list[str]:
         if not self.shows_state:
@@ -168,28 +172,27 @@ class TorchRunner(Runner):
     def _lineages(self) -> dict[str, Lineage]:
         tensors = [tensor.clone() for tensor in self._tensors]
         with suppress(CannotRun):
-            with (
-                running_a_model(),
-                full_precision(),
-                repeatable(self._flat.model),
-                LineageRecorder() as seen,
-            ):
+            with self._running(), Recorder() as seen:
                 nest, results = self._flat.run(tensors)
             pairs = zip(self._names_of(nest), results, strict=True)
             return {name: seen.lineage(y) for name, y in pairs if name and isinstance(y, Tensor)}
         return {}
 
-    def _run(self, feed: Arrays, is_later: bool) -> Arrays:
+    def _copy(self) -> TorchRunner:
+        other = copy.copy(self)
+        other._flat = Flat(eval_copy(self._flat.model), self._flat.calling)
+        return other
+
+    def _run(self, feed: Arrays, is_later: bool = False) -> Arrays:
         tensors = self._as_tensors(feed)
         pairs = zip(tensors, self._tensors, strict=True)
         if any(x.shape != usual.shape or not x.is_floating_point() for x, usual in pairs):
             with running_a_model():
                 self._placed.require_valid_indices(tensors)
-        with full_precision(), repeatable(self._flat.model):
-            with running_a_model(), self._draws():
-                if is_later:
-                    warm_up(self._flat, tensors)
-                nest, results = self._flat.run(tensors)
+        with self._running():
+            if is_later:
+                warm_up(self._flat, tensors)
+            nest, results = self._flat.run(tensors)
             named = zip(self._names_of(nest), results, strict=True)
             arrays = {name: real_array(y) for name, y in named if name}
         # ONNX has no place for plain values, so only two modules are compared on them.
@@ -198,8 +201,11 @@ class TorchRunner(Runner):
                 arrays[f"{_PLAIN_VALUE} {position}"] = _plain_array(value)
         return arrays
 
-    def _draws(self) -> AbstractContextManager[Any]:
-        return FixedDraws() if self.has_fixed_draws else nullcontext()
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        draws = FixedDraws() if self.has_fixed_draws else nullcontext()
+        with full_precision(), repeatable(self._flat.model), running_a_model(), draws:
+            yield
 
     def _names_of(self, returned: Nest) -> Sequence[str | None]:
         own, theirs = output_names(returned), self._partner_outputs
@@ -232,15 +238,15 @@ def running_a_model() -> Iterator[None]:
         raise failure(error, explain(error)) from error
 
 
-def _free_shapes(arrays: list[Array]) -> list[tuple[int | str, ...]]:
+def _free_shapes(arrays: list[Array], batch: Axes) -> list[tuple[int | str, ...]]:
     """Any size may be tried. Inputs that are as long as the first share its batch."""
-    shapes: list[tuple[int | str, ...]] = []
-    for index, x in enumerate(arrays):
-        names = [f"{index}[{axis}]" for axis in range(x.ndim)]
-        if x.ndim and x.shape[:1] == arrays[0].shape[:1]:
-            names[0] = "batch"
-        shapes.append(tuple(names))
-    return shapes
+    return [
+        tuple(
+            "batch" if axis in own and (size,) == arrays[0].shape[:1] else f"{index}[{axis}]"
+            for axis, size in enumerate(x.shape)
+        )
+        for index, (x, own) in enumerate(zip(arrays, batch, strict=True))
+    ]
 
 
 def _plain_array(value: Any) -> Array:

@@ -1,5 +1,6 @@
 """Tensors to NumPy and back. NumPy has no bfloat16 of its own, so that goes as raw bits."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -7,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from bnfold.arrays import agree
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
@@ -44,3 +47,8 @@ def real_array(value: Any) -> NDArray[Any]:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     return to_numpy(tensor.clone())
+
+
+def all_agree(wanted: Sequence[Tensor], found: Sequence[Tensor]) -> bool:
+    ours, theirs = (list(map(real_array, tensors)) for tensors in (wanted, found))
+    return len(ours) == len(theirs) and all(map(agree, ours, theirs))

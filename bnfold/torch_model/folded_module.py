@@ -54,7 +54,7 @@ class FoldedModule(nn.Module):
                 raise GuardError(
                     Refuse.OTHER_INPUT_TYPE(name=name, wanted=wanted, found=tensor.dtype)
                 )
-        if not torch.jit.is_tracing() and not self.takes(tensors):
+        if not torch.jit.is_tracing() and not self._takes(tensors):
             shapes = [tuple(tensor.shape) for tensor in tensors]
             listed, broken = ", ".join(map(str, shapes)), self._conditions.broken_by(shapes)
             raise GuardError(Refuse.OTHER_INPUT_SHAPE(shapes=listed, condition=broken[0]))
@@ -70,7 +70,7 @@ class FoldedModule(nn.Module):
         """It stays in eval mode, since its dropout and its BNs are gone for good."""
         return super().train(False)
 
-    def takes(self, tensors: list[Tensor]) -> bool:
+    def _takes(self, tensors: list[Tensor]) -> bool:
         try:
             return bool(self._holds([tensor.shape for tensor in tensors]))
         except ArithmeticError:

@@ -8,26 +8,24 @@ import numpy as np
 
 from bnfold.arrays import Arrays, Shapes, shapes_of
 from bnfold.errors import CannotRun
-from bnfold.inputs.plan import Input
-from bnfold.inputs.signals import LOUD, PIXELS, SIGNALS, USUAL_SIGNALS, Signal
+from bnfold.inputs.plan import Case
+from bnfold.inputs.signals import LARGE, PIXELS, SIGNALS, USUAL_SIGNALS, Signal
 from bnfold.report.messages import Differs, Note, Undecided
 from bnfold.report.records import Check
-from bnfold.runtime.runner import Overflow, Runner
+from bnfold.runtime.runner import Overflow
 from bnfold.verification.comparison import Comparison
 from bnfold.verification.end_to_end import CandidateDoesNotLoad, EndToEnd
 from bnfold.verification.interfaces import interface_difference
 from bnfold.verification.numerics.conclusiveness import Inconclusive
 from bnfold.verification.numerics.findings import Difference, differing
 from bnfold.verification.numerics.reference_run import ReferenceRun
-from bnfold.verification.numerics.tolerances import UserTolerance
 from bnfold.verification.regions.adapters import region_check_for
 from bnfold.verification.results import Results
-from bnfold.verification.waivers import waiver
 
 log = logging.getLogger(__name__)
 
 
-def compare(comparison: Comparison, user: UserTolerance) -> Check:
+def compare(comparison: Comparison) -> Check:
     reference, candidate = comparison.reference, comparison.candidate
     log.info("Checking %s on %s", comparison.part or "the model", candidate.provider)
     if reason := interface_difference(reference, candidate):
@@ -37,28 +35,28 @@ def compare(comparison: Comparison, user: UserTolerance) -> Check:
             provider=candidate.provider,
             reference_provider=reference.provider,
         )
-    return _Comparer(comparison, user).check()
+    return _Comparer(comparison).check()
 
 
-def differing_input(comparison: Comparison, user: UserTolerance) -> Arrays | None:
-    comparer = _Comparer(comparison, user)
+def differing_input(comparison: Comparison) -> Arrays | None:
+    comparer = _Comparer(comparison)
     with np.errstate(all="ignore"):
         return comparer.last_feed if comparer.check().verdict == "different" else None
 
 
-class _RangeUnknown(Exception):
-    """The verdict depends on how large the model's real inputs are."""
+class _CannotDecide(Exception):
+    """No further input would help."""
 
 
 class _Comparer:
-    def __init__(self, comparison: Comparison, user: UserTolerance) -> None:
-        self._comparison, self._user, self._plan = comparison, user, comparison.inputs
+    def __init__(self, comparison: Comparison) -> None:
+        self._plan, self._tolerance = comparison.cases, comparison.tolerance
         self._reference, self._candidate = comparison.reference, comparison.candidate
         self._regions = None
         if comparison.purpose != "wiring":
-            self._regions = region_check_for(self._reference, self._candidate, user)
-        self._results = Results(comparison, self._regions, user)
-        self._whole = EndToEnd(comparison, self._regions, user, self._results.notes)
+            self._regions = region_check_for(self._reference, self._candidate, self._tolerance)
+        self._results = Results(comparison, self._regions)
+        self._whole = EndToEnd(comparison, self._regions, self._results.notes)
         self._signals: list[tuple[Signal | None, Shapes]] = []
         self.last_feed: Arrays | None = None
 
@@ -72,7 +70,7 @@ class _Comparer:
                 )
                 difference = Difference(cause, overflow.name, difference.findings)
             return self._results.check("different", difference.reason, difference)
-        except (CannotRun, CandidateDoesNotLoad, _RangeUnknown) as error:
+        except (CannotRun, CandidateDoesNotLoad, _CannotDecide) as error:
             return self._results.check("undecided", error)
         except MemoryError:
             return self._results.check("undecided", Undecided.OUT_OF_MEMORY())
@@ -86,9 +84,7 @@ class _Comparer:
         first = self._run_requested()
         if first is None:
             return
-        self._run_size_limits()
-        if self._comparison.is_traced or not self._plan.samples:
-            self._run_second_shape(first)
+        self._run_other_sizes(first)
         if not self._plan.samples:
             self._run_other_signals(first)
             self._run_padded()
@@ -119,42 +115,30 @@ class _Comparer:
         self._regions.run("generated values", feed, runs_whole=False)
         return None
 
-    def _run_size_limits(self) -> None:
-        limits = self._comparison.size_limits
-        if not (limits and self._comparison.is_traced):
-            return
-        names = [spec.name for spec in self._plan.specs]
-        for choices in limits.sizes_to_run():
-            shapes = [dict(zip(names, choice, strict=True)) for choice in choices]
+    def _run_other_sizes(self, first: Shapes) -> None:
+        groups = self._plan.sizes_after(first, self._candidate.inputs)
+        groups = [choices for choices in groups if choices and choices[0] != first]
+        has_run = False
+        for index, choices in enumerate(groups):
+            cases = self._plan.resized(SIGNALS[0 if index else 1], choices)
             with suppress(CannotRun):
-                self._run_first_of(self._plan.resized(SIGNALS[0], shapes), self._run_other_size)
-
-    def _run_second_shape(self, first: Shapes) -> None:
-        choices = self._plan.other_shapes(first)
-        if self._plan.shapes:
-            # The given shape may be all that the candidate was made for.
-            choices = [shapes for shapes in choices if _admits(self._candidate, shapes)]
-        if not choices or len(self._plan.shapes) > 1:
-            return
-        for signal in SIGNALS[1], SIGNALS[0]:
-            with suppress(CannotRun):
-                self._run_first_of(self._plan.resized(signal, choices), self._run_other_size)
-                return
-        self._results.notes.append(Note.ONE_SHAPE())
+                self._run_first_of(cases, self._run_other_size)
+                has_run = True
+        if groups and not has_run:
+            self._results.notes.append(Note.ONE_SHAPE())
 
     def _run_other_signals(self, shapes: Shapes) -> None:
         for signal in SIGNALS:
             if self._is_due(signal, shapes):
                 with suppress(CannotRun):
                     self._run_first_of(
-                        self._plan.generated(signal, [shapes]), self._run_other_values
+                        self._plan.other_values(signal, shapes), self._run_other_values
                     )
 
     def _run_padded(self) -> None:
-        for choice in self._plan.padded():
-            if self._candidate.accepts(choice.feed):
-                with suppress(CannotRun):
-                    self._run_other_values(choice)
+        for case in self._plan.padded():
+            with suppress(CannotRun):
+                self._run_other_values(case)
 
     def _is_due(self, signal: Signal, shapes: Shapes) -> bool:
         uncovered = self._results.uncovered(self._results.outputs.names)
@@ -166,7 +150,11 @@ class _Comparer:
             has_integers = any(spec.dtype.kind in "ib" for spec in self._plan.specs)
             if signal in USUAL_SIGNALS and has_integers and not self._plan.example:
                 return True
-            if signal is LOUD and (uncovered or self._has_near_miss) and self._user.atol is None:
+            if (
+                signal is LARGE
+                and (uncovered or self._has_near_miss)
+                and self._tolerance.atol is None
+            ):
                 return True
             if signal is PIXELS and self._overflows_on(signal, shapes):
                 return True
@@ -180,7 +168,7 @@ class _Comparer:
         """Regions that agree say nothing of the range that the whole model needs."""
         with suppress(CannotRun):
             inputs = self._plan.generated(signal, [shapes])
-            return any(self._candidate.first_overflow(choice.feed) for choice in inputs)
+            return any(self._candidate.first_overflow(case.feed) for case in inputs)
         return False
 
     @property
@@ -189,38 +177,37 @@ class _Comparer:
 
     # Running one input
 
-    def _run_first_of(self, choices: Iterable[Input], run: Callable[[Input], None]) -> Shapes:
+    def _run_first_of(self, choices: Iterable[Case], run: Callable[[Case], None]) -> Shapes:
         """The first that the reference takes is enough. Raises CannotRun if it takes none."""
         errors: list[CannotRun] = []
-        for choice in choices:
+        for case in choices:
             try:
-                run(choice)
+                run(case)
             except CannotRun as error:
                 errors.append(error)
             else:
-                self._signals.append((choice.signal, shapes_of(choice.feed)))
-                return shapes_of(choice.feed)
+                self._signals.append((case.signal, shapes_of(case.feed)))
+                return shapes_of(case.feed)
         if len(errors) == 1:
             raise errors[0]
         raise CannotRun(Undecided.NO_USUAL_SIZE(cause=errors[0] if errors else "no size was found"))
 
-    def _run_with_regions(self, choice: Input) -> None:
-        self._run(choice, with_regions=True)
+    def _run_with_regions(self, case: Case) -> None:
+        self._run(case, with_regions=True)
 
-    def _run_other_values(self, choice: Input) -> None:
+    def _run_other_values(self, case: Case) -> None:
         try:
-            self._run_with_regions(choice)
+            self._run_with_regions(case)
         except Difference as difference:
-            if note := waiver(self._comparison, choice, difference):
-                self._results.labels.pop()
-                self._results.notes.append(note)
+            if difference.is_by_guard or (case.may_refuse and difference.is_refusal):
+                self._results.notes.append(Note.REFUSED(input=self._results.labels.pop()))
                 return
-            if choice.is_loud and (overflow := self._overflow()):
-                raise _RangeUnknown(
-                    Undecided.LOUD_OVERFLOW(input=choice.label, name=overflow.name)
+            if case.is_large and (overflow := self._overflow()):
+                raise _CannotDecide(
+                    Undecided.LARGE_OVERFLOW(input=case.label, name=overflow.name)
                 ) from None
-            if choice.is_loud and self._user.allows_float16:
-                self._results.notes.append(Note.LOUD_IN_FLOAT16(input=choice.label))
+            if case.is_large:
+                self._results.notes.append(Note.LARGE_INPUT(input=case.label))
             raise
 
     def _overflow(self) -> Overflow | None:
@@ -228,37 +215,48 @@ class _Comparer:
             return self._candidate.first_overflow(self.last_feed) if self.last_feed else None
         return None
 
-    def _run_other_size(self, choice: Input) -> None:
+    def _require_no_randomness(self, feed: Arrays) -> None:
+        if self._reference.is_random(feed):
+            raise _CannotDecide(Undecided.RANDOM())
+
+    def _run_other_size(self, case: Case) -> None:
         """The user has not asked for this size, so a guard may refuse it."""
-        limits, shapes = self._comparison.size_limits, list(shapes_of(choice.feed).values())
-        if not self._candidate.accepts(choice.feed) or (limits and limits.is_guarded(shapes)):
-            raise CannotRun(f"the candidate was not made for {choice.label}")
-        if choice.label in self._results.labels:
+        if case.label in self._results.labels:
             return
         try:
-            self._run(choice, with_regions=False)
+            self._run(case, with_regions=False)
         except Difference as difference:
             if difference.is_by_guard:
                 raise CannotRun(Note.REFUSED(input=self._results.labels.pop())) from None
-            if limits:
-                raise difference.because(Differs.AT_A_SIZE(reason=difference.reason)) from None
+            for spec in self._candidate.inputs:
+                if not spec.admits(case.feed[spec.name].shape):
+                    reason = Differs.FEWER_SIZES(
+                        name=spec.name, found=spec.describe(), input=case.label
+                    )
+                    raise difference.because(reason) from None
             raise
 
-    def _run(self, choice: Input, *, with_regions: bool) -> None:
-        log.debug("Comparing on %s", choice.label)
-        feed = self.last_feed = self._candidate.nearest(choice.feed)
-        reference = self._whole.run_reference(choice.label, feed)
-        if _is_out_of_range(choice, reference):
-            raise CannotRun(f"{choice.label} is out of the model's range")
-        self._results.labels.append(choice.label)
+    def _run(self, case: Case, *, with_regions: bool) -> None:
+        log.debug("Comparing on %s", case.label)
+        feed = self.last_feed = self._candidate.nearest(case.feed)
+        reference = self._whole.run_reference(case.label, feed)
+        if _is_out_of_range(case, reference):
+            raise CannotRun(f"{case.label} is out of the model's range")
+        self._results.labels.append(case.label)
         if with_regions:
             self._run_regions(reference)
         uncovered = self._results.uncovered(_output_names(reference))
         must_exercise = self._has_near_miss or bool(uncovered)
-        findings = self._whole.compare(reference, must_exercise=must_exercise)
+        try:
+            findings = self._whole.compare(reference, must_exercise=must_exercise)
+        except Difference:
+            self._require_no_randomness(feed)
+            raise
+        if any(finding.inconclusive is Inconclusive.NOISY for finding in findings.values()):
+            self._require_no_randomness(feed)
         self._results.outputs.record(findings, reference)
         if len(self._results.labels) == 1:
-            self._whole.compare_later_calls(choice.label, feed)
+            self._whole.compare_later_calls(case.label, feed)
 
     def _run_regions(self, reference: ReferenceRun) -> None:
         if not self._regions:
@@ -268,11 +266,11 @@ class _Comparer:
             self._regions.run(reference.label, feed, runs_whole=True)
             is_settled = not self._regions.is_inconclusive
         except Difference as difference:
-            if not self._user.is_given:
+            if not self._tolerance.is_given:
                 raise self._traced_to_outputs(difference, reference) from None
             is_settled = False
         # The user's own limit is one for the outputs. Bodies are still compared.
-        if self._user.is_given and not is_settled:
+        if self._tolerance.is_given and not is_settled:
             self._regions.leave_all_regions()
             self._regions.run(reference.label, feed, runs_whole=True)
 
@@ -293,18 +291,14 @@ def _output_names(reference: ReferenceRun) -> list[str]:
     return [name for name, tensor in reference.tensors.items() if tensor.role == "output"]
 
 
-def _admits(runner: Runner, shapes: Shapes) -> bool:
-    return all(spec.admits(shapes[spec.name]) for spec in runner.inputs)
-
-
-def _is_out_of_range(choice: Input, reference: ReferenceRun) -> bool:
+def _is_out_of_range(case: Case, reference: ReferenceRun) -> bool:
     """Runtimes differ in where they overflow or divide by zero, which real inputs never do."""
     tensors = [tensor for tensor in reference.tensors.values() if tensor.is_float]
     is_half = any(tensor.precision == "float16" for tensor in tensors)
-    is_extreme = choice.signal is not None and choice.signal.is_extreme
-    if not (is_extreme or choice.is_padded or (is_half and choice.is_loud)):
+    is_extreme = case.signal is not None and case.signal.is_extreme
+    if not (is_extreme or case.is_padded or (is_half and case.is_large)):
         return False
     arrays = [tensor.original for tensor in tensors]
     # The example may have infinities of its own, as an additive mask does.
-    arrays += [] if choice.is_padded else reference.feed.values()
+    arrays += [] if case.is_padded else reference.feed.values()
     return not all(np.isfinite(x).all() for x in arrays)

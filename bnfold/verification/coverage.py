@@ -1,11 +1,12 @@
 """Keep account of what the runs end to end have shown of each output."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bnfold.arrays import Array
-from bnfold.report.records import TensorError
+from bnfold.report.entries import TensorError
 from bnfold.verification.end_to_end import logits_of
 from bnfold.verification.numerics.conclusiveness import Inconclusive
 from bnfold.verification.numerics.findings import Finding, Findings
@@ -66,10 +67,12 @@ class OutputCoverage:
     def _add(self, name: str, finding: Finding) -> _Output:
         first = _Output(finding.error, finding.inconclusive, finding.idle_channels)
         output = self._outputs.setdefault(name, first)
-        new, old = finding.error, output.closest
-        if (new.live, new.share_of_limit) > (old.live, old.share_of_limit):
-            output.closest = new
+        output.closest = max(output.closest, finding.error, key=_closeness)
         if not finding.inconclusive:
             output.inconclusive = None
         output.idle_channels &= finding.idle_channels
         return output
+
+
+def _closeness(error: TensorError) -> tuple[bool, bool, float]:
+    return math.isfinite(error.max_abs_error), error.live, error.share_of_limit

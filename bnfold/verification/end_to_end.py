@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -15,12 +15,10 @@ from bnfold.verification.comparison import Comparison
 from bnfold.verification.numerics import tolerances
 from bnfold.verification.numerics.conclusiveness import Inconclusive
 from bnfold.verification.numerics.findings import Difference, Finding, Findings
-from bnfold.verification.numerics.limits import has_rare_outliers
 from bnfold.verification.numerics.quantization import within_quantization_noise
 from bnfold.verification.numerics.reference_run import OpenModel, ReferenceRun
 from bnfold.verification.numerics.statistics import ErrorStatistics, shared_lineage
 from bnfold.verification.numerics.ties import differ_only_in_tied_order
-from bnfold.verification.numerics.tolerances import UserTolerance
 from bnfold.verification.regions.check import RegionCheck
 
 
@@ -34,17 +32,13 @@ def logits_of(output: str) -> str:
 
 class EndToEnd:
     def __init__(
-        self,
-        comparison: Comparison,
-        regions: RegionCheck | None,
-        user: UserTolerance,
-        notes: list[Message],
+        self, comparison: Comparison, regions: RegionCheck | None, notes: list[Message]
     ) -> None:
         """It adds to `notes` each tolerance that it has needed."""
         reference, candidate = comparison.reference, comparison.candidate
         self._reference, self._candidate = reference, candidate
         self._is_wiring = comparison.purpose == "wiring"
-        self._regions, self._user = regions, user
+        self._regions, self._tolerance = regions, comparison.tolerance
         self._notes = notes
         # The outputs that end in one saturating activation in both models, by their logits' name.
         self._squashed = {
@@ -120,7 +114,7 @@ class EndToEnd:
             tensors[name] = ErrorStatistics(
                 name, "output" if name == output else "logits", value, lineage
             )
-        return ReferenceRun(OpenModel(self._reference, run), label, feed, tensors, self._user)
+        return ReferenceRun(OpenModel(self._reference, run), label, feed, tensors, self._tolerance)
 
     def _results(self, run: Run, reference: ReferenceRun) -> Arrays:
         try:
@@ -135,8 +129,7 @@ class EndToEnd:
     def _compare(self, reference: ReferenceRun, run: Run, with_logits: bool = False) -> Findings:
         results = self._results(run, reference)
         names = [name for name in reference.tensors if with_logits or name not in self._squashed]
-        is_foreign = self._candidate.provider != self._reference.provider
-        findings = reference.compare(results, names, run if is_foreign else None)
+        findings = reference.compare(results, names)
         for name, finding in findings.items():
             if name in results and (
                 finding.difference or finding.inconclusive is Inconclusive.NOISY
@@ -151,17 +144,17 @@ class EndToEnd:
         name = finding.error.name
         tensor = reference.tensors[name]
         is_covered = self._is_wiring or self._is_covered(self._squashed.get(name, name))
-        if self._user.allows_float16 and not self._user.is_given and is_covered:
-            return self._with_float16_tolerances(tensor, finding, found)
-        if self._regions and is_covered:
-            if finding.difference and self._is_amplified_rounding(reference, finding):
-                self._notes.append(Note.AMPLIFIED_ROUNDING(name=name))
+        if is_covered and finding.difference and finding.difference.kind is not Differs.NOT_FINITE:
+            is_amplified = partial(self._is_amplified_rounding, reference, finding)
+            if note := self._tolerance.excuse(tensor, found, is_amplified):
+                self._notes.append(note)
                 return finding.tolerated(finding.inconclusive)
+        if self._regions and is_covered:
             return finding
         effects = tensor.lineage.effects
         if (
             "quantize" in effects
-            and not self._user.is_given
+            and not self._tolerance.is_given
             and (tolerated := within_quantization_noise(reference, finding, found))
         ):
             self._notes.append(Note.QUANTIZATION_NOISE(name=name))
@@ -172,20 +165,6 @@ class EndToEnd:
             return finding.tolerated(None)
         return finding
 
-    def _with_float16_tolerances(
-        self, tensor: ErrorStatistics, finding: Finding, found: Array
-    ) -> Finding:
-        """Every region agrees. What follows a choice or a steep activation may still jump."""
-        if not finding.difference or finding.difference.kind is Differs.NOT_FINITE:
-            return finding
-        if not tensor.lineage.effects.isdisjoint(["choose", "quantize"]):
-            self._notes.append(Note.AMPLIFIED_ROUNDING(name=tensor.name))
-        elif has_rare_outliers(tensor, found, self._user):
-            self._notes.append(Note.RARE_OUTLIERS(name=tensor.name))
-        else:
-            return finding
-        return finding.tolerated(finding.inconclusive)
-
     def _is_covered(self, output: str) -> bool:
         if not self._regions:
             return False
@@ -193,14 +172,15 @@ class EndToEnd:
 
     def _is_amplified_rounding(self, reference: ReferenceRun, finding: Finding) -> bool:
         """Every region agrees on this very input, and what follows them may amplify an error."""
-        assert self._regions
+        if not self._regions:
+            return False
         if self._exactly_compared is not reference:
             feed = self._reference.graph_feed(reference.feed)
             self._regions.run(reference.label, feed, runs_whole=True, exactly=True)
             self._exactly_compared = reference
         tensor = reference.tensors[finding.error.name]
         # Integer inputs cannot be nudged, so their noise is unknown.
-        is_unmeasured = not has_floats(reference.feed) and not self._user.is_given
+        is_unmeasured = not has_floats(reference.feed) and not self._tolerance.is_given
         is_small = finding.error.max_rel_error < tensor.tolerance.ceiling
         return tensor.lineage.can_tie or (is_unmeasured and is_small)
 

@@ -4,22 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
+from bnfold.report.entries import Regions
 from bnfold.report.messages import Differs
-from bnfold.report.records import Check, Regions
+from bnfold.report.records import Check
 from bnfold.runtime.providers import CPU
 from bnfold.verification.comparing import compare
-from bnfold.verification.comparison import Comparison, Comparisons
-from bnfold.verification.numerics.tolerances import UserTolerance
+from bnfold.verification.comparison import Comparison
 
 _WORST_FIRST = ("different", "undecided", "equivalent")
 
 
-def judge(comparisons: Comparisons, user: UserTolerance) -> Check:
+def judge(*comparisons: Comparison) -> Check:
     checks = []
     # A model's values may overflow. That is for the verdict to say, not for numpy.
     with np.errstate(all="ignore"):
         for comparison in comparisons:
-            check = _with_provider_blamed(compare(comparison, user), comparison, user)
+            check = _with_provider_blamed(compare(comparison), comparison)
             checks.append(_in_part(check, comparison.part) if comparison.part else check)
             if check.verdict == "different":
                 break
@@ -43,14 +43,14 @@ def combined(checks: list[Check]) -> Check:
     )
 
 
-def _with_provider_blamed(check: Check, comparison: Comparison, user: UserTolerance) -> Check:
+def _with_provider_blamed(check: Check, comparison: Comparison) -> Check:
     """A kernel may be wrong where the models are not."""
     providers = {comparison.reference.provider, comparison.candidate.provider} - {CPU}
     # PyTorch's devices go by other names.
     suspects = sorted(name for name in providers if name.endswith("ExecutionProvider"))
     if check.verdict != "different" or not (check.inputs and suspects):
         return check
-    if not compare(comparison.on_cpu(), user):
+    if not compare(comparison.on_cpu()):
         return check
     reason = Differs.BY_PROVIDER(reason=check.reason, providers=" or ".join(suspects))
     return replace(check, reason=str(reason))

@@ -6,12 +6,9 @@ a match may only have been fused into a later one, so it counts if nothing that 
 
 from collections import defaultdict
 
-import numpy as np
-
-from bnfold.arrays import Array, Arrays, is_float
+from bnfold.arrays import Array, Arrays, agree, is_float
 from bnfold.errors import CannotRun
 from bnfold.runtime.runner import Operation, Runner
-from bnfold.verification.numerics import tolerances
 
 
 def first_unmatched(module: Runner, graph: Runner, feed: Arrays) -> Operation | None:
@@ -27,18 +24,7 @@ def first_unmatched(module: Runner, graph: Runner, feed: Arrays) -> Operation | 
         result = operations[index].result.ravel()
         # A mask or a constant can match by chance.
         is_telling = is_float(result.dtype) and (result != result[:1]).any()
-        if index in cleared or any(_agree(result, other) for other in by_size[result.size]):
+        if index in cleared or any(agree(result, other) for other in by_size[result.size]):
             cleared.update(operations[index].operands if index in cleared or is_telling else ())
             cleared.add(index)
     return next((each for index, each in enumerate(operations) if index not in cleared), None)
-
-
-def _agree(wanted: Array, found: Array) -> bool:
-    if not is_float(wanted.dtype):
-        return np.array_equal(wanted, found)
-    if not is_float(found.dtype):
-        return False
-    wanted_64, found_64 = wanted.astype(np.float64), found.astype(np.float64)
-    peak = np.abs(wanted_64[np.isfinite(wanted_64)]).max(initial=0)
-    limit = tolerances.BY_TYPE[wanted.dtype.name].output * peak
-    return np.allclose(wanted_64, found_64, rtol=0, atol=limit, equal_nan=True)

@@ -1,15 +1,15 @@
 """What one comparison has shown so far, what it has not, and the record of its verdict."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from bnfold.arrays import epsilon
+from bnfold.report.entries import Skipped
 from bnfold.report.messages import Message, Note, Undecided
-from bnfold.report.records import Check, Skipped, Verdict
+from bnfold.report.records import Check, Verdict
 from bnfold.verification.comparison import Comparison
 from bnfold.verification.coverage import OutputCoverage
-from bnfold.verification.interfaces import lost_sizes
 from bnfold.verification.numerics.findings import Difference
-from bnfold.verification.numerics.tolerances import UserTolerance
 from bnfold.verification.regions.check import RegionCheck
 
 # A report lists so many of the first inputs, and of the last, among which is one that failed.
@@ -17,10 +17,8 @@ _LISTED = 10
 
 
 class Results:
-    def __init__(
-        self, comparison: Comparison, regions: RegionCheck | None, user: UserTolerance
-    ) -> None:
-        self._comparison, self._regions, self._user = comparison, regions, user
+    def __init__(self, comparison: Comparison, regions: RegionCheck | None) -> None:
+        self._comparison, self._regions = comparison, regions
         self._reference, self._candidate = comparison.reference, comparison.candidate
         self.outputs = OutputCoverage()
         # Of the inputs that count.
@@ -75,6 +73,12 @@ class Results:
             outer = {n: f for n, f in difference.findings.items() if f.error.role != "inner"}
             self.outputs.record_difference(outer)
             inner |= {n: f for n, f in difference.findings.items() if f.error.role == "inner"}
+        errors = [*(finding.error for finding in inner.values()), *self.outputs.errors()]
+        if verdict == "equivalent":
+            # Where a tie has changed a shape on every input, no error could be measured.
+            unmeasured = [each for each in errors if math.isinf(each.max_abs_error)]
+            self.notes += [Note.TIED_SHAPE(name=each.name) for each in unmeasured]
+            errors = [each for each in errors if each not in unmeasured]
         return Check(
             verdict=verdict,
             provider=self._candidate.provider,
@@ -82,7 +86,7 @@ class Results:
             first_divergence=difference.tensor if difference else None,
             inputs=(*self.labels[:_LISTED], *self.labels[_LISTED:][-_LISTED:]),
             input_count=len(self.labels),
-            tensors=(*(finding.error for finding in inner.values()), *self.outputs.errors()),
+            tensors=tuple(errors),
             notes=tuple(dict.fromkeys(map(str, self._all_notes(verdict)))),
             regions=self._regions.summary(self._skipped_regions()) if self._regions else None,
             reference_provider=self._reference.provider,
@@ -94,13 +98,11 @@ class Results:
             if note not in of_candidate:
                 yield Note.IN_REFERENCE(note=note)
         yield from (*of_candidate, *self.notes)
-        if self._regions and not self._comparison.is_traced:
-            yield from lost_sizes(self._reference, self._candidate)
         for name in self.outputs.names if verdict == "different" else ():
             ours, theirs = (r.lineage(name).precision for r in (self._reference, self._candidate))
             if not (ours and theirs and epsilon(theirs) > epsilon(ours)):
                 continue
             if theirs != "float16":
                 yield Note.COARSER_CANDIDATE(precision=theirs)
-            elif not self._user.allows_float16:
+            elif theirs != self._comparison.tolerance.precision:
                 yield Note.IN_FLOAT16()

@@ -6,7 +6,7 @@ import torch
 
 import bnfold
 from bnfold.errors import reraise_own_bug
-from bnfold.exporter.probing import _Probe
+from bnfold.exporter.torchscript.probing import _Probe
 from bnfold.onnx_model.fold.reader import RULES
 from bnfold.torch_model.calling import Nest
 from tests import modules

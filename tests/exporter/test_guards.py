@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 
 import bnfold
-from bnfold.exporter.guards import Guard, with_guards
-from bnfold.report.messages import Holds
+from bnfold.guards.assumptions import Assumption
+from bnfold.guards.onnx import with_guards
 from tests.modules import image, needs_newer_torch, trained
 from tests.nets import build, ops, run
 from tests.torch_model.examples import of
@@ -72,12 +72,14 @@ ON_VALUES = {
 
 
 @pytest.mark.parametrize(("forward", "factor"), ON_VALUES.values(), ids=ON_VALUES)
-def test_a_decision_on_values_gets_a_guard_that_names_its_line(path, forward, factor):
+def test_a_decision_on_values_gets_a_guard_whose_line_is_in_the_report_alone(path, forward, factor):
     report = bnfold.export(model := model_of(forward), image(), path)
     assert [guard.split(":")[0].split()[-1] for guard in report.guards] == ["test_guards.py"]
     assert [layer.status for layer in report.layers] == ["folded"]
     assert_right(path, model, image(3))
-    assert_guarded(path, factor * image(), r"test_guards.py:\d+")
+    assert_guarded(path, factor * image(), "guard 1: this model holds only for inputs")
+    source = report.guards[0].rpartition(": ")[2]
+    assert not any(text.encode() in path.read_bytes() for text in ("test_guards", source))
 
 
 def test_a_fold_that_is_saved_as_onnx_gets_the_guard_too(path):
@@ -276,7 +278,7 @@ def guarded(source):
         return n.Neg(x), n.ArgMax(x), n.Greater(x, np.array(0.0))
 
     model = build(make, opset=11)
-    with_guards(model, [Guard(Holds.SIZES(sizes="some"), source=source)], is_channels_last=False)
+    with_guards(model, [Assumption("size", "some", expression=source)], is_channels_last=False)
     return model
 
 

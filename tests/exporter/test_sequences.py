@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import bnfold
 from bnfold.exporter import dynamo, torchscript
-from bnfold.exporter.rewriting import Rewriting
+from bnfold.exporter.torchscript.rewriting import Rewriting
 from tests.exporter.test_attempts import Two, assert_right
 from tests.modules import Custom
 
@@ -68,7 +68,7 @@ def test_an_additive_mask_in_the_torchscript_exporter(path, make):
 
 
 def test_nan_for_an_empty_sequence_is_refused(path, monkeypatch):
-    monkeypatch.setattr(torchscript, "zero_fully_masked_weights", lambda model: None)
+    monkeypatch.setattr(torchscript.tracing, "zero_fully_masked_weights", lambda model: None)
     with pytest.raises(bnfold.NotEquivalentError, match=r"NaN .* on an empty sequence"):
         bnfold.export(by_torchscript(attention(is_additive=True)), IDS, path)
 

@@ -122,3 +122,67 @@ def test_without_the_check_a_small_size_gets_a_guard_too(export, is_usual, words
         return f(x) if is_usual(x.shape[2]) else -f(x)
 
     assert export(forward, dynamic="all", verify=False)[1].guards == (words,)
+
+
+@pytest.mark.parametrize(
+    ("is_usual", "words"),
+    [
+        (lambda n: n // 14 == 4, "a width from 56 to 69"),
+        (lambda n: n // 14 != 7, "sizes with (width // 14) != 7"),
+    ],
+)
+def test_the_words_of_a_guard_are_its_whole_condition(export, is_usual, words):
+    def forward(f, x):
+        return f(x) if is_usual(x.shape[3]) else -f(x)
+
+    assert export(forward, image(size=60), dynamic="all", verify=False)[1].guards == (words,)
+
+
+def test_a_short_cut_at_the_examples_size_does_not_pin_the_file(export, tmp_path):
+    positions = torch.randn(1, 4, 4, 4)
+
+    def forward(f, x):
+        y = f(F.avg_pool2d(x, 4))
+        if y.shape[2] * y.shape[3] == 16 and x.shape[2] == x.shape[3]:
+            return y + positions
+        return y + F.interpolate(positions, y.shape[2:], mode="bilinear")
+
+    model, report = export(forward, image(size=16), dynamic="all")
+    assert not report.guards
+    for x in image(size=16), torch.randn(1, 4, 28, 44):
+        (got,) = run(tmp_path / "m.onnx", {"x": x.numpy()})
+        torch.testing.assert_close(torch.tensor(got), model(x), atol=1e-4, rtol=0)
+
+
+def test_a_file_stays_pinned_if_the_examples_size_is_special(export):
+    _, report = export(
+        lambda f, x: f(x) * (2 if x.shape[3] // 4 == 4 else 1), image(size=16), dynamic="all"
+    )
+    assert report.guards == ("a width from 16 to 19",)
+
+
+class WithState(torch.nn.Module):
+    def __init__(self, layers, asserts):
+        super().__init__()
+        self.rnn, self.asserts = torch.nn.LSTM(4, 5, layers, batch_first=True), asserts
+
+    def forward(self, x, h, c):
+        assert not self.asserts or x.isfinite().all()
+        return self.rnn(x, (h, c))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("asserts", [False, True], ids=["dynamo", "TorchScript"])
+@pytest.mark.parametrize(("batch", "layers"), [(1, 1), (2, 1), (2, 2)])
+def test_a_recurrent_state_has_its_batch_on_the_second_axis(tmp_path, batch, layers, asserts):
+    def inputs(n):
+        return {
+            "x": torch.randn(n, 3, 4),
+            "h": torch.randn(layers, n, 5),
+            "c": torch.randn(layers, n, 5),
+        }
+
+    model, path, other = WithState(layers, asserts), tmp_path / "m.onnx", inputs(7)
+    assert not bnfold.export(model, inputs(batch), path).warnings
+    got = run(path, {name: x.numpy() for name, x in other.items()})[0]
+    torch.testing.assert_close(torch.tensor(got), model(**other)[0], atol=1e-5, rtol=0)

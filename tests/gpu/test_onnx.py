@@ -176,3 +176,10 @@ def test_no_device_is_an_error_that_says_so(tmp_path):
     done = command("fold m.onnx", tmp_path, **hidden)
     assert (done.returncode, "driver" in done.stderr) == (2, True)
     assert not (tmp_path / "m.folded.onnx").exists()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_guarded_export_passes_though_the_provider_does_not_raise(tmp_path):
+    model = modules.Custom(lambda m, x: m.conv(x / 255 if x.max() > 10 else x), conv=modules.conv())
+    report = bnfold.export(model, modules.image(), tmp_path / "m.onnx", provider=PROVIDER)
+    assert (len(report.guards), "raises an error on large noise" in str(report.check)) == (1, True)

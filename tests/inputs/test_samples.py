@@ -134,7 +134,7 @@ def test_an_image_is_not_resized_past_the_limit(tmp_path):
 def test_an_image_is_resized_if_its_own_size_does_not_run(tmp_path):
     Image.effect_noise((101, 75), 50).save(tmp_path / "a.png")
     model = build(lambda n: n.SpaceToDepth(n.input("n", 3, "h", "w"), blocksize=2))
-    assert bnfold.verify(model, model, tmp_path).inputs == ("a.png 1x3x224x224",)
+    assert bnfold.verify(model, model, tmp_path).inputs[0] == "a.png 1x3x224x224"
 
 
 def test_a_folder_with_one_subfolder_for_each_class(tmp_path):

@@ -189,7 +189,7 @@ def unary(op="Identity", shape=("n", 3), name="y", **attributes):
         (unary("Flatten", axis=2), "has shape 3x1 instead of 1x3"),
         (unary("Cast", to=TensorProto.DOUBLE), "has type float64"),
         (unary("Sqrt"), "NaN or infinity in other places"),
-        (unary(shape=(1, 3)), "the candidate does not run on text in [-1, 1] 2x3"),
+        (unary(shape=(1, 3)), "takes only 1x3 in the candidate"),
         (scaled(1.0, (1, 3), dtype=np.float64), "input x has type float64"),
     ],
 )
@@ -306,11 +306,61 @@ def test_a_tolerance_under_the_rounding_error_is_heeded():
     assert bnfold.verify(model, folded, rtol=1e-12).verdict == "different"
 
 
-def test_a_dynamic_size_that_the_candidate_has_lost_is_named():
+def test_a_lost_dynamic_size_is_a_difference_unless_the_sizes_are_named():
     fixed = block()
     fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
-    check = bnfold.verify(block(), fixed, noise(fixed, 1))
-    assert "takes only 1x4x8x8 in the candidate, and ?x4x8x8" in str(check)
+    x = noise(fixed, 1)
+    assert "takes only 1x4x8x8 in the candidate" in bnfold.verify(block(), fixed, x).reason
+    assert bnfold.verify(block(), fixed, x, shape="1x4x8x8")
+    assert not bnfold.verify(block(), fixed, x, shape="3x4x8x8")
+
+
+def by_rows(is_baked):
+    n = Net()
+    x = n.input("n", 3)
+    count = n.Cast(n.Gather(n.Shape(x), np.int64(0)), to=TensorProto.FLOAT)
+    n.nodes.append(
+        helper.make_node("Div", [x, n.Identity(np.array(1.0)) if is_baked else count], ["y"])
+    )
+    return n.model("y")
+
+
+def test_given_inputs_do_not_hide_a_size_that_is_baked_in():
+    x = np.float32([[1, 2, 3]])
+    assert "the given values as 2x3" in bnfold.verify(by_rows(False), by_rows(True), x).reason
+    assert bnfold.verify(by_rows(False), by_rows(True), x, shape="1x3")
+
+
+def test_given_inputs_do_not_hide_rows_that_mix():
+    mixing = unary("Softmax", axis=0)
+    mixing.graph.node[0].CopyFrom(helper.make_node("ReduceMean", ["x"], ["mean"], axes=[0]))
+    mixing.graph.node.extend([helper.make_node("Max", ["x", "mean"], ["y"])])
+    assert bnfold.verify(unary(), mixing, np.float32([[1, 2, 3]])).verdict == "different"
+
+
+def test_two_files_that_draw_noise_get_one_pattern():
+    def voice(by_shape, scale=1.0):
+        n = Net()
+        x = n.input("n", 2, "length")
+        like = n.ConstantOfShape(n.Shape(x)) if by_shape else x
+        n.nodes.append(helper.make_node("Add", [x, n.RandomNormalLike(like, scale=scale)], ["y"]))
+        return n.model("y")
+
+    check = bnfold.verify(voice(True), renamed(voice(False)))
+    assert (check.verdict, check.tensors[-1].max_abs_error) == ("equivalent", 0)
+    assert "one fixed pattern" in check.notes[0]
+    assert bnfold.verify(voice(True), renamed(voice(False, 1.1))).verdict == "different"
+
+
+def test_equivalent_never_stands_beside_an_infinite_error():
+    def make(n):
+        y = n.bn(n.conv(n.image()))
+        return y, n.NonZero(n.Bernoulli(n.Sigmoid(y)))
+
+    check = bnfold.fold(build(make)).report.check
+    assert np.isfinite([(t.max_abs_error, t.max_rel_error) for t in check.tensors]).all()
+    assert "inf" not in str(check)
+    assert "its error was not measured" in " ".join(check.notes)
 
 
 def test_a_region_that_differs_is_not_called_unreached():

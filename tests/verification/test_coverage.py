@@ -168,4 +168,4 @@ def test_a_near_miss_in_a_region_is_followed_to_the_outputs():
         return n.Sin(n.Mul(y, np.array(4.0)))
 
     assert len(by_regions(make, 1.0, 1 + 2e-6).inputs) == 2
-    assert "loud noise 1x4x8x8" in by_regions(make, 1.0, 1 + 8e-6).inputs
+    assert "large noise 1x4x8x8" in by_regions(make, 1.0, 1 + 8e-6).inputs

@@ -9,7 +9,7 @@ from bnfold.inputs.plan import InputPlan
 from bnfold.runtime.runner import Lineage, Runner
 from bnfold.verification.comparison import Comparison
 from bnfold.verification.judge import judge
-from bnfold.verification.numerics.tolerances import UserTolerance
+from bnfold.verification.numerics.limits import Tolerance
 
 INPUTS = [InputSpec("x", np.dtype(np.float32), ("n", 16))]
 
@@ -29,16 +29,10 @@ class Function(Runner):
     def lineage(self, output):
         return Lineage("float32")
 
-    def jittered(self, step, rng):
-        return None
 
-
-def comparison(reference, candidate, **settings):
-    return Comparison(Function(reference), Function(candidate), InputPlan(INPUTS), **settings)
-
-
-def verdict_of(*comparisons):
-    return judge(comparisons, UserTolerance())
+def comparison(reference, candidate, may_refuse=False, **settings):
+    cases = InputPlan(INPUTS, may_refuse=may_refuse)
+    return Comparison(Function(reference), Function(candidate), cases, Tolerance(), **settings)
 
 
 def refusing(x):
@@ -64,48 +58,48 @@ def out_of_memory(x):
     ],
 )
 def test_one_comparison(reference, candidate, verdict, reason):
-    check = verdict_of(comparison(reference, candidate))
+    check = judge(comparison(reference, candidate))
     assert check.verdict == verdict
     assert reason in check.reason if reason else check.reason is None
 
 
 def test_wiring_needs_agreement_but_no_live_output():
-    assert verdict_of(comparison(np.zeros_like, np.zeros_like, purpose="wiring"))
-    assert not verdict_of(comparison(np.zeros_like, np.ones_like, purpose="wiring"))
+    assert judge(comparison(np.zeros_like, np.zeros_like, purpose="wiring"))
+    assert not judge(comparison(np.zeros_like, np.ones_like, purpose="wiring"))
 
 
 def test_the_worst_verdict_counts_wherever_it_stands():
     right, dead = comparison(np.sin, np.sin), comparison(np.zeros_like, np.zeros_like)
     wrong = comparison(np.sin, np.cos)
-    assert verdict_of(right, right).verdict == "equivalent"
-    assert verdict_of(dead, right).verdict == verdict_of(right, dead).verdict == "undecided"
-    assert verdict_of(dead, wrong).verdict == verdict_of(wrong, dead).verdict == "different"
+    assert judge(right, right).verdict == "equivalent"
+    assert judge(dead, right).verdict == judge(right, dead).verdict == "undecided"
+    assert judge(dead, wrong).verdict == judge(wrong, dead).verdict == "different"
 
 
 def test_a_difference_ends_the_work_and_names_its_part():
     later = comparison(np.sin, np.sin)
-    check = verdict_of(comparison(np.sin, np.cos, part="backbone"), later)
+    check = judge(comparison(np.sin, np.cos, part="backbone"), later)
     assert check.reason.startswith("in backbone, y differs")
     assert later.reference.calls == 0
 
 
 def test_a_bug_in_a_runner_is_no_verdict():
     with pytest.raises(AttributeError):
-        verdict_of(comparison(np.sin, lambda x: x.no_such_thing))
+        judge(comparison(np.sin, lambda x: x.no_such_thing))
 
 
-def test_only_a_trace_is_traced_further_inputs_and_none_may_be_wrong_on_them():
-    def refusing_loud(x):
+def test_a_case_that_may_be_refused_may_still_not_be_wrong():
+    def refusing_large(x):
         return refusing(x) if np.abs(x).max() > 10 else np.sin(x)
 
-    def wrong_on_loud(x):
+    def wrong_on_large(x):
         return np.sin(np.clip(x, -10, 10))
 
-    check = verdict_of(comparison(np.sin, refusing_loud, is_traced=True))
-    assert (check.verdict, "raises an error on loud noise" in check.notes[0]) == (
+    check = judge(comparison(np.sin, refusing_large, may_refuse=True))
+    assert (check.verdict, "raises an error on large noise" in check.notes[0]) == (
         "equivalent",
         True,
     )
-    assert not verdict_of(comparison(np.sin, refusing_loud))
-    assert not verdict_of(comparison(np.sin, wrong_on_loud, is_traced=True))
-    assert not verdict_of(comparison(np.sin, refusing, is_traced=True))
+    assert not judge(comparison(np.sin, refusing_large))
+    assert not judge(comparison(np.sin, wrong_on_large, may_refuse=True))
+    assert not judge(comparison(np.sin, refusing, may_refuse=True))

@@ -19,7 +19,7 @@ from bnfold.engine.ir.change import (
 from bnfold.engine.ir.graph import Alternative, Changes, Node
 from bnfold.engine.ir.precision import Precision
 from bnfold.engine.ir.reasons import Cause, Reason
-from bnfold.report.records import Kind
+from bnfold.report.entries import Kind
 
 
 @dataclass(frozen=True)

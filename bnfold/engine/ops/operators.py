@@ -20,7 +20,7 @@ from bnfold.engine.ops.kernels import padding_of
 from bnfold.engine.ops.linear import Absorbed, Geometry, Layout, Linear, Table, Weight, Window
 from bnfold.engine.ops.pass_through import Filter
 from bnfold.errors import InputError
-from bnfold.report.records import Kind
+from bnfold.report.entries import Kind
 
 # A node's name, its operator, and the tensors that it reads and writes.
 Head = tuple[str, str, list[Value], list[Value]]

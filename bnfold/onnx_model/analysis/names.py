@@ -1,4 +1,4 @@
-"""Give a graph's inputs and outputs the names of another's."""
+"""The names of a graph's inputs and outputs, and fresh ones for new tensors."""
 
 from collections import Counter
 from typing import Any
@@ -34,8 +34,7 @@ def rename_ends(graph: GraphProto, inputs: list[str], outputs: list[str]) -> boo
         named: list[Any] = [*inner.input, *inner.output, *inner.value_info, *inner.initializer]
         for item in named:
             item.name = names.get(item.name, item.name)
-        for listed in (listed for node in inner.node for listed in (node.input, node.output)):
-            listed[:] = [names.get(name, name) for name in listed]
+    protos.rename(graph.node, names, writes=True)
     return True
 
 

@@ -12,7 +12,8 @@ class UseDef:
 
     def __init__(self, graph: GraphProto) -> None:
         self.nodes = list(graph.node)
-        self.producers = {name: node for node in self.nodes for name in node.output}
+        self.producer_positions = {n: i for i, node in enumerate(self.nodes) for n in node.output}
+        self.producers = {name: self.nodes[i] for name, i in self.producer_positions.items()}
         self._positions: dict[str, list[int]] = defaultdict(list)
         for position, node in enumerate(self.nodes):
             for name in protos.reads(node):

@@ -84,9 +84,7 @@ class _GraphWriter:
             del self._graph.node[index]
             for node in reversed(self._placed[index]):
                 self._graph.node.insert(index, node)
-        for names in (names for node in self._graph.node for names in (node.input, node.output)):
-            if any(name in self._renamed for name in names):
-                names[:] = [self._renamed.get(name, name) for name in names]
+        protos.rename(self._graph.node, self._renamed, writes=True)
 
     def _name(self, tensor: TensorName) -> str:
         if tensor.version and tensor not in self._fresh:

@@ -4,7 +4,7 @@ onnx's converter rewrites a whole model, weights and all, and drops what it does
 shown only the nodes whose operators have changed, and its answers are put in their places.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import onnx
 from onnx import (
@@ -129,7 +129,8 @@ class _Upgrader:
         answer: list[NodeProto] = []
         for node in graph.node:
             if node.name == _MARK:
-                yield [_renamed(one, names.get) for one in answer]
+                protos.rename(answer, names, writes=True)
+                yield answer
                 answer = []
             else:
                 read = (name for name in node.input if name in stored)
@@ -159,9 +160,3 @@ def _model_of(
 
 def _meaning(node: NodeProto) -> object:
     return node.op_type, list(node.input), list(node.output), protos.attributes(node)
-
-
-def _renamed(node: NodeProto, new_name: Callable[[str], str | None]) -> NodeProto:
-    for names in (node.input, node.output):
-        names[:] = [new_name(name) or name for name in names]
-    return node

@@ -3,7 +3,7 @@
 import inspect
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -126,11 +126,6 @@ def base_of(view: Tensor) -> Tensor | None:
 def version(tensor: Tensor) -> int:
     """It grows with every change in place."""
     return tensor._version
-
-
-def guards_of(module: nn.Module) -> Callable[..., None] | None:
-    """In a module from torch.export, what raises AssertionError for shapes it was not made for."""
-    return getattr(slots(module, "modules").get("_guards_fn"), "forward", None)
 
 
 def export(

@@ -3,9 +3,9 @@
 import inspect
 from enum import IntEnum
 
+from bnfold.guards.sizes import ShapeGuards
 from bnfold.torch_model.trace.capture import Capture
 from bnfold.torch_model.trace.recording import Recording
-from bnfold.torch_model.trace.shape_guards import ShapeGuards
 
 
 class Branching(IntEnum):

@@ -15,8 +15,8 @@ from bnfold.engine.ir.reasons import Cause
 from bnfold.engine.outcome import LayerStatus, Outcome, Summary
 from bnfold.errors import InputError
 from bnfold.options import FoldOptions
+from bnfold.report.entries import Size
 from bnfold.report.messages import Refuse, Warn, some
-from bnfold.report.records import Size
 from bnfold.torch_model.calling import Call, Calling, Flat
 from bnfold.torch_model.fold.result import ModuleFold
 from bnfold.torch_model.fold.whole import byte_count, fold_into_class, fold_into_graph

@@ -10,9 +10,10 @@ from bnfold.engine.ir.reasons import Cause
 from bnfold.engine.outcome import LayerStatus, Outcome, Summary
 from bnfold.engine.passes.schedule import fold_graph
 from bnfold.errors import InputError
+from bnfold.guards.types import assumed_types
 from bnfold.options import FoldOptions
+from bnfold.report.entries import Size
 from bnfold.report.messages import Refuse, Warn, some
-from bnfold.report.records import Size
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.fold.branching import Branching, branching_of
 from bnfold.torch_model.fold.class_writer import ClassWriter
@@ -33,7 +34,6 @@ from bnfold.torch_model.trace.capture import (
     no_axes,
 )
 from bnfold.torch_model.trace.copies import eval_copy
-from bnfold.torch_model.trace.input_types import input_types
 from bnfold.torch_model.trace.padding import encoders_whose_padding_may_show, with_zeroed_padding
 from bnfold.torch_model.trace.passes import runnable_module
 from bnfold.torch_model.trace.program import Program
@@ -58,7 +58,7 @@ def fold_into_graph(model: TorchModel, options: FoldOptions) -> ModuleFold:
         model.flat.calling,
         captured.traced_returns,
         captured.conditions,
-        input_types(model, reads_types=reads_types),
+        tuple(each.dtypes for each in assumed_types(model, reads_types=reads_types)),
         captured.without_autocast,
     )
     summary = _summary(scope, before, _size(program, module))
@@ -126,8 +126,10 @@ def byte_count(module: nn.Module) -> int:
 
 
 def _read(model: TorchModel) -> tuple[Capture, Scope]:
-    choices = [axes(model.example) for axes in (all_axes, batch_axes, no_axes)]
-    captured = capture(model.flat, model.example, choices)
+    flat, example = model.flat, model.example
+    captured = capture(
+        flat, example, [all_axes(example), batch_axes(flat, example), no_axes(example)]
+    )
     log.info("Folding")
     return captured, read(Program(captured))
 

@@ -4,7 +4,7 @@ import logging
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,8 @@ from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import InputError, first_line, pass_on, reraise_own_bug
+from bnfold.guards.state import carried_state
+from bnfold.torch_model.arrays import all_agree
 from bnfold.torch_model.calling import Flat, Nest
 from bnfold.torch_model.compat.internals import (
     conditions_so_far,
@@ -26,7 +28,7 @@ from bnfold.torch_model.compat.internals import (
 from bnfold.torch_model.compat.process import quietly
 from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.trace.normalizing import fills_to_shifts, inline_disabled_autocasts
-from bnfold.torch_model.trace.state import carried_state, repeatable
+from bnfold.torch_model.trace.state import repeatable
 
 log = logging.getLogger(__name__)
 
@@ -96,8 +98,29 @@ def all_axes(tensors: Sequence[Tensor]) -> Axes:
     return [range(tensor.dim()) for tensor in tensors]
 
 
-def batch_axes(tensors: Sequence[Tensor]) -> Axes:
-    return [range(min(tensor.dim(), 1)) for tensor in tensors]
+def batch_axes(flat: Flat, example: Sequence[Tensor]) -> Axes:
+    """The first of each input, unless only a later one lets the batch grow, as in RNN state."""
+    usual: Axes = [range(min(x.dim(), 1)) for x in example]
+    choices = [usual]
+    for axis in 1, 2:
+        fits = [
+            x.dim() > axis and x.shape[axis : axis + 1] == example[0].shape[:1] for x in example
+        ]
+        if any(fits[1:]):
+            choices.append([(axis,) if i and fits[i] else own for i, own in enumerate(usual)])
+    for axes in choices if len(choices) > 1 else ():
+        with suppress(InputError):
+            run_example(flat, with_double_batch(example, axes))
+            return axes
+    return usual
+
+
+def with_double_batch(example: Sequence[Tensor], axes: Axes) -> list[Tensor]:
+    """An input of another length along its axis does not share the first one's batch."""
+    return [
+        torch.cat([x, x], own[0]) if own and (x.shape[own[0]],) == example[0].shape[:1] else x
+        for x, own in zip(example, axes, strict=True)
+    ]
 
 
 def no_axes(tensors: Sequence[Tensor]) -> Axes:
@@ -111,8 +134,8 @@ def capture(
     log.info("Capturing the model")
     with torch.no_grad(), quietly():
         returns, expected = run_example(flat, example)
-        state = carried_state(flat, example)
-        tries = ((axes, traced) for axes in choices for traced in _examples_to_trace(example, axes))
+        state, batch = carried_state(flat, example), batch_axes(flat, example)
+        tries = ((axes, x) for axes in choices for x in _examples_to_trace(example, axes, batch))
         for axes, traced in tries:
             try:
                 is_watched = axes is not choices[-1] and not is_strict
@@ -168,16 +191,18 @@ def _simple_sizes_only(flat: Flat) -> Iterator[None]:
             hook.remove()
 
 
-def _examples_to_trace(example: list[Tensor], axes: Axes) -> Iterator[list[Tensor]]:
-    single = [i for i, tensor in enumerate(example) if 0 in axes[i] and len(tensor) == 1]
+def _examples_to_trace(example: list[Tensor], axes: Axes, batch: Axes) -> Iterator[list[Tensor]]:
+    single = [
+        index
+        for index, (x, own) in enumerate(zip(example, batch, strict=True))
+        if own and own[0] in axes[index] and x.shape[own[0]] == 1
+    ]
     # All inputs may share the batch, or the later ones may be broadcast over it.
-    choices = [single, single[:1]] if len(single) > 1 else [single]
-    for doubled in choices:
-        yield [_doubled(x) if i in doubled else x.detach().clone() for i, x in enumerate(example)]
-
-
-def _doubled(tensor: Tensor) -> Tensor:
-    return torch.cat([tensor.detach()] * 2)
+    for doubled in [single, single[:1]] if len(single) > 1 else [single]:
+        yield [
+            torch.cat([x.detach()] * 2, batch[i][0]) if i in doubled else x.detach().clone()
+            for i, x in enumerate(example)
+        ]
 
 
 def _trace(
@@ -203,7 +228,8 @@ def _trace(
         with repeatable(runnable := program.module()):
             returned = runnable(*(tensor.clone() for tensor in example))
             results = [y for y in returned if isinstance(y, Tensor)]
-            torch.testing.assert_close(results, expected, rtol=1e-2, atol=1e-2, equal_nan=True)
+            if not all_agree(expected, results):
+                raise InputError("its code treats a batch of one apart")
     return Capture(
         flat, program, returns, nests[-1], example, traced, axes, state, without_autocast
     )

@@ -1,8 +1,6 @@
 """Private copies of a user's module, so that the module itself is never touched."""
 
 import copy
-from collections import deque
-from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -12,10 +10,8 @@ from bnfold.errors import InputError, first_line, reraise_own_bug
 from bnfold.torch_model.compat.internals import forget_compilation, unwrapped
 from bnfold.torch_model.compat.recurrent import flatten_recurrent_weights
 from bnfold.torch_model.frozen import thaw
+from bnfold.torch_model.trace.objects import CONTAINERS, reachable
 from bnfold.torch_model.trace.rebinding import rebind_functions
-
-_PLAIN = (type(None), bool, int, float, str, bytes, type, FunctionType, nn.Module)
-_MAX_DEPTH = 6
 
 
 def eval_copy(module: nn.Module, device: torch.device | None = None) -> nn.Module:
@@ -29,8 +25,8 @@ def eval_copy(module: nn.Module, device: torch.device | None = None) -> nn.Modul
     memo: dict[int, Any] = {}
     seen: set[int] = set()
     for inner in module.modules():
-        for value in vars(inner).values():
-            _share_uncopyable(value, memo, seen, _MAX_DEPTH)
+        for value in reachable(vars(inner).values(), seen):
+            _share_if_uncopyable(value, memo)
         if group := getattr(inner, "process_group", None):
             memo[id(group)] = group
     try:
@@ -84,29 +80,17 @@ def _set_eval_mode(module: nn.Module) -> None:
             inner.training = False
 
 
-def _share_uncopyable(value: Any, memo: dict[int, Any], seen: set[int], depth: int) -> None:
+def _share_if_uncopyable(value: Any, memo: dict[int, Any]) -> None:
     """A lock or an open file is shared with the copy, and a stored activation loses its history."""
-    if isinstance(value, _PLAIN) or id(value) in seen or not depth:
-        return
-    seen.add(id(value))
     if isinstance(value, Tensor):
         if not value.is_leaf:
             memo[id(value)] = value.detach().clone()
-        return
-    if isinstance(value, dict | list | tuple | set | deque):
-        inner = list(value.values() if isinstance(value, dict) else value)
-    elif isinstance(value, MethodType):
-        inner = [value.__self__]
-    else:
+    elif not isinstance(value, (*CONTAINERS, nn.Module)):
         try:
             copy.copy(value)
         except Exception as error:
             reraise_own_bug(error)
             memo[id(value)] = value
-            return
-        inner = list(getattr(value, "__dict__", {}).values())
-    for item in inner:
-        _share_uncopyable(item, memo, seen, depth - 1)
 
 
 def typical_tensor(module: nn.Module) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from bnfold.inputs.padding import padded_versions
-from bnfold.torch_model.arrays import like, to_numpy
+from bnfold.torch_model.arrays import all_agree, like, to_numpy
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.trace.capture import ModelFails, run_example
@@ -51,7 +51,7 @@ def encoders_whose_padding_may_show(model: TorchModel) -> list[str]:
         with suppress(ModelFails):
             model.require_valid_indices(tensors)
             ours, theirs = (run_example(each.flat, tensors)[1] for each in (model, unpacked))
-            if any(map(_differ, ours, theirs)):
+            if not all_agree(ours, theirs):
                 return paths
     return [path for path in paths if path not in had_padding]
 
@@ -107,10 +107,3 @@ def _with_padding(example: list[Tensor]) -> Iterator[list[Tensor]]:
     yield example
     for _, feed in padded_versions({str(index): to_numpy(x) for index, x in enumerate(example)}):
         yield list(map(like, feed.values(), example))
-
-
-def _differ(ours: Tensor, theirs: Tensor) -> bool:
-    """By more than the two paths round."""
-    if not ours.is_floating_point() or ours.shape != theirs.shape:
-        return not torch.equal(ours, theirs)
-    return bool((ours - theirs).norm() > torch.finfo(ours.dtype).eps ** 0.5 * theirs.norm())

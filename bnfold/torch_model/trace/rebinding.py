@@ -7,10 +7,9 @@ would go on running the original's layers, in the original's mode.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial, update_wrapper
-from logging import Logger
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,9 +18,7 @@ from torch.overrides import TorchFunctionMode
 from bnfold.errors import InputError, pass_on
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.compat.internals import hook_tables, hooks_of, pytree
-
-_MAX_DEPTH = 6
-_CODE = (FunctionType, Logger, ModuleType, type)
+from bnfold.torch_model.trace.objects import CONTAINERS, MAX_DEPTH, reachable, references
 
 
 def rebind_functions(duplicate: nn.Module, copies: Mapping[int, Any]) -> None:
@@ -29,7 +26,7 @@ def rebind_functions(duplicate: nn.Module, copies: Mapping[int, Any]) -> None:
     for module in duplicate.modules():
         tables: list[dict[Any, Any]] = [vars(module), *hook_tables(module)]
         for table in tables:
-            table.update({key: _rebound(x, copies, _MAX_DEPTH) for key, x in table.items()})
+            table.update({key: _rebound(x, copies, MAX_DEPTH) for key, x in table.items()})
 
 
 def users_hooks(module: nn.Module) -> list[Any]:
@@ -48,27 +45,18 @@ def share_hooks(duplicate: nn.Module, original: nn.Module) -> None:
     modules = list(original.modules())
     tables = {id(table) for module in modules for table in hook_tables(module)}
     attributes = [x for module in modules for x in vars(module).values() if id(x) not in tables]
-    of_the_model = set(map(id, [*modules, *_reachable(attributes)]))
+    of_the_model = _holders([*modules, *attributes])
     theirs = {key: hook for m in modules for table in hook_tables(m) for key, hook in table.items()}
     for table in (table for module in duplicate.modules() for table in hook_tables(module)):
         for key in table.keys() & theirs.keys():
-            if of_the_model.isdisjoint(map(id, _reachable([theirs[key]]))):
+            if of_the_model.isdisjoint(_holders([theirs[key]])):
                 table[key] = theirs[key]
 
 
-def _reachable(values: Iterable[Any], depth: int = _MAX_DEPTH) -> Iterator[Any]:
+def _holders(values: list[Any]) -> set[int]:
     """The objects that can hold state, among these and within them."""
-    for value in values if depth else ():
-        inner = references(value)
-        if isinstance(value, nn.Module | Tensor):
-            yield value
-        elif isinstance(value, dict | list | set):
-            yield value
-            inner = list(value.values() if isinstance(value, dict) else value)
-        elif not inner and hasattr(value, "__dict__") and not isinstance(value, _CODE):
-            yield value
-            inner = list(vars(value).values())
-        yield from _reachable(inner, depth - 1)
+    kinds = nn.Module, Tensor, *CONTAINERS
+    return {id(value) for value in reachable(values, set()) if isinstance(value, kinds)}
 
 
 class OriginalUntouched(TorchFunctionMode):
@@ -113,22 +101,3 @@ def _rebound(value: Any, copies: Mapping[int, Any], depth: int) -> Any:
     )
     function.__kwdefaults__ = value.__kwdefaults__
     return update_wrapper(function, value)
-
-
-def references(value: Any) -> list[Any]:
-    if isinstance(value, weakref.ref):
-        return [value()]
-    if isinstance(value, MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, FunctionType):
-        return [*map(_contents, value.__closure__ or ()), *(value.__defaults__ or ())]
-    return []
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None

@@ -5,8 +5,8 @@ from enum import Enum
 import numpy as np
 
 from bnfold.verification.numerics import tolerances
+from bnfold.verification.numerics.limits import Tolerance
 from bnfold.verification.numerics.statistics import ErrorStatistics
-from bnfold.verification.numerics.tolerances import UserTolerance
 
 
 class Inconclusive(Enum):
@@ -17,12 +17,12 @@ class Inconclusive(Enum):
     DEAD = "does not respond to the input"
 
 
-def why_inconclusive(tensor: ErrorStatistics, user: UserTolerance) -> Inconclusive | None:
+def why_inconclusive(tensor: ErrorStatistics, tolerance: Tolerance) -> Inconclusive | None:
     if not tensor.values.size:
         return Inconclusive.EMPTY
     if tensor.is_float and not tensor.peak and not np.isfinite(tensor.original).all():
         return None if _is_additive_mask(tensor) else Inconclusive.NOT_FINITE
-    if _is_noisy(tensor, user):
+    if _is_noisy(tensor, tolerance):
         return Inconclusive.NOISY
     if _is_saturated(tensor):
         return Inconclusive.SATURATED
@@ -36,10 +36,12 @@ def _is_additive_mask(tensor: ErrorStatistics) -> bool:
     return set(np.unique(tensor.original.astype(np.float32))) == {0, -np.inf}
 
 
-def _is_noisy(tensor: ErrorStatistics, user: UserTolerance) -> bool:
+def _is_noisy(tensor: ErrorStatistics, tolerance: Tolerance) -> bool:
     ceiling = tensor.tolerance.ceiling * tensor.peak
     rounding = tolerances.ROUNDING_UNITS * tensor.unit * float(tensor.terms.max())
-    if not user.is_given and (tensor.is_too_noisy(float(tensor.noise.max())) or rounding > ceiling):
+    if not tolerance.is_given and (
+        tensor.is_too_noisy(float(tensor.noise.max())) or rounding > ceiling
+    ):
         return True
     if tensor.jumps is None:
         return False

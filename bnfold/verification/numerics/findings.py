@@ -7,14 +7,13 @@ import numpy as np
 
 from bnfold.arrays import Array, format_shape
 from bnfold.errors import GuardTripped
+from bnfold.report.entries import TensorError
 from bnfold.report.messages import Differs, Message
-from bnfold.report.records import TensorError
 from bnfold.verification.numerics import tolerances
 from bnfold.verification.numerics.channels import channel_count, channel_peaks, worst_channel
 from bnfold.verification.numerics.conclusiveness import Inconclusive, why_inconclusive
-from bnfold.verification.numerics.limits import channel_limits
+from bnfold.verification.numerics.limits import Tolerance
 from bnfold.verification.numerics.statistics import ErrorStatistics, as_numbers
-from bnfold.verification.numerics.tolerances import UserTolerance
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,10 @@ class Difference(Exception):
         return Difference(reason, name, findings)
 
     @property
+    def is_refusal(self) -> bool:
+        return self.reason.kind is Differs.DOES_NOT_RUN
+
+    @property
     def is_by_guard(self) -> bool:
         return isinstance(self.reason.facts.get("cause"), GuardTripped)
 
@@ -67,7 +70,7 @@ def differing(findings: Findings) -> list[str]:
 
 
 def compare(
-    tensor: ErrorStatistics, other: Array | None, label: str, user: UserTolerance
+    tensor: ErrorStatistics, other: Array | None, label: str, tolerance: Tolerance
 ) -> Finding:
     unmeasured = TensorError(
         name=tensor.name,
@@ -85,16 +88,18 @@ def compare(
         finding = Finding(unmeasured, difference)
         # How many boxes pass a threshold may itself be a tie.
         return finding.tolerated(Inconclusive.NOISY) if tensor.shape_jumps else finding
-    errors, inconclusive = tensor.distances(other), why_inconclusive(tensor, user)
+    errors, inconclusive = tensor.distances(other), why_inconclusive(tensor, tolerance)
     largest = float(errors.max(initial=0))
     measured = replace(
         unmeasured,
         live=not inconclusive,
         max_abs_error=largest,
-        max_rel_error=largest / tensor.peak if tensor.peak else math.inf if largest else 0.0,
+        max_rel_error=largest / (tensor.peak or largest or 1),
     )
     if tensor.is_float:
-        return _compare_floats(tensor, other, errors, Finding(measured, None, inconclusive), user)
+        return _compare_floats(
+            tensor, other, errors, Finding(measured, None, inconclusive), tolerance
+        )
     return _compare_integers(tensor, other, Finding(measured, None, inconclusive))
 
 
@@ -127,16 +132,16 @@ def _compare_integers(tensor: ErrorStatistics, other: Array, finding: Finding) -
 
 
 def _compare_floats(
-    tensor: ErrorStatistics, other: Array, errors: Array, finding: Finding, user: UserTolerance
+    tensor: ErrorStatistics, other: Array, errors: Array, finding: Finding, tolerance: Tolerance
 ) -> Finding:
     if tensor.jumps is not None:
         # A number at a tie jumps about as far as it did under a nudge.
         is_tie = errors <= 2 * tensor.jumps
-        if user.is_given and tensor.role != "inner":
+        if tolerance.is_given and tensor.role != "inner":
             # Every value moves a little, which must not widen a tolerance that the user has set.
             is_tie &= tensor.jumps > tensor.tolerance.output * tensor.peak
         errors = np.where(is_tie, 0, errors)
-    by_channel, limits = channel_peaks(errors), channel_limits(tensor, user)
+    by_channel, limits = channel_peaks(errors), tolerance.limits(tensor)
     count = channel_count(tensor.values)
     worst, channel = worst_channel(np.where(by_channel > 0, by_channel / limits, 0), count)
     error, limit = float(by_channel[worst]), float(limits[worst])

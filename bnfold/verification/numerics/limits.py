@@ -6,38 +6,51 @@ At first the size and the largest term are the channel's peak and the noise is z
 most tensors. They are only measured for one that is over that, or that no region covers.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
 import numpy as np
 
-from bnfold.arrays import Array, epsilon
+from bnfold.arrays import Array
+from bnfold.report.messages import Message, Note
 from bnfold.verification.numerics import tolerances
-from bnfold.verification.numerics.channels import channel_peaks, median_channel, of_each_value
+from bnfold.verification.numerics.channels import channel_peaks, median_channel
 from bnfold.verification.numerics.statistics import ErrorStatistics
-from bnfold.verification.numerics.tolerances import UserTolerance
 
 
-def channel_limits(tensor: ErrorStatistics, user: UserTolerance) -> Array:
-    sizes, noise = _sizes_and_noise(tensor)
-    users_limit = (user.atol or 0) + (user.rtol or 0) * sizes
-    if user.is_given and tensor.role != "inner":
-        return users_limit
-    if user.allows_float16 and tensor.role != "inner":
-        return _narrowed_limits(tensor)
-    if tensor.role != "inner":
-        sizes = _without_shared_offset(tensor, sizes)
-    rounding = tolerances.ROUNDING_UNITS * tensor.unit * _largest_terms(tensor)
-    fixed = np.maximum(_relative(tensor, noise) * sizes, rounding)
-    multiple = tolerances.NARROWED_NOISE if user.allows_float16 else tolerances.NOISE_MULTIPLE
-    limits = np.maximum(fixed, tensor.tolerance.denormal) + multiple * noise
-    return np.maximum(limits, users_limit)
+@dataclass(frozen=True)
+class Tolerance:
+    """The user's own numbers replace the limit of the outputs with `atol + rtol * size`."""
 
+    rtol: float | None = None
+    atol: float | None = None
 
-def _narrowed_limits(tensor: ErrorStatistics) -> Array:
-    """Noise is no excuse here: a model that amplifies float16's rounding is wrong in float16."""
-    floor = min(tensor.peak, tolerances.NARROWED_SPREAD * median_channel(tensor.peaks))
-    sizes = _without_shared_offset(tensor, np.maximum(tensor.peaks, floor))
-    limits = tolerances.NARROWED * np.maximum(sizes, 1 if tensor.role == "logits" else 0)
-    of_one = tolerances.ROUNDING_UNITS * epsilon("float16") * _squashed_channels(tensor)
-    return np.maximum(limits, np.maximum(of_one, tolerances.BY_TYPE["float16"].denormal))
+    # It allows for the rounding of this type, or of the reference's if that is coarser.
+    precision: ClassVar[str] = "float64"
+    noise_multiple: ClassVar[int] = tolerances.NOISE_MULTIPLE
+
+    @property
+    def is_given(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    def limits(self, tensor: ErrorStatistics) -> Array:
+        sizes, noise = _sizes_and_noise(tensor)
+        users_limit = (self.atol or 0) + (self.rtol or 0) * sizes
+        if tensor.role != "inner":
+            if self.is_given:
+                return users_limit
+            sizes = without_shared_offset(tensor, sizes)
+        rounding = tolerances.ROUNDING_UNITS * tensor.unit * _largest_terms(tensor)
+        fixed = np.maximum(_relative(tensor, noise) * sizes, rounding)
+        limits = np.maximum(fixed, tensor.tolerance.denormal) + self.noise_multiple * noise
+        return np.maximum(limits, users_limit)
+
+    def excuse(
+        self, tensor: ErrorStatistics, found: Array, is_amplified: Callable[[], bool]
+    ) -> Message | None:
+        """Why an output may be over its limit, if every region ahead of it agrees."""
+        return Note.AMPLIFIED_ROUNDING(name=tensor.name) if is_amplified() else None
 
 
 def _relative(tensor: ErrorStatistics, noise: Array) -> float:
@@ -59,14 +72,10 @@ def _sizes_and_noise(tensor: ErrorStatistics) -> tuple[Array, Array]:
     # Where its own noise cannot be measured, the median channel stands for it.
     is_measured = (tensor.noise > 0) & (tensor.precision in ("float32", "float64"))
     sizes = np.maximum(tensor.peaks, np.where(is_measured, by_response, median))
-    median_noise = median_channel(tensor.noise)
-    # Another runtime's Sigmoid may be noisier, which shows in a faint channel such as a SiLU's
-    # tail. The cap keeps a noisy candidate from loosening its own check.
-    foreign = np.minimum(tensor.foreign_noise, median_noise)
-    return sizes, np.maximum(tensor.noise, np.where(is_measured, foreign, median_noise))
+    return sizes, np.maximum(tensor.noise, np.where(is_measured, 0, median_channel(tensor.noise)))
 
 
-def _without_shared_offset(tensor: ErrorStatistics, sizes: Array) -> Array:
+def without_shared_offset(tensor: ErrorStatistics, sizes: Array) -> Array:
     span = tensor.span
     if tensor.response is not None:
         span = max(span, float(tensor.response.max()))
@@ -79,25 +88,16 @@ def _largest_terms(tensor: ErrorStatistics) -> Array:
         # Those of a deep model add up to far more than it rounds by, so they only serve to give a
         # small channel the limit of the largest.
         most = tensor.tolerance.output * tensor.peak / (tolerances.ROUNDING_UNITS * tensor.unit)
-        terms = np.maximum(tensor.peaks, np.minimum(terms, most))
+        terms = np.maximum(tensor.peaks, np.minimum(terms, max(most, tolerances.ACTIVATION_TERM)))
     if tensor.role != "output":
         return terms
     # Runtimes compute Sigmoid and Tanh to a rounding error of 1, however small the result.
-    return np.where(_squashed_channels(tensor), np.maximum(terms, 1), terms)
+    return np.where(squashed_channels(tensor), np.maximum(terms, 1), terms)
 
 
-def _squashed_channels(tensor: ErrorStatistics) -> Array:
+def squashed_channels(tensor: ErrorStatistics) -> Array:
     """Those whose values look like a Sigmoid's, a Softmax's or a Tanh's."""
     is_positive = channel_peaks(np.maximum(-tensor.values, 0)) == 0
     reaches_minus_one = tensor.values.min(initial=0) < tolerances.SATURATION - 1
     is_tanh = reaches_minus_one and tensor.peak <= 1 + 1e-6
     return (tensor.peaks <= 1 + 1e-6) & (is_positive | is_tanh)
-
-
-def has_rare_outliers(tensor: ErrorStatistics, found: Array, user: UserTolerance) -> bool:
-    if found.shape != tensor.original.shape:
-        return False
-    if not tensor.is_float:
-        return bool(np.mean(found != tensor.original) <= tolerances.OUTLIER_SHARE)
-    limits = of_each_value(channel_limits(tensor, user), found.shape)
-    return bool(np.mean(tensor.distances(found) > limits) <= tolerances.OUTLIER_SHARE)

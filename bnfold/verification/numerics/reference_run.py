@@ -13,11 +13,11 @@ from bnfold.inputs.perturbations import dithered, nudged, shuffled
 from bnfold.runtime.runner import Run, Runner
 from bnfold.verification.numerics import tolerances
 from bnfold.verification.numerics.findings import Findings, compare, differing
+from bnfold.verification.numerics.limits import Tolerance
 from bnfold.verification.numerics.statistics import ErrorStatistics
-from bnfold.verification.numerics.tolerances import UserTolerance
 
 _NOISE_ROUNDS = len(tolerances.NUDGES)
-_ROUNDS = _NOISE_ROUNDS + tolerances.TIE_PAIRS + 1
+_ROUNDS = _NOISE_ROUNDS + tolerances.TIE_PAIRS + 2
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class ReferenceRun:
         label: str,
         feed: Arrays,
         tensors: Mapping[str, ErrorStatistics],
-        user: UserTolerance,
+        tolerance: Tolerance,
     ) -> None:
         self.label, self.feed, self.tensors = label, feed, tensors
-        self._reference, self._user = reference, user
+        self._reference, self._tolerance = reference, tolerance
         self._rounds_done = 0
 
     def measure_response(self) -> None:
@@ -55,7 +55,7 @@ class ReferenceRun:
         while True:
             for name in suspects:
                 tensor = self.tensors[name]
-                findings[name] = compare(tensor, results.get(name), self.label, self._user)
+                findings[name] = compare(tensor, results.get(name), self.label, self._tolerance)
             suspects = differing(findings)
             if not suspects or self._rounds_done == _ROUNDS:
                 return findings
@@ -76,10 +76,12 @@ class ReferenceRun:
         for precision, tensors in self._by_precision():
             if index < _NOISE_ROUNDS:
                 self._measure_noise(index, epsilon(precision), tensors, candidate, results or {})
-            elif index < _ROUNDS - 1:
+            elif index < _ROUNDS - 2:
                 self._find_ties(index, precision, tensors)
-            else:
+            elif index < _ROUNDS - 1:
                 self._measure_terms(precision, tensors)
+            else:
+                self._measure_rounding(precision, tensors)
         for tensor in self.tensors.values():
             tensor.is_complete = self._rounds_done == _ROUNDS
 
@@ -102,7 +104,7 @@ class ReferenceRun:
         for tensor in tensors:
             tensor.add_noise(ours.get(tensor.name))
             if tensor.name in theirs and tensor.name in results:
-                tensor.add_candidates_noise(theirs[tensor.name], results[tensor.name])
+                tensor.add_noise(theirs[tensor.name], results[tensor.name])
 
     def _find_ties(self, index: int, precision: str, tensors: list[ErrorStatistics]) -> None:
         step = tolerances.BY_TYPE[precision].tie_nudge * epsilon(precision)
@@ -115,14 +117,28 @@ class ReferenceRun:
         # A 16-bit type has no step that is both over its rounding and small enough to be linear.
         if precision not in ("float32", "float64"):
             return
-        step, rng = epsilon(precision) ** 0.5, np.random.default_rng(0)
-        for _ in range(tolerances.TERM_RUNS):
-            moved: Arrays = {}
-            with suppress(CannotRun):
-                if runner := self._reference.runner.jittered(step, rng):
-                    moved = runner.open()(self.feed)
+        step = epsilon(precision) ** 0.5
+        for moved in self._jittered_results(step):
             for tensor in tensors:
                 tensor.add_terms(moved.get(tensor.name), step)
+
+    def _measure_rounding(self, precision: str, tensors: list[ErrorStatistics]) -> None:
+        """What no nudge shows: the distance to the exact result, and ties among equal scores."""
+        run = self._reference.runner.open_exact() if precision == "float32" else None
+        exact = _attempt(run, self.feed) if run else {}
+        for tensor in tensors:
+            tensor.add_noise(exact.get(tensor.name))
+        chosen = [tensor for tensor in tensors if "choose" in tensor.lineage.effects]
+        for moved in self._jittered_results(epsilon(precision)) if chosen else ():
+            for tensor in chosen:
+                tensor.add_noise(moved.get(tensor.name))
+
+    def _jittered_results(self, step: float) -> Iterator[Arrays]:
+        rng = np.random.default_rng(0)
+        for _ in range(tolerances.JITTER_RUNS):
+            with suppress(CannotRun):
+                if run := self._reference.runner.open_jittered(step, rng):
+                    yield run(self.feed)
 
 
 def _attempt(run: Run, feed: Arrays) -> Arrays:

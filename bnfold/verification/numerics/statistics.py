@@ -3,7 +3,7 @@
 import numpy as np
 
 from bnfold.arrays import Array, coarsest, epsilon, is_float
-from bnfold.report.records import Role
+from bnfold.report.entries import Role
 from bnfold.runtime.runner import Lineage, Runner
 from bnfold.verification.numerics import tolerances
 from bnfold.verification.numerics.channels import channel_peaks
@@ -26,8 +26,6 @@ class ErrorStatistics:
         self.response: Array | None = None
         self.noise = np.zeros_like(self.peaks)
         self.terms = np.zeros_like(self.peaks)
-        # How far the candidate's output moves under such an error, if another runtime computes it.
-        self.foreign_noise = np.zeros_like(self.peaks)
         # How far each value has been seen to jump, and how many did under one nudge.
         self.jumps: Array | None = None
         self.tie_count = 0
@@ -50,13 +48,6 @@ class ErrorStatistics:
             self.tie_count = max(self.tie_count, int(is_far.sum()))
             moved = np.where(is_far | (not self.is_float), 0, moved)
         self.noise = np.maximum(self.noise, channel_peaks(moved))
-
-    def add_candidates_noise(self, nudged: Array, start: Array) -> None:
-        if self.role == "inner":
-            self.add_noise(nudged, start)
-        elif self.is_float:
-            moved = channel_peaks(self.distances(nudged, start))
-            self.foreign_noise = np.maximum(self.foreign_noise, moved)
 
     def add_jumps(self, nudged: Array | None) -> None:
         """After Round or TopK, a value near a tie moves by a whole step or not at all."""

@@ -3,7 +3,6 @@
 Each tolerance has a planted fault that it must still catch, in `test_tolerances.py`.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -27,20 +26,6 @@ BY_TYPE = {
 }
 
 
-@dataclass(frozen=True)
-class UserTolerance:
-    """It replaces the limit of the outputs with `atol + rtol * size`."""
-
-    rtol: float | None = None
-    atol: float | None = None
-    # The user has asked for float16, and so for its rounding.
-    allows_float16: bool = False
-
-    @property
-    def is_given(self) -> bool:
-        return self.rtol is not None or self.atol is not None
-
-
 # Relative: an offset that all values share counts for this share of itself towards their size.
 OFFSET_SHARE = 0.1
 
@@ -50,7 +35,9 @@ NEAR_MISS = 0.5
 # Largest term: a value may be off by this many units in the last place of its largest term.
 ROUNDING_UNITS = 4
 # The terms are measured in this many runs with jittered constants.
-TERM_RUNS = 4
+JITTER_RUNS = 4
+# A SiLU or a GELU is a sum with terms up to this size, also where its result is next to nothing.
+ACTIVATION_TERM = 20
 
 # Measured noise: an error may be this many times what a nudge of the input does.
 NOISE_MULTIPLE = 10
@@ -60,7 +47,7 @@ NUDGES = (1, 1, -1, -1, 2, 2, -2, -2)
 # Small channel: one that is small by luck counts as up to this many times its response.
 RESPONSE_MULTIPLE = 10
 
-# Squashed output: a probability this close to 0 or 1 says nothing about what came before it.
+# A probability this close to 0 or 1 says nothing about what came before it.
 SATURATION = 1e-3
 
 # Masked logits: -1e4, -1e9 and -inf come to the same.

@@ -1,24 +1,24 @@
 """The graphs of two runners, where both have one of the same format."""
 
+from bnfold.runtime.adapted import RawInputRunner
 from bnfold.runtime.onnx_runner import OnnxRunner
 from bnfold.runtime.providers import CUDA, TENSORRT
-from bnfold.runtime.raw_input_runner import RawInputRunner
 from bnfold.runtime.runner import Runner
-from bnfold.verification.numerics.tolerances import UserTolerance
+from bnfold.verification.numerics.limits import Tolerance
 from bnfold.verification.regions.check import RegionCheck
 from bnfold.verification.regions.graph import GraphAdapter
 from bnfold.verification.regions.onnx_graph import OnnxGraph
 
 
 def region_check_for(
-    reference: Runner, candidate: Runner, user: UserTolerance
+    reference: Runner, candidate: Runner, tolerance: Tolerance
 ) -> RegionCheck | None:
     if not _have_graphs_alike(reference, candidate):
         return None
     # On two providers, what is identical in the graphs may still differ.
     runs_all = reference.provider != candidate.provider
     ours, theirs = (_graph_of(r, avoids_tensorrt=not runs_all) for r in (reference, candidate))
-    return RegionCheck(ours, theirs, user, runs_all=runs_all)
+    return RegionCheck(ours, theirs, tolerance, runs_all=runs_all)
 
 
 def _have_graphs_alike(reference: Runner, candidate: Runner) -> bool:

@@ -11,13 +11,13 @@ import numpy as np
 
 from bnfold.arrays import Arrays, is_float
 from bnfold.errors import CannotRun
+from bnfold.report.entries import Regions, Skipped
 from bnfold.report.messages import Undecided
 from bnfold.report.progress import counted
-from bnfold.report.records import Regions, Skipped
 from bnfold.runtime.runner import TIE_EFFECTS
 from bnfold.verification.numerics import tolerances
 from bnfold.verification.numerics.findings import Difference, Findings, differing
-from bnfold.verification.numerics.tolerances import UserTolerance
+from bnfold.verification.numerics.limits import Tolerance
 from bnfold.verification.regions.cutting import cut, shared_tensors
 from bnfold.verification.regions.graph import GraphAdapter, Node
 from bnfold.verification.regions.region import Region
@@ -46,13 +46,13 @@ class RegionCheck:
         self,
         reference: GraphAdapter,
         candidate: GraphAdapter,
-        user: UserTolerance,
+        tolerance: Tolerance,
         *,
         runs_all: bool,
     ) -> None:
         """With `runs_all`, the regions that are the same in both graphs are run too."""
         self._reference, self._candidate = reference, candidate
-        self._user, self._runs_all = user, runs_all
+        self._tolerance, self._runs_all = tolerance, runs_all
         self._cuts = shared_tensors(reference, candidate)
         self._sampled: dict[object, Sampled] = {}
         self._bodies: dict[Node, list[RegionCheck]] = {}
@@ -204,7 +204,7 @@ class RegionCheck:
 
     def _run_region(self, region: Region, label: str, values: Arrays, exactly: bool) -> Arrays:
         log.debug("Comparing %s", region.writes[0])
-        run, is_left = RegionRun(region, self._user), region.key in self._left
+        run, is_left = RegionRun(region, self._tolerance), region.key in self._left
         if is_left:
             feed, _ = next(feeds_for(region, values, exactly=False), ({}, False))
             result, computed = Sampled(), Arrays()
@@ -222,8 +222,8 @@ class RegionCheck:
         region = run.region
         if has_changed_tables(region):
             look_up_all_rows(run, feed, result)
-        # An absolute limit was meant for real values. End to end, loud inputs sweep what is alike.
-        is_due = self._user.atol is None and (not is_left or has_other_pieces(region))
+        # An absolute limit was meant for real values. End to end, large inputs sweep what is alike.
+        is_due = self._tolerance.atol is None and (not is_left or has_other_pieces(region))
         if is_due and region.has("clip", "jump") and not result.unexercised:
             result.unexercised = sweep(run, feed, result)
 
@@ -232,7 +232,7 @@ class RegionCheck:
             for node, pairs in region.bodies.items():
                 if node not in self._bodies:
                     self._bodies[node] = [
-                        RegionCheck(ours, theirs, self._user, runs_all=self._runs_all)
+                        RegionCheck(ours, theirs, self._tolerance, runs_all=self._runs_all)
                         for ours, theirs in pairs
                     ]
                 for body in self._bodies[node]:
@@ -243,7 +243,7 @@ class RegionCheck:
     def _obstacle(self, region: Region) -> object:
         if region.has_unpaired_branches:
             return Undecided.UNPAIRED_BRANCHES()
-        if not self._user.is_given and _has_unreached_constant(region):
+        if not self._tolerance.is_given and _has_unreached_constant(region):
             assert region.lone_constant
             return Undecided.UNREACHED_CONSTANT(name=region.lone_constant[0])
         return self._result(region).obstacle or self._result(region).unexercised

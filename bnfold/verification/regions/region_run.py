@@ -9,9 +9,9 @@ from bnfold.errors import CannotRun
 from bnfold.report.messages import Undecided
 from bnfold.runtime.runner import Lineage, Run
 from bnfold.verification.numerics.findings import Findings
+from bnfold.verification.numerics.limits import Tolerance
 from bnfold.verification.numerics.reference_run import OpenModel, ReferenceRun
 from bnfold.verification.numerics.statistics import ErrorStatistics, shared_lineage
-from bnfold.verification.numerics.tolerances import UserTolerance
 from bnfold.verification.regions.region import Region, Version
 
 
@@ -25,8 +25,8 @@ class Compared:
 class RegionRun:
     """Each version is opened once for each kind of input."""
 
-    def __init__(self, region: Region, user: UserTolerance) -> None:
-        self.region, self.user = region, user
+    def __init__(self, region: Region, tolerance: Tolerance) -> None:
+        self.region, self.tolerance = region, tolerance
         self._opened: dict[object, OpenModel | CannotRun] = {}
 
     def compare(
@@ -49,7 +49,7 @@ class RegionRun:
             name: ErrorStatistics(name, "inner", y, self._lineage(reference, candidate, name))
             for name, y in values.items()
         }
-        run = ReferenceRun(reference, label, feed, tensors, self.user)
+        run = ReferenceRun(reference, label, feed, tensors, self.tolerance)
         return Compared(run.compare(results, values, candidate.run), values)
 
     def observer(self, version: Version, example: Arrays, names: list[str]) -> Run:
@@ -58,9 +58,8 @@ class RegionRun:
 
     def _lineage(self, reference: OpenModel, candidate: OpenModel, name: str) -> Lineage:
         lineage = shared_lineage(reference.runner, candidate.runner, name)
-        if self.user.allows_float16:
-            return replace(lineage, precision=coarsest([lineage.precision, "float16"]))
-        return lineage
+        precision = coarsest([lineage.precision or "float32", self.tolerance.precision])
+        return replace(lineage, precision=precision)
 
     def _open(self, version: Version, feed: Arrays) -> OpenModel:
         which = "reference" if version is self.region.reference else "candidate"

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from bnfold.arrays import Array, Arrays, coarsest
 from bnfold.inputs.perturbations import jittered
 from bnfold.runtime.runner import Lineage, Run, Runner
-from bnfold.runtime.torch_lineage import effect_of
+from bnfold.runtime.torch_recording import effect_of
 from bnfold.runtime.torch_runner import running_a_model
 from bnfold.torch_model.arrays import from_numpy, like, real_array, to_numpy, type_name
 from bnfold.torch_model.compat.tf32 import full_precision
@@ -131,12 +131,12 @@ class _Subgraph(Runner):
     def lineage(self, output: str) -> Lineage:
         return self._lineage
 
-    def jittered(self, step: float, rng: Generator) -> Runner:
+    def open_jittered(self, step: float, rng: Generator) -> Run:
         stored = dict(self._stored)
         for name, x in self._stored.items():
             if isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided:
                 stored[name] = like(jittered(to_numpy(x), step, rng), x)
-        return _Subgraph(self._evaluator, self._nodes, stored, self._writes, self._lineage)
+        return lambda feed: self._evaluator.run(self._nodes, stored, feed, self._writes)
 
 
 def _node(call: fx.Node, names: Mapping[fx.Node, str]) -> Node:

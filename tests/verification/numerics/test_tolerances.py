@@ -1,10 +1,11 @@
 """For each tolerance of docs/verification.md: what it lets pass, and a fault that it catches."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from onnx import TensorProto
 
 import bnfold
@@ -60,7 +61,7 @@ def test_largest_term(monkeypatch):
 
     assert ops(bnfold.fold(model_of(make, 0)).model)["Mul"] == 0
     assert by_regions(make, 0, 1e-5).verdict == "different"
-    monkeypatch.setattr(tolerances, "TERM_RUNS", 0)
+    monkeypatch.setattr(tolerances, "JITTER_RUNS", 0)
     with pytest.raises(bnfold.NotEquivalentError):
         bnfold.fold(model_of(make, 0))
 
@@ -83,24 +84,46 @@ def test_measured_noise():
     assert "under rounding alone" in check(18).reason
 
 
-def test_other_runtime(tmp_path):
-    """The last channel lies far out in a SiLU's tail."""
-    shift = torch.tensor([0, 0, 0, -12.0]).reshape(4, 1, 1)
-    gain = torch.tensor([9, 9, 9, 0.5]).reshape(4, 1, 1)
+def exported(tmp_path, forward, in_file, x, **options):
+    """The check of an export whose file has a fault planted by `in_file`, if it passes."""
+    model = Custom(lambda m, x: in_file(forward(x)) if is_exported() else forward(x))
+    with suppress(bnfold.NotEquivalentError):
+        return bnfold.export(model, x, tmp_path / "m.onnx", **options).check
+    return None
 
-    def passes(in_file):
-        def forward(m, x):
-            y = torch.nn.functional.silu(gain * x.sin() + shift)
-            return in_file(y) if is_exported() else y
 
-        with suppress(bnfold.NotEquivalentError):
-            return bnfold.export(Custom(forward), torch.randn(2, 4, 8, 8), tmp_path / "m.onnx")
-        return None
+@pytest.mark.parametrize(
+    "activation",
+    [F.silu, F.gelu, lambda y: 100 * y.sigmoid() * y.cos()],
+    ids=["silu", "gelu", "gate"],
+)
+def test_largest_term_of_an_activation(tmp_path, activation):
+    """The last channel lies far out in the tail, and the one before it is small by its weights."""
+    shift = torch.tensor([0, 0, 0, -4.5 if activation is F.gelu else -15.0]).reshape(4, 1, 1)
+    gain = torch.tensor([9, 9, 1e-5, 0.5]).reshape(4, 1, 1)
 
-    assert passes(lambda y: y)
-    assert not passes(lambda y: y * (1 - shift / 60))
-    # This is noise alone, but far more than the reference has in any channel.
-    assert not passes(lambda y: ((y - 50 * shift).abs() + 50 * shift).where(shift < 0, y))
+    def passes(factors):
+        factors, x = torch.tensor(factors).reshape(4, 1, 1), torch.randn(2, 4, 8, 8)
+        return exported(tmp_path, lambda x: activation(gain * x.sin() + shift), factors.mul, x)
+
+    assert passes([1.0, 1, 1, 1])
+    assert not passes([1, 1, 1.02, 1])
+    assert not passes([1.0, 1, 1, 30])
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1.0, True), (1.02, False)])
+def test_measured_noise_against_float64(tmp_path, factor, passes):
+    """No nudge moves integers, and the variance of values around 15 cancels two digits."""
+
+    def forward(m, x):
+        rows = m.table(x) + 15
+        variance = (rows * rows).mean(-1) - rows.mean(-1) ** 2
+        return factor * variance if is_exported() else variance
+
+    torch.manual_seed(0)
+    model = Custom(forward, table=torch.nn.Embedding(50, 256))
+    with nullcontext() if passes else pytest.raises(bnfold.NotEquivalentError):
+        assert bnfold.export(model, torch.arange(48).view(2, 24), tmp_path / "m.onnx").check
 
 
 def test_small_channel(monkeypatch):
@@ -116,7 +139,7 @@ def test_small_channel(monkeypatch):
     assert end_to_end(make, 0.0, 1e-5, x).verdict == "different"
 
 
-def test_squashed_output():
+def test_largest_term_of_a_probability():
     def make(n, error):
         """Boxes in pixels beside scores near zero, as in YOLO."""
         x = n.Sin(n.input(1, 2, 64))
@@ -228,7 +251,7 @@ def test_the_users_own_may_be_tighter():
     assert not end_to_end(scaled, 1.0, 1.00002, rtol=1e-6)
 
 
-def test_saturated_scores_hide_nothing_in_another_tools_model():
+def test_equal_scores_hide_nothing_in_another_tools_model():
     def make(n, ceiling):
         clipped = n.Clip(n.input(1, 64), np.array(0.0), *map(np.array, ceiling))
         return n.TopK(clipped, [4], outputs=2)[0]
@@ -236,21 +259,21 @@ def test_saturated_scores_hide_nothing_in_another_tools_model():
     assert end_to_end(make, [6.0], []).verdict == "different"
 
 
-def test_saturated_scores(tmp_path):
-    def exported(score, in_file):
+@pytest.mark.parametrize("saturated", [torch.tanh, F.hardtanh])
+def test_ties_among_equal_scores(tmp_path, saturated):
+    def check(score, in_file):
         def forward(m, x):
             x = in_file(x) if is_exported() else x
-            return x.gather(1, score(x).topk(4).indices)
+            return x.gather(1, score(x / 8).topk(4).indices)
 
         with suppress(bnfold.NotEquivalentError):
-            return bnfold.export(Custom(forward), torch.randn(1, 64), tmp_path / "m.onnx").check
+            return bnfold.export(Custom(forward), torch.randn(1, 256), tmp_path / "m.onnx").check
         return None
 
-    # Tanh is 1 on loud inputs, and the order of equal scores is anyone's choice.
-    right = exported(torch.tanh, lambda x: x.flip(1))
-    assert "loud noise 1x64 does not count" in " ".join(right.notes)
-    # This fault shows only on loud inputs, where no two scores are equal.
-    assert not exported(torch.neg, lambda x: x.clamp(min=-20))
+    # The scores are 1 on large inputs, and the order of equal scores is anyone's choice.
+    assert "large noise 1x256" in check(saturated, lambda x: x.flip(1)).inputs
+    # This fault shows only on large inputs, where no two scores are equal.
+    assert not check(torch.neg, lambda x: x.clamp(min=-20))
 
 
 @pytest.mark.parametrize("spoils_reference", [False, True])

@@ -1,4 +1,4 @@
-"""Export through TorchScript's tracer. It is deprecated, but takes what dynamo refuses.
+"""Trace a module with TorchScript, and have torch write it as ONNX.
 
 It follows one path through any branch, so each decision that matters leaves the graph as a further
 output, which is true where the code would decide the same.
@@ -18,13 +18,20 @@ import torch
 from onnx import ModelProto, helper
 
 from bnfold.errors import reraise_own_bug
-from bnfold.exporter.attention import zero_fully_masked_weights
-from bnfold.exporter.conditions import WithConditions, add_guards
 from bnfold.exporter.failures import translation_failure
-from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes, is_free_axis
+from bnfold.exporter.interface import (
+    Interface,
+    Unfolded,
+    dynamic_axes,
+    is_free_axis,
+)
 from bnfold.exporter.naming import name_norms
-from bnfold.exporter.probing import numbers_read
-from bnfold.exporter.sums import require_right_sums
+from bnfold.exporter.torchscript.attention import zero_fully_masked_weights
+from bnfold.exporter.torchscript.conditions import WithConditions, assumed_decisions
+from bnfold.exporter.torchscript.probing import numbers_read
+from bnfold.exporter.torchscript.sums import require_right_sums
+from bnfold.guards.assumptions import Assumption
+from bnfold.guards.state import carried_state
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import ExportOptions
@@ -35,9 +42,9 @@ from bnfold.torch_model.compat.process import quietly
 from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names, user_path
-from bnfold.torch_model.trace.capture import Axes, NotTraceable
+from bnfold.torch_model.trace.capture import Axes, NotTraceable, batch_axes
 from bnfold.torch_model.trace.copies import eval_copy
-from bnfold.torch_model.trace.state import carried_state, repeatable, same_randomness
+from bnfold.torch_model.trace.state import repeatable, same_randomness
 
 log = logging.getLogger(__name__)
 
@@ -72,17 +79,17 @@ def export_with_torchscript(
         tuple(dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim)
         for value in proto.graph.input
     ]
-    unfolded = Unfolded(
+    assumptions = [Assumption("state", name) for name in state]
+    if root and root.decisions:
+        with quietly():
+            assumptions += assumed_decisions(proto, root, model)
+    return Unfolded(
         model=OnnxModel(proto),
         conditions=Conditions.of(shapes, ()),
         traced_shapes=[tuple(x.shape) for x in model.example],
-        state=state,
+        assumptions=assumptions,
         decomposed_norms=[],
     )
-    if root and root.decisions:
-        with quietly():
-            add_guards(unfolded, root, model)
-    return unfolded
 
 
 def _with_useful_caches(model: TorchModel) -> TorchModel:
@@ -151,12 +158,15 @@ def _restore_unused_inputs(proto: ModelProto, model: TorchModel, dynamic: Dynami
 def _dynamic_names(model: TorchModel, interface: Interface, axes: Axes) -> DynamicNames:
     """Inputs that are as long as the first share its batch."""
     batch = model.example[0].shape[:1]
+    inputs = zip(
+        interface.inputs, model.example, axes, batch_axes(model.flat, model.example), strict=True
+    )
     return {
         name: {
-            axis: "batch" if not axis and tensor.shape[:1] == batch else f"{name}_dim{axis}"
+            axis: "batch" if axis in own and (x.shape[axis],) == batch else f"{name}_dim{axis}"
             for axis in chosen
         }
-        for name, tensor, chosen in zip(interface.inputs, model.example, axes, strict=True)
+        for name, x, chosen, own in inputs
     }
 
 

@@ -10,9 +10,10 @@ import copy
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 
+from bnfold.guards.assumptions import Assumption
 from bnfold.torch_model.conditions import Conditions, holds
 
 InputShapes = list[tuple[int, ...]]
@@ -61,6 +62,7 @@ class ShapeGuards:
             for axis, symbol in enumerate(shape)
             if isinstance(symbol, str)
         }
+        self._sides = [symbol for symbol, (_, axis) in self._places.items() if axis]
         self._edges = [
             edge
             for symbol in self._places
@@ -69,36 +71,51 @@ class ShapeGuards:
             for step in (1, -1)
             if (edge := self._edge(source, symbol, step) or self._edge(source, symbol, step, True))
         ]
-        # The words for each condition that needs a guard, by its source. What cannot be run
-        # cannot be shown harmless.
-        self.needed = {e.source: self._words(e) for e in self._edges if not self._can_run(e)}
+        # The conditions that need a guard. What cannot be run cannot be shown harmless.
+        self.needed = list(dict.fromkeys(e.source for e in self._edges if not self._can_run(e)))
+
+    def assumptions(self) -> list[Assumption]:
+        return [Assumption("size", self._words(each), expression=each) for each in self.needed]
 
     def guarding_all(self) -> ShapeGuards:
         """For when nothing is run: all but what torch assumes of any size."""
-        edges = (edge for edge in self._edges if not edge.wants_more_than_one)
-        return self._with_needed({edge.source: self._words(edge) for edge in edges})
+        return self._with_needed([e.source for e in self._edges if not e.wants_more_than_one])
 
     def guarding(self, wrong: list[InputShapes], right: list[InputShapes]) -> ShapeGuards:
         """Against the shapes at which a file was wrong. A bound may move past a right one."""
-        needed = {}
+        needed = []
         for edge in (edge for shapes in wrong for edge in self._edges_towards(shapes)):
             index, axis = self._places[edge.symbol]
             is_spared = self._outside(edge) in right and all(
                 shapes[index][axis] != edge.size for shapes in wrong
             )
-            if is_spared and edge.is_bound and self._symbols_of(edge) == [edge.symbol]:
-                wider = f"({edge.source}) or shapes[{index}][{axis}] == {edge.size}"
-                needed[wider] = self._words(replace(edge, size=edge.size + edge.step))
+            if is_spared and edge.is_bound and self._symbols_in(edge.source) == [edge.symbol]:
+                needed.append(f"({edge.source}) or shapes[{index}][{axis}] == {edge.size}")
             else:
-                needed.setdefault(edge.source, self._words(edge))
+                needed.append(edge.source)
         return self._with_needed(needed)
 
     def is_guarded(self, shapes: InputShapes) -> bool:
         return not all(holds(source, shapes) for source in self.needed)
 
-    def sizes_to_run(self) -> Iterator[list[InputShapes]]:
-        """Lists of shapes, of each of which the first that the original takes is enough."""
-        sides = [symbol for symbol, (_, axis) in self._places.items() if axis]
+    def pinned_axes(self) -> list[tuple[int, int]]:
+        """The inputs and axes that the guards hold to about the example's size."""
+
+        def is_pinned(symbol: str) -> bool:
+            return all(
+                self.is_guarded(self._with({s: math.ceil(factor * self._size(s)) for s in moved}))
+                for factor in (0.5, 2, 3)
+                for moved in ([symbol], self._sides)
+            )
+
+        return [self._places[symbol] for symbol in self._sides if is_pinned(symbol)]
+
+    def sizes_to_run(self) -> list[list[InputShapes]]:
+        """Lists of unguarded shapes, of each of which the first that the module takes is enough."""
+        return [[s for s in each if not self.is_guarded(s)] for each in self._around_edges()]
+
+    def _around_edges(self) -> Iterator[list[InputShapes]]:
+        sides = self._sides
         for symbol in self._places:
             edges = {e.size: e for e in self._edges if e.symbol == symbol and self._can_run(e)}
             for edge in sorted(edges.values(), key=self._is_routine):
@@ -119,14 +136,14 @@ class ShapeGuards:
         """Where conditions fail that go beyond what torch assumes of any size."""
         return [edge for edge in self._edges if not self._is_routine(edge)]
 
-    def _with_needed(self, more: dict[str, str]) -> ShapeGuards:
+    def _with_needed(self, more: list[str]) -> ShapeGuards:
         other = copy.copy(self)
-        other.needed = more | self.needed
+        other.needed = list(dict.fromkeys([*more, *self.needed]))
         return other
 
     def _far_side(self, edge: Edge) -> Iterator[list[InputShapes]]:
         """A test of two sizes stops at the first that decides it, and records only that."""
-        others = [s for s, (_, axis) in self._places.items() if axis and s != edge.symbol]
+        others = [symbol for symbol in self._sides if symbol != edge.symbol]
         if others and self._places[edge.symbol][1]:
             at_edge = {edge.symbol: edge.size}
             for sizes in [edge.size], _LARGE if edge.is_bound else []:
@@ -136,8 +153,8 @@ class ShapeGuards:
             further = (max(edge.size + edge.step * n, _SMALL) for n in _FURTHER)
             yield [self._with(dict.fromkeys((edge.symbol, *edge.others), n)) for n in further]
 
-    def _symbols_of(self, edge: Edge) -> list[str]:
-        return [symbol for symbol in self._places if self._reads(edge.source, symbol)]
+    def _symbols_in(self, source: str) -> list[str]:
+        return [symbol for symbol in self._places if self._reads(source, symbol)]
 
     def _edges_towards(self, shapes: InputShapes) -> list[Edge]:
         broken = self._conditions.broken_by(shapes)
@@ -150,7 +167,7 @@ class ShapeGuards:
         return any(self._conditions.shapes[int(i)][int(axis)] == symbol for i, axis in places)
 
     def _edge(self, source: str, symbol: str, step: int, jointly: bool = False) -> Edge | None:
-        start, sides = self._size(symbol), [s for s, (_, axis) in self._places.items() if axis]
+        start, sides = self._size(symbol), self._sides
         others = tuple(s for s in sides if jointly and s != symbol and self._reads(source, s))
         if jointly and not (others and symbol in sides):
             return None
@@ -158,10 +175,7 @@ class ShapeGuards:
         def fails(size: int) -> bool:
             return not holds(source, self._with(dict.fromkeys((symbol, *others), size)))
 
-        named = (int(n) + off for n in re.findall(r"\d+", source) for off in (-1, 0, 1))
-        far = (round(start * 2 ** (step * power / 2)) for power in range(1, 48))
-        sizes = {*range(start - _NEAR, start + _NEAR + 1), *named, *far}
-        sizes = {n for n in sizes if 0 < n < _FARTHEST and (n - start) * step > 0}
+        sizes = [n for n in _telling_sizes(source, start, _NEAR) if (n - start) * step > 0]
         inside = start
         for outside in sorted(sizes, reverse=step < 0):
             if fails(outside):
@@ -202,27 +216,28 @@ class ShapeGuards:
     def _is_routine(self, edge: Edge) -> bool:
         return edge.wants_more_than_one or (edge.step < 0 and edge.size < _SMALL)
 
-    def _words(self, edge: Edge) -> str:
-        if (edge.is_bound or edge.wants_more_than_one) and self._symbols_of(edge) == [edge.symbol]:
-            side = "less" if edge.step > 0 else "more"
-            return (
-                f"a {self._title(*self._places[edge.symbol])} of {edge.size - edge.step} or {side}"
-            )
-        if self._symbols_of(edge) == [edge.symbol] and (factor := self._factor(edge)):
-            return f"a {self._title(*self._places[edge.symbol])} that is a multiple of {factor}"
-        place = r"shapes\[(\d+)\]\[(\d+)\]"
-        return "sizes with " + re.sub(
-            place,
-            lambda m: self._title(int(m[1]), int(m[2])),
-            edge.source.replace("torch.sym_", ""),
-        )
+    def _words(self, source: str) -> str:
+        """The condition itself, unless a plain phrase means the same."""
+        symbol, *others = self._symbols_in(source)
+        if not others and (phrase := self._phrase(source, symbol)):
+            return f"a {self._title(*self._places[symbol])} {phrase}"
+        place, plain = r"shapes\[(\d+)\]\[(\d+)\]", source.replace("torch.sym_", "")
+        return "sizes with " + re.sub(place, lambda m: self._title(int(m[1]), int(m[2])), plain)
 
-    def _factor(self, edge: Edge) -> int | None:
-        """The number for whose multiples alone the condition holds, if there is one."""
-        sizes = range(start := self._size(edge.symbol), start + 4 * _NEAR)
-        good = [size for size in sizes if holds(edge.source, self._with({edge.symbol: size}))]
+    def _phrase(self, source: str, symbol: str) -> str | None:
+        sizes = _telling_sizes(source, self._size(symbol), 4 * _NEAR)
+        good = [size for size in sizes if holds(source, self._with({symbol: size}))]
+        below, above = (self._edge(source, symbol, step) for step in (-1, 1))
+        low, high = below.size + 1 if below else 1, above.size - 1 if above else _FARTHEST
+        if below and below.wants_more_than_one:
+            good = [size for size in good if size >= low]
+        if good == [size for size in sizes if low <= size <= high]:
+            if below and above:
+                return f"of {low}" if low == high else f"from {low} to {high}"
+            return f"of {low} or more" if below else f"of {high} or less"
         factor = math.gcd(*good)
-        return factor if len(good) > 1 and factor > 1 and good == list(sizes[::factor]) else None
+        are_multiples = good == [size for size in sizes if size % factor == 0]
+        return f"that is a multiple of {factor}" if are_multiples else None
 
     def _title(self, index: int, axis: int) -> str:
         shape = self._conditions.shapes[index]
@@ -234,3 +249,11 @@ class ShapeGuards:
         batches = {symbol for symbol, (_, at) in self._places.items() if not at}
         is_ambiguous = len(self._names) > 1 if axis else len(batches) > 1
         return f"{self._names[index]} {title}" if is_ambiguous else title
+
+
+def _telling_sizes(source: str, start: int, near: int) -> list[int]:
+    """Those near the example's, those that the condition names, and ever further ones."""
+    named = (int(n) + off for n in re.findall(r"\d+", source) for off in (-1, 0, 1))
+    far = (round(start * 2 ** (power / 2)) for power in range(-47, 48))
+    sizes = {*range(start - near, start + near + 1), *named, *far}
+    return sorted(size for size in sizes if 0 < size < _FARTHEST)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from bnfold.errors import pass_on, reraise_own_bug
-from bnfold.exporter.decisions import Decision, DecisionRecorder, Site
+from bnfold.exporter.torchscript.decisions import Decision, DecisionRecorder, Site
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.compat.internals import pytree, traced_operations
 from bnfold.torch_model.model import TorchModel

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -17,9 +16,10 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from bnfold.arrays import is_float
 from bnfold.errors import GUARD_PREFIX, POISON_PREFIX, InputError
+from bnfold.guards.assumptions import Assumption
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
-from bnfold.report.messages import Message, Refuse
+from bnfold.report.messages import Refuse
 
 _OLDEST_OPSET = 11
 _OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Div: "Div", ast.Pow: "Pow"}
@@ -35,18 +35,10 @@ _COMPARISONS = {
 _FUNCTIONS = {"floor": "Floor", "ceil": "Ceil", "round": "Round", "abs": "Abs", "sqrt": "Sqrt"}
 
 
-@dataclass(frozen=True)
-class Guard:
-    words: Message
-    # A boolean output of the graph, or else a Python expression of `shapes[input][axis]`.
-    output: str | None = None
-    source: str | None = None
-
-
-def with_guards(model: ModelProto, guards: Sequence[Guard], *, is_channels_last: bool) -> None:
-    """In place. With `is_channels_last`, the file's first input is NHWC and the sources' NCHW."""
+def with_guards(model: ModelProto, guards: Sequence[Assumption], *, is_channels_last: bool) -> None:
+    """In place. With `is_channels_last`, the file's first input is NHWC and the traced one NCHW."""
     if protos.opset_of(model) < _OLDEST_OPSET:
-        raise InputError(Refuse.GUARD_OPSET(opset=_OLDEST_OPSET, guard=guards[0].words))
+        raise InputError(Refuse.GUARD_OPSET(opset=_OLDEST_OPSET, guard=guards[0]))
     graph, build = model.graph, _Builder(model, is_channels_last)
     protos.remove_named(graph.output, {guard.output for guard in guards if guard.output})
     conditions, zeros = [], []
@@ -55,9 +47,9 @@ def with_guards(model: ModelProto, guards: Sequence[Guard], *, is_channels_last:
             holds = guard.output
         else:
             try:
-                holds = build.expression(ast.parse(str(guard.source), mode="eval").body)
+                holds = build.expression(ast.parse(str(guard.expression), mode="eval").body)
             except _NoTranslation:
-                raise InputError(Refuse.NO_GUARD(guard=guard.words)) from None
+                raise InputError(Refuse.NO_GUARD(guard=guard)) from None
         position = build.node("Cast", build.node("Not", holds), to=TensorProto.INT64)
         name = f"{GUARD_PREFIX} {index + 1}: this model holds only for {guard.words}"
         zeros.append(build.node("Gather", build.constant([0], np.float32), position, name=name))
@@ -98,13 +90,9 @@ class _Builder:
 
     def spoil(self, output: ValueInfoProto, holds: str, poison: str) -> None:
         """`poison` is zero where all guards hold, and else NaN. A node writes every output."""
-        elem_type, plain = (
-            output.type.tensor_type.elem_type,
-            self._fresh(f"{output.name}_unguarded"),
-        )
-        for graph in protos.graphs(self._graph):
-            for names in (names for node in graph.node for names in (node.input, node.output)):
-                names[:] = [plain if name == output.name else name for name in names]
+        elem_type = output.type.tensor_type.elem_type
+        plain = self._fresh(f"{output.name}_unguarded")
+        protos.rename(self._graph.node, {output.name: plain}, writes=True)
         if is_float(helper.tensor_dtype_to_np_dtype(elem_type)):
             self.node("Add", plain, self.node("Cast", poison, to=elem_type))
         else:

@@ -9,6 +9,7 @@ from onnx import ModelProto, NodeProto
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis import shapes
 from bnfold.onnx_model.analysis.constants import Constants
+from bnfold.onnx_model.analysis.use_def import UseDef
 from bnfold.onnx_model.model import OnnxModel
 
 # The operators whose result has a shape that follows from values: from those of this operand on.
@@ -32,7 +33,7 @@ def dependences(proto: ModelProto) -> dict[str, Dependence]:
     model = OnnxModel(proto)
     constants = Constants(model, proto.graph)
     types = shapes.types_in(shapes.infer(model, constants, trust_declared=False))
-    producers = {name: node for node in proto.graph.node for name in node.output}
+    producers = UseDef(proto.graph).producers
 
     def is_fixed(name: str, axis: int | None = None) -> bool:
         shape = types.get(name, shapes.TensorType()).shape

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bnfold.errors import pass_on
-from bnfold.exporter.decisions import DecisionRecorder, Site
+from bnfold.exporter.torchscript.decisions import DecisionRecorder, Site
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.trace.capture import NotTraceable
 

@@ -82,7 +82,7 @@ def _export(model: Model, path: Path) -> None:
     """torch's older exporter, which most ONNX files in use come from, with its folding off."""
     import torch
 
-    from benchmarks.architectures import seeded
+    from benchmarks.models.architectures import seeded
 
     example: Any = (torch.zeros(2, *model.shape[1:]),)
     with warnings.catch_warnings():

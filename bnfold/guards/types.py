@@ -7,6 +7,7 @@ from contextlib import suppress
 import torch
 
 from bnfold.errors import InputError
+from bnfold.guards.assumptions import Assumption
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.trace.copies import eval_copy
@@ -16,12 +17,11 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INDICES = (torch.int32, torch.int64)
 
 
-def input_types(model: TorchModel, *, reads_types: bool) -> tuple[tuple[torch.dtype, ...], ...]:
-    """For each input. `reads_types` says that the model's code looks at types at all."""
+def assumed_types(model: TorchModel, *, reads_types: bool) -> list[Assumption]:
+    """One for each input. `reads_types` says that the model's code looks at types at all."""
     kinds = [_alike_floats(model)] if reads_types else [_FLOATS, _INDICES]
-    return tuple(
-        next((kind for kind in kinds if x.dtype in kind), (x.dtype,)) for x in model.example
-    )
+    allowed = (next((k for k in kinds if x.dtype in k), (x.dtype,)) for x in model.example)
+    return [Assumption("type", " or ".join(map(str, each)), dtypes=each) for each in allowed]
 
 
 def _alike_floats(model: TorchModel) -> tuple[torch.dtype, ...]:

@@ -1,0 +1,89 @@
+"""An ONNX model that takes other types than its reference, run on the reference's inputs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bnfold.arrays import Arrays, InputSpec
+from bnfold.inputs.raw import RawInput
+from bnfold.report.messages import Message
+from bnfold.runtime.onnx_runner import OnnxRunner
+from bnfold.runtime.runner import Lineage, Run, Runner
+
+
+class _Adapted(Runner):
+    def __init__(self, inner: OnnxRunner, inputs: list[InputSpec]) -> None:
+        super().__init__(inputs, inner.outputs, inner.provider)
+        self.inner, self.has_fixed_draws = inner, inner.has_fixed_draws
+
+    def open(self, inner: Sequence[str] = ()) -> Run:
+        return self._adapted(self.inner.open(inner))
+
+    def open_optimized(self) -> Run:
+        return self._adapted(self.inner.open_optimized())
+
+    def open_jittered(self, step: float, rng: np.random.Generator) -> Run | None:
+        run = self.inner.open_jittered(step, rng)
+        return run and self._adapted(run)
+
+    def on_cpu(self) -> Runner:
+        other = copy.copy(self)
+        other.inner = self.inner.on_cpu()
+        other.provider = other.inner.provider
+        return other
+
+    def lineage(self, output: str) -> Lineage:
+        return self.inner.lineage(output)
+
+    def all_tensors(self, feed: Arrays) -> Arrays:
+        return self.inner.all_tensors(self.graph_feed(feed))
+
+    def notes(self) -> list[Message]:
+        return self.inner.notes()
+
+    def _adapted(self, run: Run) -> Run:
+        return lambda feed: run(self.graph_feed(feed))
+
+
+class RawInputRunner(_Adapted):
+    """It takes raw frames. The reference keeps its floats, since bytes cannot be nudged."""
+
+    def __init__(self, inner: OnnxRunner, raw: RawInput) -> None:
+        frames, *others = inner.inputs
+        shape = frames.shape
+        if shape and raw.is_channels_last:
+            shape = shape[0], shape[3], shape[1], shape[2]
+        super().__init__(inner, [replace(frames, shape=shape, dtype=raw.model_dtype), *others])
+        self._raw, self.logits = raw, inner.logits
+
+    def nearest(self, feed: Arrays) -> Arrays:
+        name = self.inputs[0].name
+        return feed | {name: self._raw.nearest(feed[name])}
+
+    def graph_feed(self, feed: Arrays) -> Arrays:
+        name = self.inputs[0].name
+        return feed | {name: self._raw.frame_of(feed[name])}
+
+
+class Float16Runner(_Adapted):
+    """It takes and returns float16 where the reference has float32."""
+
+    def __init__(self, inner: OnnxRunner) -> None:
+        self._halves = {spec.name for spec in inner.inputs if spec.dtype == np.float16}
+        single = np.dtype(np.float32)
+        specs = [replace(s, dtype=single) if s.name in self._halves else s for s in inner.inputs]
+        super().__init__(inner, specs)
+
+    def graph_feed(self, feed: Arrays) -> Arrays:
+        return {name: x.astype("e") if name in self._halves else x for name, x in feed.items()}
+
+    def _adapted(self, run: Run) -> Run:
+        def in_float32(feed: Arrays) -> Arrays:
+            results = run(self.graph_feed(feed))
+            return {n: y.astype("f") if y.dtype == np.float16 else y for n, y in results.items()}
+
+        return in_float32
