@@ -21,7 +21,7 @@ test-webgpu: .venv-dev/installed build/vulkan/installed
 	BNFOLD_PROVIDER=webgpu ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
 	LD_LIBRARY_PATH="$(CURDIR)/build/vulkan/lib" \
 	VK_DRIVER_FILES="$$(ls "$(CURDIR)"/build/vulkan/share/vulkan/icd.d/lvp_icd.*.json)" \
-	$(PYTEST) tests/gpu/test_onnx.py
+	$(PYTEST) tests/gpu/test_onnx.py tests/gpu/test_float16.py
 
 # In the environment at hand, since only its owner knows which torch and onnxruntime suit the GPU.
 test-gpu:

@@ -42,7 +42,7 @@ IMPORTS = {name: set(imports(tree)) & TREES.keys() for name, tree in TREES.items
 PLAIN = "arrays errors files options report"
 MAY_IMPORT = {
     "cli": "api",
-    "float16": "onnx_model runtime",
+    "float16": "inputs onnx_model runtime",
     "api": "engine exporter float16 guards inputs onnx_model runtime torch_model verification",
     "report": "engine",
     "engine": "",

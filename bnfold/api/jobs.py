@@ -108,20 +108,23 @@ def bench(
 
 def _fold_onnx(model: OnnxModel, job: Job, options: OnnxOptions) -> OnnxResult:
     work, check = Folding(model=model, options=job.folding, onnx_options=options), None
-    if job.checking:
-        from bnfold.api.checks import check_pair, require_onnx_providers
+    if not (job.checking or job.precision.is_float16):
+        summary = fold_onnx(work)
+        return OnnxResult(checked_report(summary, None, job), summary.outcome, model)
+    from bnfold.api.checks import check_pair, require_onnx_providers
+    from bnfold.api.narrowing import Narrowing, narrowed, require_known_range
 
-        require_onnx_providers(job.checking)
-        # Not every provider reads external data for a model that comes as bytes.
-        original = model.snapshot(may_point_to_file=job.checking.provider_of_reference == "cpu")
-        summary = fold_onnx(work)
-        check = check_pair(original, model, job.inputs, job.checking)
-    else:
-        summary = fold_onnx(work)
+    checking = job.checking or CheckOptions()
+    require_onnx_providers(checking)
     if job.precision.is_float16:
-        from bnfold.api.narrowing import narrowed
-
-        model, check = narrowed(model, summary, check, job)
+        require_known_range(model, job)
+    # Not every provider reads external data for a model that comes as bytes.
+    original = model.snapshot(may_point_to_file=checking.provider_of_reference == "cpu")
+    summary = fold_onnx(work)
+    if job.checking:
+        check = check_pair(original, model, job.inputs, checking)
+    if job.precision.is_float16:
+        model, check = narrowed(Narrowing(folded=model, unfolded=original), summary, check, job)
     return OnnxResult(checked_report(summary, check, job), summary.outcome, model)
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bnfold.api.checks import check_module_fold
-from bnfold.api.narrowing import narrowed
+from bnfold.api.narrowing import Narrowing, narrowed
 from bnfold.api.reporting import Job, checked_report, warn_of
 from bnfold.api.result import FoldResult, OnnxResult, StrPath
+from bnfold.errors import InputError
 from bnfold.inputs.images import ImageFormat
 from bnfold.options import CheckOptions, ExportOptions
-from bnfold.report.messages import Message, Warn
+from bnfold.report.messages import Message, Refuse, Warn
 from bnfold.report.records import Report
 from bnfold.runtime.providers import resolve_provider
 from bnfold.runtime.torch_runner import device_for
@@ -79,12 +80,32 @@ def export_source(
     dtype = "float32" if job.precision.is_float16 else job.precision.dtype
     if dtype is None and (precision := source.unexpected_precision):
         warnings.append(Warn.HALF_WEIGHTS(dtype=precision))
-    return _export(_private_copy(source, example, job, dtype), job, options, warnings)
+    model = _private_copy(source, example, job, dtype)
+    if not job.precision.is_float16:
+        return _export(model, job, options, warnings)
+    known = None if options.raw_input else source.images
+    if known and job.inputs.samples is not None and not job.inputs.normalizes:
+        job = replace(job, inputs=replace(job.inputs, mean=known.mean, std=known.std))
+    if example is not None or job.inputs.samples is not None:
+        return _export(model, job, options, warnings)
+    # Raw frames have their range, and so have the images of a model from a hub.
+    images, names = ImageFormat() if options.raw_input else known, model.flat.calling.nest.names
+    for name, x in list(zip(names, model.example, strict=True))[1 if images else 0 :]:
+        if x.is_floating_point() or x.is_complex():
+            raise InputError(Refuse.FLOAT16_NEEDS_INPUTS(name=name))
+    return _export(model, job, options, warnings, is_real=False, images=images)
 
 
 def _export(
-    model: TorchModel, job: Job, options: ExportOptions, warnings: Sequence[Message]
+    model: TorchModel,
+    job: Job,
+    options: ExportOptions,
+    warnings: Sequence[Message],
+    *,
+    is_real: bool = True,
+    images: ImageFormat | None = None,
 ) -> OnnxResult:
+    """Unless the example `is_real`, a conversion to float16 goes by inputs like these `images`."""
     from bnfold.api.export_checks import ExportChecker
     from bnfold.exporter.search import search
     from bnfold.exporter.stages import Request
@@ -110,7 +131,10 @@ def _export(
         # Frames that were asked for as float32 stay so.
         has_float32_frames = "float32" in str(options.raw_input).lower()
         frames = export.request.interface.inputs[:1] if has_float32_frames else []
-        file, check = narrowed(file, summary, check, job, samples=samples, wide_inputs=frames)
+        work = Narrowing(folded=file, unfolded=export.unfolded, wide_inputs=frames, samples=samples)
+        if not is_real:
+            work = replace(work, example=samples[0].read(), images=images)
+        file, check = narrowed(work, summary, check, job)
     if check is not None:
         sizes = (str(guard) for guard in export.guards if guard.kind == "size")
         check = replace(check, holds_for=tuple(sizes))

@@ -2,113 +2,124 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
 from bnfold.api.checks import check_float16
 from bnfold.api.reporting import Job
-from bnfold.arrays import shapes_of
+from bnfold.arrays import Arrays
 from bnfold.engine.outcome import Summary
+from bnfold.engine.passes.schedule import matches
 from bnfold.errors import CannotRun, InputError
 from bnfold.float16.layout import Ends
-from bnfold.float16.planning import to_float16
-from bnfold.float16.transposes import with_transposes_after_products
-from bnfold.inputs.plan import Case, InputPlan
+from bnfold.float16.planning import Conversion, Evidence
+from bnfold.float16.samples import generated_samples, given_samples, quiet_samples
+from bnfold.float16.statistics import recorded_norms, unseen_norms
+from bnfold.inputs.images import ImageFormat
+from bnfold.inputs.plan import InputPlan
 from bnfold.inputs.samples import Sample
-from bnfold.inputs.signals import PIXELS, USUAL_SIGNALS
-from bnfold.onnx_model.analysis.functions import Functions
-from bnfold.onnx_model.analysis.names import ends
+from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.names import FreshNames, ends
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.onnx_model.passes.transposes import transpose_after_products
 from bnfold.options import CheckOptions
-from bnfold.report.messages import Refuse, Warn
-from bnfold.report.progress import counted
+from bnfold.report.messages import Refuse
 from bnfold.report.records import Check
-from bnfold.runtime.float32 import float_types
+from bnfold.runtime.float32 import FLOAT_NAMES, float_types
 from bnfold.runtime.pairing import onnx_runner
-from bnfold.runtime.runner import Run, Runner
+from bnfold.runtime.runner import Runner
 from bnfold.verification.judge import combined
 
+log = logging.getLogger(__name__)
 
-def narrowed(
-    model: OnnxModel,
-    summary: Summary,
-    check: Check | None,
-    job: Job,
-    *,
-    samples: Sequence[Sample] | None = None,
-    wide_inputs: Sequence[str] = (),
-) -> tuple[OnnxModel, Check | None]:
-    """It adds to `summary`. `samples` are in the model's own terms, and stand for the job's."""
-    if check is not None and not check:
-        return model, check
+
+@dataclass(frozen=True, kw_only=True)
+class Narrowing:
+    folded: OnnxModel
+    # For the statistics of its BNs.
+    unfolded: OnnxModel
+    # Real inputs as the file takes them. Without any, inputs are generated like the example.
+    samples: Sequence[Sample] | None = None
+    example: Arrays | None = None
+    # What the float inputs of generated ones are.
+    images: ImageFormat | None = None
+    wide_inputs: Sequence[str] = ()
+
+
+def require_known_range(model: OnnxModel, job: Job) -> None:
+    """Fail before the work starts."""
     types = float_types(model.proto)
     if "float64" in types and "float32" not in types:
         raise InputError(Refuse.FLOAT16_OF_FLOAT64())
-    inlined = Functions(model.proto).inlined(everything=True)
-    model = OnnxModel(inlined, model.folder, model.source_files, model.pending)
-    inputs, outputs = ends(model.proto.graph)
-    wide_ends = Ends(frozenset(wide_inputs))
-    if job.precision.keep_io_types:
-        wide_ends = Ends(frozenset(inputs), frozenset(outputs))
+    names = ends(model.proto.graph)[0]
+    for value in model.proto.graph.input if job.inputs.samples is None else ():
+        if value.name in names and value.type.tensor_type.elem_type in FLOAT_NAMES:
+            raise InputError(Refuse.FLOAT16_NEEDS_INPUTS(name=value.name))
 
-    options = job.checking or CheckOptions()
+
+def narrowed(
+    work: Narrowing, summary: Summary, check: Check | None, job: Job
+) -> tuple[OnnxModel, Check | None]:
+    """It adds to `summary`."""
+    if check is not None and not check:
+        return work.folded, check
+    log.info("Converting to float16")
+    model, options = work.folded.inlined(), job.checking or CheckOptions()
+    source = model.copy()
+    transpose_after_products(source.proto)
+    wide_ends = Ends(frozenset(work.wide_inputs))
+    if job.precision.keep_io_types:
+        wide_ends = Ends(*map(frozenset, ends(model.proto.graph)))
 
     def on_cpu(version: OnnxModel) -> AbstractContextManager[Runner]:
         return onnx_runner(version, "cpu", options)
 
-    source = with_transposes_after_products(model)
-    with on_cpu(source) as runner:
-        if samples is None:
-            plan = InputPlan.of(job.inputs, runner.inputs, None)
-            samples = _samples_that_run(plan, runner)
-        feeds = [sample.read for sample in samples]
-        loud = _as_pixels(samples[0], runner) if samples and job.inputs.samples is None else []
-        loud_feeds = [sample.read for sample in loud]
-        result, record = to_float16(source, wide_ends, runner, on_cpu, feeds, loud_feeds)
+    def is_kept(name: str) -> bool:
+        return any(matches(name, pattern) for pattern in job.folding.keep)
 
-    if job.inputs.samples is None:
-        what = "generated inputs" if len(samples) > 1 else "the example" if samples else "constants"
-        summary.warnings.append(Warn.NO_INPUTS_FOR_FLOAT16(what=what))
+    conversion = Conversion(on_cpu, is_kept, FreshNames(source.proto))
+    with on_cpu(source) as runner:
+        samples, quiet = _samples(work, runner, job)
+        feeds, norms = [sample.read for sample in samples], list(recorded_norms(work.unfolded))
+        with on_cpu(work.unfolded) as unfolded:
+            unseen = unseen_norms(norms, unfolded, feeds)
+        quiet_feeds = [sample.read for sample in quiet]
+        known = Evidence(feeds=feeds, quiet_feeds=quiet_feeds, norms=norms, unseen_norms=unseen)
+        result = conversion.convert(source, runner, wide_ends, known)
+    record = conversion.record()
+    _require_gain(result, conversion)
     if check is not None:
         own = check_float16(model, result, samples, options)
         errors = [tensor.max_rel_error for tensor in own.tensors if tensor.role == "output"]
         record, check = replace(record, error=max(errors, default=None)), combined([check, own])
+    summary.warnings += conversion.warnings[-1:]
     summary.after, summary.float16 = result.size(), record
     return result, check
 
 
-def _samples_that_run(plan: InputPlan, runner: Runner) -> Sequence[Sample]:
-    """The user's, or else one of each usual kind."""
-    with suppress(CannotRun):
-        run = runner.open()
-        if plan.samples:
-            return _first_that_runs(run, map(plan.sizes_of, counted(plan.samples, "inputs")))
-        if found := _first_that_runs(run, map(_as_samples, plan.requested())):
-            shapes = shapes_of(found[0].read())
-            others = (plan.generated(signal, [shapes]) for signal in USUAL_SIGNALS[1:])
-            return found + _first_that_runs(run, map(_as_samples, others))
-    return []
+def _samples(work: Narrowing, runner: Runner, job: Job) -> tuple[Sequence[Sample], list[Sample]]:
+    """Those that stand for real data, and the quiet ones."""
+    try:
+        run, samples = runner.open(), work.samples
+        if work.example:
+            samples = generated_samples(InputPlan(runner.inputs, work.example), run, work.images)
+        elif samples is None:
+            plan = InputPlan.of(job.inputs, runner.inputs, None)
+            samples = (
+                given_samples(plan, run) if plan.samples else generated_samples(plan, run, None)
+            )
+        if not samples:
+            raise CannotRun("it takes none of the inputs")
+    except CannotRun as error:
+        raise InputError(Refuse.FLOAT16_NEEDS_A_RUN(cause=error)) from error
+    return samples, quiet_samples(samples[0], run)
 
 
-def _as_pixels(sample: Sample, runner: Runner) -> list[Sample]:
-    """Without the user's data, nothing says that the model does not take 0 to 255."""
-    feed = sample.read()
-    inputs = InputPlan(runner.inputs, feed).generated(PIXELS, [shapes_of(feed)])
-    return _first_that_runs(runner.open(), [_as_samples(inputs)])
-
-
-def _as_samples(inputs: Iterable[Case]) -> Iterator[Sample]:
-    return (Sample.of(one.source, one.feed) for one in inputs)
-
-
-def _first_that_runs(run: Run, groups: Iterable[Iterable[Sample]]) -> list[Sample]:
-    """Of each group of alternatives."""
-    found = []
-    for alternatives in groups:
-        for sample in alternatives:
-            with suppress(CannotRun):
-                run(sample.read())
-                found.append(sample)
-                break
-    return found
+def _require_gain(result: OnnxModel, conversion: Conversion) -> None:
+    """A model whose weights stay for their range may still be wanted with float16 ends."""
+    has_weights = any(len(tensor.dims) > 1 for tensor in protos.tensors(result.proto))
+    if not conversion.half_peaks or (has_weights and not conversion.has_plain_weight):
+        reasons = (node.reason for node in conversion.wide_nodes)
+        raise InputError(Refuse.NOTHING_CONVERTED(reason=next(reasons, "it has no float32 node")))

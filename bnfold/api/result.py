@@ -5,15 +5,19 @@ from __future__ import annotations
 import logging
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeAlias
 
 from onnx import ModelProto
 
 from bnfold.engine.outcome import Outcome
+from bnfold.errors import InputError
+from bnfold.files import is_same_place
 from bnfold.onnx_model.io.saving import save
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.report.entries import WeightRange
+from bnfold.report.messages import Refuse
 from bnfold.report.records import Report
 
 if TYPE_CHECKING:
@@ -64,9 +68,17 @@ class OnnxResult(FoldResult[ModelProto]):
         return self._model.native()
 
     def save(self, path: StrPath) -> Report:
+        if self.report.float16:
+            require_other_than_sources(Path(path), self._model.source_files[:1])
         log.info("Writing %s", path)
         save(self._model, Path(path))
         return self.report
+
+
+def require_other_than_sources(path: Path, sources: Sequence[Path]) -> None:
+    """For a result that has lost digits."""
+    if any(is_same_place(path, source) for source in sources):
+        raise InputError(Refuse.LOSSY_IN_PLACE(path=path))
 
 
 def weight_ranges(result: FoldResult[Model]) -> list[WeightRange]:

@@ -100,6 +100,7 @@ def fold(
 ) -> None:
     """Fold, check and write models: ONNX to ONNX, PyTorch to .pt2, .safetensors or .onnx."""
     from bnfold.api import jobs
+    from bnfold.api.result import require_other_than_sources
 
     sources = _named_models(models, loading)
     _turn_off_tf32(checking)
@@ -112,6 +113,8 @@ def fold(
         assert task.path
         source, suffix = task.source, task.path.suffix.lower()
         _require_format(source, task.path, converting)
+        if precision.is_float16:
+            require_other_than_sources(task.path, [Path(source.text)])
         if source.is_pytorch and suffix == ".onnx":
             return jobs.export(source.open(), None, job, ExportOptions(opset=converting.opset))
         return jobs.fold(source.open(), None, job, converting, keep_class=suffix == ".safetensors")

@@ -20,6 +20,7 @@ from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.downgrading import downgrade
+from bnfold.onnx_model.passes.transposes import transpose_after_products
 from bnfold.options import ExportOptions
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.compat.process import quietly
@@ -136,6 +137,11 @@ def unshare_zero_points(work: Exporting) -> None:
         used.add(name)
 
 
+def move_transposes(work: Exporting) -> None:
+    """Whoever converts the file to float16 would otherwise make it crash onnxruntime."""
+    transpose_after_products(work.proto)
+
+
 def lower_opset(work: Exporting) -> None:
     opset = work.options.opset
     if not opset or opset >= protos.opset_of(work.proto):
@@ -159,7 +165,14 @@ BEFORE_FOLD = (
     name_dimensions,
     add_preprocessing,
 )
-AFTER_FOLD = (clean_up, unshare_zero_points, strip_debug_data, lower_opset, set_metadata)
+AFTER_FOLD = (
+    clean_up,
+    move_transposes,
+    unshare_zero_points,
+    strip_debug_data,
+    lower_opset,
+    set_metadata,
+)
 
 
 def _optimize(model: ir.Model) -> None:

@@ -202,9 +202,11 @@ def _state(traced: Unfolded) -> list[str]:
 
 def _runnable_copy(model: OnnxModel) -> OnnxModel:
     """onnxruntime refuses nodes that share a name."""
-    copy = model.copy()
+    copy, seen = model.copy(), set[str]()
     for node in protos.nodes(copy.proto):
-        node.ClearField("name")
+        if node.name in seen:
+            node.ClearField("name")
+        seen.add(node.name)
     return copy
 
 

@@ -14,15 +14,16 @@ _TYPES = {True: TensorProto.FLOAT16, False: TensorProto.FLOAT}
 _SUFFIXES = {True: "float16", False: "float32"}
 
 
-def convert(layout: Layout, wide: Wide) -> OnnxModel:
-    return _Converter(layout, wide).convert()
+def convert(layout: Layout, wide: Wide, fresh: FreshNames | None = None) -> OnnxModel:
+    """For a body, `fresh` knows the names of the whole model."""
+    return _Converter(layout, wide, fresh or FreshNames(layout.model.proto)).convert()
 
 
 class _Converter:
-    def __init__(self, layout: Layout, wide: Wide) -> None:
+    def __init__(self, layout: Layout, wide: Wide, fresh: FreshNames) -> None:
         self._layout, self._wide = layout, wide
         self._result = layout.model.copy()
-        self._graph, self._fresh = self._result.proto.graph, FreshNames(layout.model.proto)
+        self._graph, self._fresh = self._result.proto.graph, fresh
         # The name of each float tensor in float16 (True) and in float32, where it is in that type.
         self._versions: dict[str, dict[bool, str]] = {}
 

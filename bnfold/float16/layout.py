@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from onnx import NodeProto, TensorProto
 
 from bnfold.float16.signatures import float16_signature
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.names import ends
 from bnfold.onnx_model.analysis.shapes import element_types
 from bnfold.onnx_model.analysis.use_def import UseDef
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.report.messages import Message
 
 # The positions of the nodes that stay in float32.
 Wide = Collection[int]
+Reasons = dict[int, Message]
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Ends:
 
 
 class Layout:
-    """Of the main graph. Nodes go by their position, and bodies stay in float32."""
+    """Of the main graph. Nodes go by their position. A body takes and returns float32."""
 
     def __init__(self, model: OnnxModel, wide_ends: Ends) -> None:
         self.model, self.wide_ends = model, wide_ends
@@ -40,7 +43,7 @@ class Layout:
         self._wide_inputs = wide_ends.inputs | listed.difference(self.inputs)
         self.inputs += sorted(listed.difference(self.inputs))
         self.signatures = [float16_signature(node, opset, self.types) for node in self.nodes]
-        self._use_def = UseDef(graph)
+        self._use_def, self.constants = UseDef(graph), Constants(model, graph)
         self.producers = self._use_def.producer_positions
 
     def is_float(self, name: str) -> bool:
@@ -53,6 +56,15 @@ class Layout:
         """The nodes that write or read a tensor."""
         writer = [self.producers[name]] if name in self.producers else []
         return writer + self.readers(name)
+
+    def ahead_of(self, names: Iterable[str]) -> set[int]:
+        """The nodes that these tensors are computed by, all the way from the inputs."""
+        wanted, found = set(names), set()
+        for position, node in reversed(list(enumerate(self.nodes))):
+            if not wanted.isdisjoint(node.output):
+                found.add(position)
+                wanted.update(protos.reads(node))
+        return found
 
     def is_written_in_half(self, name: str, wide: Wide) -> bool:
         """For a tensor that is not stored."""

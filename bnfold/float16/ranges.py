@@ -7,9 +7,9 @@ import numpy as np
 from onnx import TensorProto
 
 from bnfold.arrays import Array, Arrays
-from bnfold.float16.layout import Layout
+from bnfold.float16.layout import Layout, Reasons
 from bnfold.onnx_model import protos
-from bnfold.report.messages import Message, Stays
+from bnfold.report.messages import Stays
 from bnfold.report.progress import counted
 from bnfold.runtime.runner import Runner
 
@@ -17,13 +17,10 @@ LARGEST = float(np.finfo(np.float16).max)
 # Below this, float16 loses digits.
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
 # Other inputs will go further than those that ran.
-_HEADROOM = 4
+ROOM = LARGEST / 4
 # A larger constant is a layer's weight, whose results are no longer counts.
 _MAX_VALUES_BESIDE_A_COUNT = 256
-# So many weights may stay in float32 for inputs that the model may never get.
-_FEW_WEIGHTS, _MAX_SHARE_IF_LOUD = 2**16, 0.1
 
-Reasons = dict[int, Message]
 # Each reads one input.
 Feeds = Sequence[Callable[[], Arrays]]
 
@@ -34,7 +31,7 @@ def activation_peaks(layout: Layout, runner: Runner, feeds: Feeds) -> dict[str, 
         feed = read()
         for name, values in runner.all_tensors(feed).items():
             if layout.is_float(name) and name not in layout.stored:
-                peaks[name] = max(peaks.get(name, 0), _peak(values))
+                peaks[name] = max(peaks.get(name, 0), peak_of(values))
     return peaks
 
 
@@ -42,34 +39,19 @@ def out_of_range(layout: Layout, peaks: dict[str, float]) -> Reasons:
     """Whatever writes or reads such a tensor."""
     found: Reasons = {}
     for name, tensor in layout.stored.items():
-        if layout.is_float(name) and not _fits(peak := _peak(layout.model.array(tensor)), LARGEST):
+        if layout.is_float(name) and not _fits(
+            peak := peak_of(layout.model.array(tensor)), LARGEST
+        ):
             reason = Stays.CONSTANT(name=name, peak=peak)
             found |= dict.fromkeys(layout.readers(name), reason)
     for node in layout.nodes:
         if node.op_type == "ConstantOfShape" and "value" in protos.attributes(node):
-            peaks = peaks | {node.output[0]: _peak(layout.model.array(node.attribute[0].t))}
+            peaks = peaks | {node.output[0]: peak_of(layout.model.array(node.attribute[0].t))}
     for name, peak in peaks.items():
-        if not _fits(peak, LARGEST / _HEADROOM):
+        if not _fits(peak, ROOM):
             for position in layout.around(name):
                 found.setdefault(position, Stays.RANGE(name=name, peak=peak))
     return found
-
-
-def overflowing_if_loud(layout: Layout, loud_peaks: dict[str, float]) -> Reasons:
-    """These get no headroom, since no pixel is larger.
-
-    A network for normalized data may blow up in all its later layers, and would stay in float32.
-    """
-    found = {
-        position: Stays.RANGE_IF_LOUD(name=name, peak=peak)
-        for name, peak in loud_peaks.items()
-        if peak > LARGEST
-        for position in layout.around(name)
-    }
-    sizes = {name: math.prod(tensor.dims) for name, tensor in layout.stored.items()}
-    read = {name for position in found for name in layout.nodes[position].input}
-    most = max(_FEW_WEIGHTS, _MAX_SHARE_IF_LOUD * sum(sizes.values()))
-    return found if sum(sizes.get(name, 0) for name in read) <= most else {}
 
 
 def counting(layout: Layout) -> Reasons:
@@ -105,7 +87,7 @@ def _fits(peak: float, largest: float) -> bool:
     return not peak or _SMALLEST <= peak <= largest
 
 
-def _peak(values: Array) -> float:
+def peak_of(values: Array) -> float:
     """Infinity is the same in either type."""
     sizes = np.abs(values)
     return float(sizes.max(initial=0, where=np.isfinite(sizes)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -34,6 +35,13 @@ class ImageFormat:
             std=np.ravel(1.0 if options.std is None else options.std).tolist(),
             shape=options.shapes[0].sizes if options.shapes else usual_shape,
         )
+
+    @staticmethod
+    def fitting(mean: Any, std: Any, shape: tuple[int, ...] | None) -> ImageFormat | None:
+        """What a hub says of a model's images, if that suits its input."""
+        if mean and std and shape and len(shape) == 4 and len(mean) == len(std) == shape[1]:
+            return ImageFormat(tuple(mean), tuple(std))
+        return None
 
     def require_fit(self, channels: int) -> None:
         has_other_length = not {len(self.mean), len(self.std)} <= {1, channels}

@@ -104,6 +104,12 @@ SIGNALS = (
 )
 # These are in the ranges that most models are made for, and have ever wider integers.
 USUAL_SIGNALS = SIGNALS[:4]
+# For a model that is known to take images.
+IMAGES = (
+    Signal("an image of text", _image(_text), 0, 1),
+    Signal("a smooth image", _image(_clouds), 0, 1),
+    Signal("an image of shapes", _image(_blocks), 0, 1),
+)
 
 
 def require_generable(name: str, shape: tuple[int, ...]) -> None:
@@ -118,7 +124,7 @@ def require_generable(name: str, shape: tuple[int, ...]) -> None:
 def generate(
     specs: list[InputSpec], shapes: Shapes, signal: Signal, example: Arrays | None = None
 ) -> Arrays:
-    rng = np.random.default_rng(SIGNALS.index(signal))
+    rng = np.random.default_rng(_number_of(signal))
     feed = {}
     for spec in specs:
         shape = shapes[spec.name]
@@ -182,4 +188,8 @@ def _integers(limit: int, shape: tuple[int, ...], signal: Signal, rng: Generator
     if math.prod(shape) > 2:
         return rng.integers(0, limit, shape)
     # A flag or a count is too few draws to leave to randomness: it goes 1, 0, 3, 2 and so on.
-    return np.full(shape, (SIGNALS.index(signal) ^ 1) % limit)
+    return np.full(shape, (_number_of(signal) ^ 1) % limit)
+
+
+def _number_of(signal: Signal) -> int:
+    return (*SIGNALS, *IMAGES).index(signal)

@@ -17,6 +17,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from bnfold.errors import InputError, first_line, naming
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.functions import Functions
 from bnfold.onnx_model.io.streaming import spliced, spliced_size, without_weights
 from bnfold.report.entries import Size
 from bnfold.report.messages import Message
@@ -68,6 +69,11 @@ class OnnxModel:
         proto = ModelProto()
         proto.CopyFrom(self.proto)
         return OnnxModel(proto, self.folder, self.source_files, self.pending.copy())
+
+    def inlined(self) -> OnnxModel:
+        """Without functions of its own. It shares what it can with this one."""
+        proto = Functions(self.proto).inlined(everything=True)
+        return OnnxModel(proto, self.folder, self.source_files, self.pending)
 
     def snapshot(self, *, may_point_to_file: bool) -> OnnxModel:
         """A copy that will not be changed, and so can go on using the file or the bytes read."""

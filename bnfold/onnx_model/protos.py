@@ -136,12 +136,12 @@ def reads(node: NodeProto) -> list[str]:
 
 def captured(node: NodeProto) -> list[str]:
     """The names that a node's bodies read from outside."""
-    names = []
-    for body in bodies(node):
-        inner = [name for child in body.node for name in reads(child)]
-        local = defined_names(body)
-        names += [name for name in inner + [v.name for v in body.output] if name not in local]
-    return names
+    return [name for body in bodies(node) for name in captured_by(body)]
+
+
+def captured_by(body: GraphProto) -> list[str]:
+    inner, local = [name for child in body.node for name in reads(child)], defined_names(body)
+    return [name for name in inner + [v.name for v in body.output] if name not in local]
 
 
 def rename(holders: Iterable[NodeProto], names: Mapping[str, str], *, writes: bool = False) -> None:

@@ -66,8 +66,9 @@ class Warn(Wording):
     )
     KEPT_FOR_HOOKS = "the class was kept, so that the hooks of {modules} go on running"
 
-    NO_INPUTS_FOR_FLOAT16 = (
-        "what fits into float16 was judged on {what} alone; pass real data with <inputs>"
+    SENSITIVE_IF_QUIET = (
+        "the model magnifies rounding on a zero or a faint input, where float16 is {error:.0%} "
+        "off; if your data has such inputs, add one to <inputs>"
     )
 
     # Tracing
@@ -97,7 +98,13 @@ class Stays(Wording):
     NO_FORM = "it has no float16 form"
     CONSTANT = "the constant {name} reaches {peak:.3g}"
     RANGE = "{name} reaches {peak:.3g}"
-    RANGE_IF_LOUD = "{name} reaches {peak:.3g} if inputs go up to 255; <inputs> can rule that out"
+    STATISTICS = "the statistics of {name} show values that float16 cannot hold"
+    SUM = "a GPU would hold its sum in float16, where it can overflow"
+    SPAN = "it lies between a square or a sum and a division, a root or a logarithm"
+    NO_KERNEL = "CUDA may have no float16 kernel for it"
+    CRASHES = "in float16 it would crash onnxruntime's optimizer"
+    KEPT = "<keep> names it"
+    NOT_REACHED = "no input ran its {body}"
     COUNTS = "it computes with sizes or positions"
     LOSSY = "float16 would lose too much here"
     SAVES_A_CAST = "that saves a cast"
@@ -223,6 +230,20 @@ class Refuse(Wording):
     DTYPE_OF_MODULE = "<dtype> is for ONNX results: use export, or convert the module yourself"
     IO_TYPES_WITHOUT_FLOAT16 = "<keep_io_types=True> goes with <dtype='float16'>"
     FLOAT16_OF_FLOAT64 = "float16 is made from float32, and this model computes in float64"
+    FLOAT16_NEEDS_INPUTS = (
+        "what fits into float16 depends on the data, and the range of {name} is not known; pass "
+        "real data with <inputs>"
+    )
+    FLOAT16_NEEDS_A_RUN = "what fits into float16 has to be measured, and the model fails: {cause}"
+    UNSEEN_DATA = (
+        "the statistics of {name} show real inputs that float16 cannot hold, unlike those given; "
+        "<keep_io_types=True> leaves inputs and outputs in float32"
+    )
+    WRONG_IF_QUIET = (
+        "in float16 the outputs would be at least {error:.0%} off for a zero or a faint input; "
+        "name the layers that magnify small values with <keep>"
+    )
+    NOTHING_CONVERTED = "no weight of this model can go to float16, since {reason}"
     END_OUT_OF_RANGE = (
         "{name} reaches {peak:.3g}, which float16 cannot hold; <keep_io_types=True> leaves inputs "
         "and outputs in float32"
@@ -259,6 +280,7 @@ class Refuse(Wording):
     # Outputs
     OTHER_ONNX_FORMAT = "cannot write {path}: {suffix} names another format than binary ONNX"
     ALSO_READ = "cannot write {path}: this command also uses it otherwise"
+    LOSSY_IN_PLACE = "cannot write {path}: it is the source, and float16 has fewer digits"
     TRAINED_WEIGHTS = (
         "cannot write {path}: it is a checkpoint that bnfold did not write, and that the model "
         "may have read; name another file"
@@ -291,6 +313,10 @@ class Differs(Wording):
     TENSOR = "{name} {how}, on {input}"
     STARTS_AT = "{name} {how}; it starts where {origin}"
     WHEN_OPTIMIZED = "with onnxruntime's optimizations on, {reason}"
+    CRASHES = (
+        "the Transpose ahead of the MatMul {name} crashes onnxruntime's optimizer on a CPU; in a "
+        "file from bnfold's export or float16 conversion, it comes after the MatMul"
+    )
     BY_STATE = "{reason}; forward keeps state in {names}"
     AT_A_SIZE = "{reason}; the result depends on a size, so make fewer axes dynamic"
     FEWER_SIZES = (

@@ -19,7 +19,8 @@ from bnfold.errors import GUARD_PREFIX, CannotRun, first_line
 from bnfold.inputs.perturbations import jittered
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.model import OnnxModel
-from bnfold.report.messages import Message, Note, some
+from bnfold.onnx_model.passes.transposes import transposed_products
+from bnfold.report.messages import Differs, Message, Note, some
 from bnfold.runtime.float32 import FLOAT_NAMES, float32_copy, float_types, has_sound_types
 from bnfold.runtime.onnx_draws import has_fixed_draws
 from bnfold.runtime.onnx_lineage import output_lineages, output_logits
@@ -32,7 +33,7 @@ from bnfold.runtime.providers import (
     caveats,
     open_session,
 )
-from bnfold.runtime.rounding import rounded, unrounded
+from bnfold.runtime.rounding import rounded, unrounded, with_digits_of_float16
 from bnfold.runtime.runner import Lineage, Overflow, Run, Runner, failure
 
 # A model with more bytes than this is opened for each run, so that two are never in memory at once.
@@ -138,6 +139,11 @@ class OnnxRunner(Runner):
                 tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
         return OnnxRunner(OnnxModel(proto), self.provider, self).open()
 
+    def rounded(self) -> OnnxRunner:
+        other = OnnxRunner(with_digits_of_float16(self.model), self.provider, self)
+        other.logits = self.logits
+        return other
+
     def all_tensors(self, feed: Arrays) -> Arrays:
         names = [name for node in self.model.proto.graph.node for name in node.output if name]
         return self.open(names)(feed) | feed
@@ -184,6 +190,9 @@ class OnnxRunner(Runner):
 
     def _open(self, inner: Sequence[str], tuning: Tuning) -> Run:
         """One session serves all who ask for inner tensors, and is replaced by a wider one."""
+        for pair in transposed_products(self.model.proto) if tuning.optimized else ():
+            if pair.crashes and (pair.has_cast or self.provider == CPU):
+                raise CannotRun(Differs.CRASHES(name=pair.product.name or pair.product.output[0]))
         exposed = self._opened[tuning].exposed if tuning in self._opened else []
         if tuning not in self._opened or not set(inner) <= set(exposed):
             # The old one goes first, so that the two are not in memory together.

@@ -1,16 +1,20 @@
-"""A float16 model as a float32 one that rounds where it would.
+"""Float32 models that round as float16 does.
 
 onnxruntime's CPU computes float16 nodes in float32, and drops the casts between them. So it shows
 neither the rounding nor an overflow that a GPU would.
 """
 
-from onnx import GraphProto, NodeProto, TensorProto, helper
+import math
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from bnfold.onnx_model import protos
-from bnfold.onnx_model.analysis.functions import Functions
 from bnfold.onnx_model.analysis.shapes import element_types
 from bnfold.onnx_model.model import OnnxModel
 
+# With this factor, three operations round a float32 to the 11 bits of a float16.
+_SPLIT = 2**13 + 1
 HALF, SINGLE = TensorProto.FLOAT16, TensorProto.FLOAT
 
 
@@ -25,8 +29,8 @@ def rounded(name: str) -> str:
 
 
 def with_real_rounding(model: OnnxModel) -> OnnxModel:
-    inlined = Functions(model.proto).inlined(everything=True)
-    source = OnnxModel(inlined, model.folder, pending=model.pending)
+    """A float16 model in float32, with the rounding and the overflows that it has on a GPU."""
+    source = model.inlined()
     halves = {name for name, kind in element_types(source).items() if kind == HALF}
     copy = source.copy()
     for graph in reversed(list(protos.graphs(copy.proto.graph))):
@@ -47,7 +51,8 @@ def _widen(graph: GraphProto, halves: set[str], source: OnnxModel, copy: OnnxMod
                 copy.retype(item.t, source, SINGLE, item.t.name)
         results = [name for name in node.output if name in halves and name not in stored]
         node.output[:] = [unrounded(name) if name in results else name for name in node.output]
-        nodes += [node, *(cast for name in results for cast in _rounding(unrounded(name), name))]
+        nodes += [node, *(_overflowing_sum(node) if results else ())]
+        nodes += [cast for name in results for cast in _rounding(unrounded(name), name)]
     del graph.node[:]
     graph.node.extend(nodes)
     for tensor in graph.initializer:
@@ -64,3 +69,72 @@ def _rounding(x: str, y: str) -> list[NodeProto]:
         helper.make_node("Cast", [x], [half], to=HALF),
         helper.make_node("Cast", [half], [y], to=SINGLE),
     ]
+
+
+def _overflowing_sum(node: NodeProto) -> list[NodeProto]:
+    """A GPU holds the sum behind a mean or a norm in float16. Where it cannot, this gives NaN."""
+    op, y = protos.op_of(node), node.output[0]
+    total = f"the sum in {y.removesuffix(unrounded(''))}"
+    plain, size, count, zero = (f"{total}, {part}" for part in ("plain", "size", "count", "zero"))
+    make = helper.make_node
+    if op in ("ReduceMean", "GlobalAveragePool"):
+        nodes = [
+            make("Size", node.input[:1], [f"{size} before"]),
+            make("Size", [plain], [f"{size} after"]),
+            *(
+                make("Cast", [f"{size} {when}"], [f"{count} {when}"], to=SINGLE)
+                for when in ("before", "after")
+            ),
+            make("Div", [f"{count} before", f"{count} after"], [count]),
+            make("Mul", [plain, count], [unrounded(total)]),
+        ]
+    elif op == "AveragePool":
+        taps = _constant(count, math.prod(protos.attributes(node)["kernel_shape"]))
+        nodes = [taps, make("Mul", [plain, count], [unrounded(total)])]
+    elif op == "ReduceL2":
+        nodes = [make("Mul", [plain, plain], [unrounded(total)])]
+    elif op in ("ReduceLogSum", "ReduceLogSumExp"):
+        nodes = [make("Exp", [plain], [unrounded(total)])]
+    else:
+        return []
+    node.output[0] = plain
+    nodes += _rounding(unrounded(total), total)
+    return [*nodes, make("Sub", [total, total], [zero]), make("Add", [plain, zero], [y])]
+
+
+def with_digits_of_float16(model: OnnxModel) -> OnnxModel:
+    """A float32 model whose weights and results have float16's digits, and still any range."""
+    copy = model.inlined().copy()
+    floats = {name for name, kind in element_types(copy).items() if kind == SINGLE}
+    for graph in reversed(list(protos.graphs(copy.proto.graph))):
+        stored = protos.stored_tensors(graph)
+        # A vector may hold sizes, and a bias hardly adds to the rounding of its layer's result.
+        weights = [name for name, t in stored.items() if name in floats and len(t.dims) > 1]
+        protos.rename(graph.node, {name: rounded(name) for name in weights})
+        nodes = [node for node in graph.node if not stored.keys().isdisjoint(node.output)]
+        nodes += [each for name in weights for each in _fewer_digits(name, rounded(name))]
+        for node in (node for node in graph.node if stored.keys().isdisjoint(node.output)):
+            results = [name for name in node.output if name in floats]
+            node.output[:] = [unrounded(name) if name in results else name for name in node.output]
+            nodes += [node, *(each for y in results for each in _fewer_digits(unrounded(y), y))]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    return copy
+
+
+def _fewer_digits(x: str, y: str) -> list[NodeProto]:
+    split, scaled, rest, high, is_nan = (f"{y}, step {step}" for step in range(5))
+    return [
+        _constant(split, _SPLIT),
+        helper.make_node("Mul", [x, split], [scaled]),
+        helper.make_node("Sub", [scaled, x], [rest]),
+        helper.make_node("Sub", [scaled, rest], [high]),
+        # An infinity has become NaN.
+        helper.make_node("IsNaN", [high], [is_nan]),
+        helper.make_node("Where", [is_nan, x, high], [y]),
+    ]
+
+
+def _constant(name: str, value: float) -> NodeProto:
+    tensor = numpy_helper.from_array(np.array(value, np.float32))
+    return helper.make_node("Constant", [], [name], value=tensor)

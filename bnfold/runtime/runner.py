@@ -99,6 +99,10 @@ class Runner:
         """Run it in float64, where that can be done."""
         return None
 
+    def rounded(self) -> Runner | None:
+        """A copy with its weights and every result rounded to the digits of float16."""
+        return None
+
     def open_optimized(self) -> Run | None:
         """Run it with the runtime's optimizer, if there is one."""
         return None

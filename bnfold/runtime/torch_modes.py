@@ -57,3 +57,18 @@ class Jitter(TorchDispatchMode):
             if isinstance(result, Tensor) and result.is_floating_point():
                 result.add_(self._step)
         return returned
+
+
+class FewerDigits(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        returned = pass_on(func, args, kwargs)
+        for result in () if func.is_view else pytree.tree_leaves(returned):
+            round_to_digits_of_float16(result)
+        return returned
+
+
+def round_to_digits_of_float16(x: object) -> None:
+    """In place, and with float32's range."""
+    if isinstance(x, Tensor) and x.dtype == torch.float32 and x.layout == torch.strided:
+        mantissa, exponent = torch.frexp(x)
+        x.copy_(torch.ldexp(mantissa.half().float(), exponent))

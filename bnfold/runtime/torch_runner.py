@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -22,7 +22,7 @@ from bnfold.inputs.perturbations import jittered
 from bnfold.inputs.samples import as_arrays
 from bnfold.options import InputOptions
 from bnfold.runtime.runner import Lineage, Operation, Run, Runner, failure
-from bnfold.runtime.torch_modes import FixedDraws, Jitter
+from bnfold.runtime.torch_modes import FewerDigits, FixedDraws, Jitter, round_to_digits_of_float16
 from bnfold.runtime.torch_recording import Recorder
 from bnfold.torch_model.arrays import like, real_array, to_numpy, type_name
 from bnfold.torch_model.calling import Flat, Nest, output_names
@@ -70,6 +70,8 @@ class TorchRunner(Runner):
         self._is_by_position = False
         # False where only its first call counts.
         self.shows_state = True
+        # What changes the operations of a copy.
+        self._mode: AbstractContextManager[Any] = nullcontext()
 
     def take_names_from(self, other: Runner, *, by_position: bool) -> None:
         """Tensors are paired by name where both sides have the same ones, and else by position."""
@@ -130,12 +132,15 @@ class TorchRunner(Runner):
         for tensor in (*other._flat.parameters(), *other._flat.buffers()):
             if tensor.is_floating_point() and tensor.layout == torch.strided:
                 tensor.data = like(jittered(to_numpy(tensor), step, rng), tensor)
+        other._mode = Jitter(step, rng)
+        return other._run
 
-        def run(feed: Arrays) -> Arrays:
-            with Jitter(step, rng):
-                return other._run(feed)
-
-        return run
+    def rounded(self) -> TorchRunner:
+        other = self._copy()
+        for tensor in other._flat.parameters():
+            round_to_digits_of_float16(tensor.data)
+        other._mode = FewerDigits()
+        return other
 
     def open_exact(self) -> Run | None:
         if self.state():
@@ -192,7 +197,8 @@ class TorchRunner(Runner):
         with self._running():
             if is_later:
                 warm_up(self._flat, tensors)
-            nest, results = self._flat.run(tensors)
+            with self._mode:
+                nest, results = self._flat.run(tensors)
             named = zip(self._names_of(nest), results, strict=True)
             arrays = {name: real_array(y) for name, y in named if name}
         # ONNX has no place for plain values, so only two modules are compared on them.

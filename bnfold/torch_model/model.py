@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from bnfold.errors import GuardError, InputError
+from bnfold.inputs.images import ImageFormat
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.arrays import from_numpy, type_name
 from bnfold.torch_model.calling import Calling, Flat, Nest
@@ -31,6 +32,7 @@ class SourceModule:
     # What the model itself says about its input, if anything.
     shape: tuple[int, ...] | None = None
     example: Any = None
+    images: ImageFormat | None = None
     # It came from a file or a hub, so its user may not know its type.
     is_loaded: bool = False
     # Its library has put the checkpoint into it already.
@@ -45,7 +47,8 @@ class SourceModule:
             first = dict(module.named_modules()).get(config.get("first_conv"))
             channels = getattr(module, "in_chans", getattr(first, "in_channels", size[0]))
             shape = 1, channels, *size[1:]
-        return SourceModule(module, shape, getattr(module, "example_input_array", None))
+        images = ImageFormat.fitting(config.get("mean"), config.get("std"), shape)
+        return SourceModule(module, shape, getattr(module, "example_input_array", None), images)
 
     @property
     def unexpected_precision(self) -> str | None:

@@ -70,6 +70,8 @@ class EndToEnd:
         """Raises Difference. Where regions cover every output, a good optimized run is enough."""
         if must_exercise:
             reference.measure_response()
+            if not all(map(self._is_covered, reference.tensors)) and self._rounded_reference:
+                reference.measure_narrowing(self._rounded_reference)
         findings: Findings = {}
         when_optimized = None
         if self._optimized_candidate:
@@ -143,7 +145,7 @@ class EndToEnd:
         """Ties, and noise that no nudge shows, make right models differ."""
         name = finding.error.name
         tensor = reference.tensors[name]
-        is_covered = self._is_wiring or self._is_covered(self._squashed.get(name, name))
+        is_covered = self._is_covered(name)
         if is_covered and finding.difference and finding.difference.kind is not Differs.NOT_FINITE:
             is_amplified = partial(self._is_amplified_rounding, reference, finding)
             if note := self._tolerance.excuse(tensor, found, is_amplified):
@@ -165,9 +167,10 @@ class EndToEnd:
             return finding.tolerated(None)
         return finding
 
-    def _is_covered(self, output: str) -> bool:
-        if not self._regions:
-            return False
+    def _is_covered(self, name: str) -> bool:
+        if self._is_wiring or not self._regions:
+            return self._is_wiring
+        output = self._squashed.get(name, name)
         return self._regions.uncovered_outputs().isdisjoint([output, output.partition("[")[0]])
 
     def _is_amplified_rounding(self, reference: ReferenceRun, finding: Finding) -> bool:
@@ -196,6 +199,14 @@ class EndToEnd:
     @cached_property
     def _optimized_candidate(self) -> Run | None:
         return _optimized(self._candidate)
+
+    @cached_property
+    def _rounded_reference(self) -> Run | None:
+        if self._tolerance.precision == "float16" and not self._tolerance.is_given:
+            with suppress(CannotRun):
+                if rounded := self._reference.rounded():
+                    return self._with_logits(rounded)
+        return None
 
     @cached_property
     def _plain_candidate(self) -> Run:

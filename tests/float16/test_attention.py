@@ -1,6 +1,7 @@
 """What torch's attention layers bring: a batch axis that moves, and masks of zero and infinity."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
@@ -8,7 +9,7 @@ from torch import nn
 
 import bnfold
 from tests.modules import Custom
-from tests.nets import ops, run
+from tests.nets import build, ops, run
 
 RNG = np.random.default_rng(0)
 
@@ -33,7 +34,9 @@ def test_a_product_after_a_transpose_loads_in_onnxruntime(order, is_read_twice):
         helper.make_node("Max", ["product", "moved" if is_read_twice else "product"], ["y"]),
     ]
     model = model_of(nodes, shape, w=RNG.standard_normal([shape[order[-1]]] * 2))
-    half, x = bnfold.fold(model, dtype="float16").model, RNG.standard_normal(shape, np.float32)
+    x = RNG.standard_normal(shape, np.float32)
+    half = bnfold.fold(model, x, dtype="float16").model
+    onnxruntime.InferenceSession(half.SerializeToString())
     np.testing.assert_allclose(run(half, {"x": x.astype("e")}), run(model, {"x": x}), atol=2e-2)
     if not is_read_twice and order[-1] != 0:
         assert ops(half)["Transpose"] == 1
@@ -67,6 +70,31 @@ def masking(fill):
 
 
 def test_a_mask_is_compared_though_no_input_has_padding():
-    half = bnfold.fold(masking(-np.inf), dtype="float16").model
+    half = bnfold.fold(masking(-np.inf), RNG.standard_normal((2, 8), "f"), dtype="float16").model
     assert bnfold.verify(masking(-np.inf), half, dtype="float16")
     assert bnfold.verify(masking(np.inf), half, dtype="float16").verdict == "different"
+
+
+def transposed_product(dtype, *, is_left=True):
+    def make(n):
+        moved, weight = n.Transpose(n.input(4, 4, 4), perm=[1, 0, 2]), n.weight(4, 4)
+        return n.Tanh(n.MatMul(moved, weight) if is_left else n.MatMul(weight, moved))
+
+    return build(make, dtype=dtype)
+
+
+@pytest.mark.parametrize("is_left", [True, False])
+def test_a_file_that_would_crash_onnxruntime_gets_a_verdict(is_left):
+    single, half = (transposed_product(dtype, is_left=is_left) for dtype in "fe")
+    assert "optimizer is at fault" in str(bnfold.verify(half, half).notes)
+    assert "crashes onnxruntime's optimizer" in bnfold.verify(single, half, dtype="float16").reason
+    own = bnfold.fold(single, RNG.standard_normal((4, 4, 4), "f"), dtype="float16").model
+    assert onnxruntime.InferenceSession(own.SerializeToString()).get_inputs()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_export_of_a_half_module_loads(tmp_path):
+    attention = nn.MultiheadAttention(8, 2, batch_first=True)
+    model = Custom(lambda m, x: m.attention(x, x, x)[0], attention=attention).half().eval()
+    assert bnfold.export(model, torch.randn(2, 5, 8).half(), tmp_path / "m.onnx").check
+    assert onnxruntime.InferenceSession(tmp_path / "m.onnx").get_inputs()

@@ -13,6 +13,7 @@ import bnfold
 from tests import modules
 from tests.engine.foldable import FOLDS
 from tests.nets import Net, block, build, noise, ops, run
+from tests.verification.pairs import renamed
 
 RNG = np.random.default_rng(0)
 
@@ -50,7 +51,7 @@ def fitted(model, x):
 
 @pytest.mark.parametrize("make", list(FOLDS.values())[::3], ids=list(FOLDS)[::3])
 def test_every_kind_of_model_converts(make):
-    result = bnfold.fold(build(make), dtype="float16")
+    result = bnfold.fold(model := build(make), noise(model, 2), dtype="float16")
     assert result.report.check.verdict == "equivalent"
     assert TensorProto.FLOAT not in [
         v.type.tensor_type.elem_type for v in result.model.graph.output
@@ -65,7 +66,6 @@ def test_an_ordinary_model_is_all_float16_and_the_report_has_its_figures():
     assert 1e-5 < record.error < 1e-2
     assert 1 < record.share_of_range * 65504 < 100
     assert "error" in str(result.report).partition("float16 ")[2]
-    assert "generated inputs alone" in bnfold.fold(block(), dtype="float16").report.warnings[-1]
 
 
 def test_a_variance_past_the_range_is_folded_away_first(cli):
@@ -74,7 +74,8 @@ def test_a_variance_past_the_range_is_folded_away_first(cli):
     assert fitted(model, x)[1].running_var.max() > 65504
     bnfold.export(model, x, "exported.onnx", dtype=torch.half)
     bnfold.export(model, x, "m.onnx", fold=False)
-    cli("fold", "m.onnx", "--dtype", "float16", "-o", "folded.onnx")
+    np.save("x.npy", x)
+    cli("fold", "m.onnx", "--dtype", "float16", "--inputs", "x.npy", "-o", "folded.onnx")
     for path in "exported.onnx", "folded.onnx":
         half = onnx.load(path)
         assert ops(half) == {"Conv": 1}
@@ -99,23 +100,6 @@ def overflowing_on_pixels(dtype=np.float32):
     return n.model(n.Neg(n.MatMul(n.Abs(wide), np.abs(n.weight(32, 4)) / 900)))
 
 
-def test_without_the_users_inputs_a_result_also_holds_pixels():
-    model, x = overflowing_on_pixels(), RNG.uniform(0, 255, (8, 16)).astype("e")
-    result = bnfold.fold(model, dtype="float16")
-    assert "if inputs go up to 255" in kept(result)[0][1]
-    (want,), (got,) = run(model, {"x": x.astype("f")}), in_true_float16(result.model, x)
-    np.testing.assert_allclose(got, want, rtol=1e-2)
-    assert not kept(converted(model, x.astype("f") / 255))
-
-
-def test_a_model_that_blows_up_on_pixels_is_converted_all_the_same():
-    def make(n):
-        x = n.input("n", 300)
-        return n.Tanh(n.MatMul(n.Mul(n.Mul(x, x), x), n.weight(300, 300) / 300))
-
-    assert not kept(bnfold.fold(build(make), dtype="float16"))
-
-
 def test_an_overflow_on_generated_pixels_leaves_the_verdict_open():
     single, half = overflowing_on_pixels(), overflowing_on_pixels(np.float16)
     check = bnfold.verify(single, half, dtype="float16")
@@ -127,18 +111,19 @@ def test_an_overflow_on_generated_pixels_leaves_the_verdict_open():
 
 @pytest.mark.parametrize("value", [1e9, 1e-12])
 def test_no_constant_is_clipped_or_flushed(value):
-    model = build(lambda n: n.Div(n.Mul(n.input("n", 8), np.array(value)), np.array(value)))
-    result = converted(model, RNG.standard_normal((2, 8), "f"), keep="*", verify=False)
-    assert [op for op, _ in kept(result)] == ["Mul", "Div"]
+    model = build(lambda n: n.Div(n.Abs(n.Mul(n.input("n", 8), np.array(value))), np.array(value)))
+    result = converted(model, RNG.standard_normal((2, 8), "f"), verify=False)
+    assert [op for op, _ in kept(result)] == ["Mul", "Abs", "Div"]
 
 
-def test_a_light_node_between_two_wide_ones_saves_its_casts():
+def test_a_kept_node_stays_in_float32_and_a_light_one_between_two_saves_its_casts():
     def make(n):
-        x = n.Sigmoid(n.Div(n.Mul(n.input("n", 8), np.array(1e6)), np.array(1e6)))
-        return n.Div(n.Mul(x, np.array(1e6)), np.array(1e6))
+        y = n.Sigmoid(n.conv(n.conv(n.image()), name="head.0"))
+        return n.conv(y, name="head.1")
 
-    result = converted(build(make), RNG.standard_normal((2, 8), "f"), keep="*")
-    assert ("Sigmoid", "that saves a cast") in kept(result)
+    result = converted(model := build(make), noise(model, 2)["x"], keep="head", merge=False)
+    named = ("Conv", "keep= names it")
+    assert kept(result) == [named, ("Sigmoid", "that saves a cast"), named]
 
 
 def test_a_test_for_nan_is_exercised(tmp_path):
@@ -171,7 +156,7 @@ def test_a_small_signal_on_a_large_offset_stays_in_float32():
 
 @pytest.mark.parametrize("verify", [True, False])
 def test_an_input_that_float16_cannot_hold_needs_its_type_kept(verify):
-    model = build(lambda n: with_an_offset(n, False))
+    model = build(lambda n: n.MatMul(with_an_offset(n, False), n.weight(4, 4)))
     x = np.float32(RNG.standard_normal((99, 4)) + np.array([20, 1013, 47, 108]))
     for given, cause in (x, "too few digits"), (1e3 * x, "cannot hold"):
         with pytest.raises(bnfold.BnfoldError, match=f"{cause}.*keep_io_types=True"):
@@ -180,25 +165,18 @@ def test_an_input_that_float16_cannot_hold_needs_its_type_kept(verify):
     assert {v.type.tensor_type.elem_type for v in (*graph.input, *graph.output)} == {1}
 
 
-def test_bodies_and_inputs_with_defaults_stay_in_float32():
+def test_an_input_with_a_default_stays_in_float32():
     n = Net()
     y = n.conv(n.image())
-    branches = {}
-    for name, op in ("then_branch", n.Neg), ("else_branch", n.Abs):
-        with n.body() as nodes:
-            result = op(y)
-        branches[name] = helper.make_graph(nodes, name, [], [n.info(result)])
     n.inputs.append(n.info(shift := n.constant([1.0]), [1]))
-    model = n.model(n.Add(n.If(n.Greater(n.ReduceMax(y), np.array(0.0)), **branches), shift))
-    result = converted(model, noise(model, 2)["x"])
-    assert ("If", "it has no float16 form") in kept(result)
-    assert result.model.graph.input[1] == model.graph.input[1]
+    model = n.model(n.Add(y, shift))
+    assert converted(model, noise(model, 2)["x"]).model.graph.input[1] == model.graph.input[1]
 
 
 def test_external_data_stays_external(tmp_path):
     model = build(lambda n: n.bn(n.conv(n.conv(n.image(32), 32, 32), 32, 32), 32))
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
-    bnfold.fold(tmp_path / "m.onnx", dtype="float16").save(tmp_path / "half.onnx")
+    bnfold.fold(tmp_path / "m.onnx", noise(model, 2), dtype="float16").save(tmp_path / "half.onnx")
     (data,) = tmp_path.glob("half.onnx.*.data")
     assert data.stat().st_size == 2 * 2 * 32 * 32 * 9
     assert bnfold.verify(tmp_path / "m.onnx", tmp_path / "half.onnx", dtype="float16")
@@ -269,3 +247,45 @@ def test_outliers_pass_only_while_they_are_rare(steepness, verdict):
     x = 4 * RNG.standard_normal((1, 4, 64, 64), "f")
     check = bnfold.verify(single, half, x, dtype="float16")
     assert (check.verdict, "a few values" in str(check.notes)) == (verdict, bool(check))
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "equivalent"), (1.015, "different")])
+@pytest.mark.parametrize("is_module", [False, True])
+@pytest.mark.usefixtures("cli")
+def test_without_shared_names_the_limit_follows_the_references_own_rounding(
+    is_module, factor, verdict
+):
+    torch.manual_seed(0)
+    module = modules.trained(nn.Sequential(modules.conv(), modules.bn(), nn.ReLU(), modules.conv()))
+    bnfold.export(module, modules.image(), "m.onnx", verify=False, fold=False)
+    module[0].weight.data *= factor
+    bnfold.export(module, modules.image(), "half.onnx", dtype="float16", verify=False)
+    module[0].weight.data /= factor
+    reference, half = module if is_module else "m.onnx", renamed(onnx.load("half.onnx"))
+    assert bnfold.verify(reference, half, modules.image(), dtype="float16").verdict == verdict
+
+
+def test_a_result_never_replaces_its_source(cli):
+    onnx.save(block(), "m.onnx")
+    np.save("x.npy", x := noise(block(), 2)["x"])
+    done = cli(
+        "fold", "m.onnx", "--dtype", "float16", "--inputs", "x.npy", "-o", "./m.onnx", status=2
+    )
+    with pytest.raises(bnfold.BnfoldError, match="it is the source"):
+        bnfold.fold("m.onnx", x, dtype="float16").save("m.onnx")
+    assert ("it is the source" in done.stderr, onnx.load("m.onnx")) == (True, block())
+
+
+def quantized(n):
+    step, zero = np.array(0.05), np.int8(0)
+    weight = n.DequantizeLinear(n.rng.integers(-99, 99, (8, 4)).astype(np.int8), step, zero)
+    return n.MatMul(n.input("n", 8), weight)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [(quantized, {}), (lambda n: n.conv(n.image()), {"keep": "*", "keep_io_types": True})],
+)
+def test_a_conversion_that_converts_nothing_is_refused(make, options):
+    with pytest.raises(bnfold.BnfoldError, match="no weight of this model can go to float16"):
+        bnfold.fold(model := build(make), noise(model, 2), dtype="float16", **options)

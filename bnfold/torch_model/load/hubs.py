@@ -3,12 +3,14 @@
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from bnfold.errors import InputError, require_extra
+from bnfold.inputs.images import ImageFormat
 from bnfold.options import as_names
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.load.checkpoints import State
@@ -69,10 +71,12 @@ def _torchvision(name: str, state: State | None, arguments: Arguments) -> Source
     module = call_factory(build, options | arguments, name)
     if epsilon is not None:
         _set_epsilon(module, epsilon)
-    crop = getattr(trained.transforms(), "crop_size", [224])
+    transforms = trained.transforms()
+    crop = getattr(transforms, "crop_size", [224])
     frames = (16,) if ".video." in build.__module__ else ()
     shape = 1, 3, *frames, crop[0], crop[-1]
-    return SourceModule(module, shape)
+    mean, std = (getattr(transforms, key, None) for key in ("mean", "std"))
+    return SourceModule(module, shape, images=ImageFormat.fitting(mean, std, shape))
 
 
 def _set_epsilon(model: nn.Module, epsilon: object) -> None:
@@ -131,7 +135,23 @@ def _hugging_face(name: str, state: State | None, arguments: Arguments) -> Sourc
         if is_timm
         else (getattr(config, "num_channels", 3), *sides)
     )
-    return replace(found, shape=(1, *shape))
+    settings = config.pretrained_cfg if is_timm else _preprocessing(name)
+    images = ImageFormat.fitting(settings.get("mean"), settings.get("std"), (1, *shape))
+    return replace(found, shape=(1, *shape), images=images)
+
+
+def _preprocessing(name: str) -> dict[str, Any]:
+    """Only the usual kind, which scales pixels to 1 and then normalizes them."""
+    from transformers import ImageProcessingMixin
+
+    with suppress(OSError):
+        given = ImageProcessingMixin.get_image_processor_dict(name)[0]
+        is_scaled = (
+            given.get("do_rescale", True) and given.get("rescale_factor", 1 / 255) == 1 / 255
+        )
+        if is_scaled and given.get("do_normalize") and not given.get("rescale_offset"):
+            return {"mean": given.get("image_mean"), "std": given.get("image_std")}
+    return {}
 
 
 HUBS: dict[str, Callable[[str, State | None, Arguments], SourceModule]] = {

@@ -22,7 +22,12 @@ class Float16Tolerance(Tolerance):
             return super().limits(tensor)
         floor = min(tensor.peak, tolerances.NARROWED_SPREAD * median_channel(tensor.peaks))
         sizes = without_shared_offset(tensor, np.maximum(tensor.peaks, floor))
-        limits = tolerances.NARROWED * np.maximum(sizes, 1 if tensor.role == "logits" else 0)
+        sizes = np.maximum(sizes, 1 if tensor.role == "logits" else 0)
+        share = tolerances.NARROWED
+        if tensor.narrowing is not None and sizes.all():
+            own = max(float((tensor.narrowing / sizes).max()), epsilon("float16") / 2)
+            share = min(share, tolerances.NARROWED_MULTIPLE * own)
+        limits = share * sizes
         of_one = tolerances.ROUNDING_UNITS * epsilon("float16") * squashed_channels(tensor)
         return np.maximum(limits, np.maximum(of_one, tolerances.BY_TYPE["float16"].denormal))
 

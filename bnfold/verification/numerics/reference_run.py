@@ -46,6 +46,13 @@ class ReferenceRun:
         if not self._rounds_done:
             self._next_round()
 
+    def measure_narrowing(self, rounded: Run) -> None:
+        """Each nudge makes the reference round anew."""
+        for seed in range(tolerances.NARROWED_RUNS):
+            moved = _attempt(rounded, nudged(self.feed, epsilon("float16") / 4, seed))
+            for name, tensor in self.tensors.items():
+                tensor.add_narrowing(moved.get(name))
+
     def compare(
         self, results: Arrays, names: Collection[str], candidate: Run | None = None
     ) -> Findings:

@@ -26,6 +26,8 @@ class ErrorStatistics:
         self.response: Array | None = None
         self.noise = np.zeros_like(self.peaks)
         self.terms = np.zeros_like(self.peaks)
+        # How far each channel moves when the reference itself is rounded as in float16.
+        self.narrowing: Array | None = None
         # How far each value has been seen to jump, and how many did under one nudge.
         self.jumps: Array | None = None
         self.tie_count = 0
@@ -48,6 +50,11 @@ class ErrorStatistics:
             self.tie_count = max(self.tie_count, int(is_far.sum()))
             moved = np.where(is_far | (not self.is_float), 0, moved)
         self.noise = np.maximum(self.noise, channel_peaks(moved))
+
+    def add_narrowing(self, rounded: Array | None) -> None:
+        if rounded is not None and rounded.shape == self.values.shape:
+            moved = channel_peaks(self.distances(rounded))
+            self.narrowing = moved if self.narrowing is None else np.maximum(self.narrowing, moved)
 
     def add_jumps(self, nudged: Array | None) -> None:
         """After Round or TopK, a value near a tie moves by a whole step or not at all."""

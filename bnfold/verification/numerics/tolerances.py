@@ -67,6 +67,9 @@ TIE_CHOICES = 0.1
 # large as the tensor, up to this many times the median channel.
 NARROWED = 5e-2
 NARROWED_SPREAD = 10
+# Where no region covers it, only by this many times the reference's own rounding in these runs.
+NARROWED_MULTIPLE = 4
+NARROWED_RUNS = 3
 # In a region, only one side rounds, and by half a unit, so less measured noise is allowed.
 NARROWED_NOISE = 2
 # Rare outliers: where regions agree, this share of such an output may be further off.

@@ -1,0 +1,80 @@
+"""The inputs that a conversion is made for."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+
+from bnfold.arrays import Arrays, InputSpec, is_float, shapes_of
+from bnfold.errors import CannotRun
+from bnfold.inputs.images import ImageFormat
+from bnfold.inputs.plan import InputPlan
+from bnfold.inputs.samples import Sample
+from bnfold.inputs.signals import IMAGES, USUAL_SIGNALS, generate
+from bnfold.report.progress import counted
+from bnfold.runtime.runner import Run
+
+# A faint input is this much smaller than a real one.
+_FAINT = 1e-3
+
+
+def given_samples(plan: InputPlan, run: Run) -> list[Sample]:
+    return _first_that_runs(run, map(plan.sizes_of, counted(plan.samples, "inputs")))
+
+
+def generated_samples(plan: InputPlan, run: Run, images: ImageFormat | None) -> list[Sample]:
+    """Over a range that is known: that of integers, and for floats that of these images."""
+    requested = ((Sample.of(c.source, c.feed) for c in cases) for cases in plan.requested())
+    found = []
+    for first in _first_that_runs(run, requested):
+        shapes = shapes_of(first.read())
+        for signal in IMAGES if images else USUAL_SIGNALS:
+            feed = generate(plan.specs, shapes, signal, plan.example)
+            found.append(Sample.of(signal.name, _normalized(feed, images) if images else feed))
+        if wide := _over_whole_range(plan.specs, feed):
+            found.append(Sample.of("noise over the whole range", wide))
+    return _first_that_runs(run, ([sample] for sample in found))
+
+
+def quiet_samples(sample: Sample, run: Run) -> list[Sample]:
+    """Silence, a black frame or padding is real data too, wherever the model is defined on it."""
+    feed, found = sample.read(), []
+    signals = [name for name, x in feed.items() if x.ndim and _is_signal(x.dtype)]
+    for label, factor in (("zeros", 0), ("a faint input", _FAINT)) if signals else ():
+        quiet = feed | {name: (factor * feed[name]).astype(feed[name].dtype) for name in signals}
+        with suppress(CannotRun):
+            if all(np.isfinite(y).all() for y in run(quiet).values() if is_float(y.dtype)):
+                found.append(Sample.of(label, quiet))
+    return found
+
+
+def _is_signal(dtype: np.dtype[np.generic]) -> bool:
+    """Wider integers are indices or counts."""
+    return is_float(dtype) or (dtype.kind in "iu" and dtype.itemsize <= 2)
+
+
+def _normalized(feed: Arrays, images: ImageFormat) -> Arrays:
+    mean, std = (np.reshape(values, (-1, 1, 1)) for values in (images.mean, images.std))
+    return {
+        n: ((x - mean) / std).astype(x.dtype) if is_float(x.dtype) else x for n, x in feed.items()
+    }
+
+
+def _over_whole_range(specs: list[InputSpec], feed: Arrays) -> Arrays | None:
+    rng, wide = np.random.default_rng(0), {}
+    for spec in (spec for spec in specs if spec.dtype.kind in "iu" and _is_signal(spec.dtype)):
+        limits, shape = np.iinfo(spec.dtype), feed[spec.name].shape
+        wide[spec.name] = rng.integers(limits.min, limits.max, shape, spec.dtype, endpoint=True)
+    return feed | wide if wide else None
+
+
+def _first_that_runs(run: Run, groups: Iterable[Iterable[Sample]]) -> list[Sample]:
+    """Of each group of alternatives."""
+    found = []
+    for alternatives in groups:
+        for sample in alternatives:
+            with suppress(CannotRun):
+                run(sample.read())
+                found.append(sample)
+                break
+    return found
