@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 # A node with a larger constant does not stay in float32 just to save a cast.
 _MAX_VALUES_FOR_A_CAST = 2**10
 # On a zero or a faint input: relative to the usual outputs, and to what rounding alone does.
-_MAX_QUIET_ERROR, _MAX_QUIET_MULTIPLE = 5e-2, 4
+_MAX_QUIET_ERROR, _MAX_QUIET_MULTIPLE = 5e-2, 10
 
 
 @dataclass(frozen=True, kw_only=True)

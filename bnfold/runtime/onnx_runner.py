@@ -33,13 +33,11 @@ from bnfold.runtime.providers import (
     caveats,
     open_session,
 )
-from bnfold.runtime.rounding import rounded, unrounded, with_digits_of_float16
+from bnfold.runtime.rounding import read_exactly, rounded, unrounded, with_digits_of_float16
 from bnfold.runtime.runner import Lineage, Overflow, Run, Runner, failure
 
 # A model with more bytes than this is opened for each run, so that two are never in memory at once.
 _LARGE_BYTES = 2**29
-# Their float operands are no terms: they set a size, or must stay whole.
-_READ_EXACTLY = ("Pow", "Range", "Resize", "Upsample")
 
 
 @dataclass
@@ -131,8 +129,7 @@ class OnnxRunner(Runner):
         if self._is_large:
             return None
         proto = self.model.copy().native()
-        nodes = list(protos.nodes(proto))
-        exact = {name for node in nodes if node.op_type in _READ_EXACTLY for name in node.input}
+        exact = read_exactly(proto)
         for name, tensor in protos.stored_tensors(proto.graph).items():
             if tensor.data_type in FLOAT_NAMES and name not in exact:
                 values = jittered(numpy_helper.to_array(tensor), step, rng)

@@ -7,7 +7,7 @@ neither the rounding nor an overflow that a GPU would.
 import math
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.shapes import element_types
@@ -106,10 +106,10 @@ def with_digits_of_float16(model: OnnxModel) -> OnnxModel:
     """A float32 model whose weights and results have float16's digits, and still any range."""
     copy = model.inlined().copy()
     floats = {name for name, kind in element_types(copy).items() if kind == SINGLE}
+    exact = read_exactly(copy.proto)
     for graph in reversed(list(protos.graphs(copy.proto.graph))):
         stored = protos.stored_tensors(graph)
-        # A vector may hold sizes, and a bias hardly adds to the rounding of its layer's result.
-        weights = [name for name, t in stored.items() if name in floats and len(t.dims) > 1]
+        weights = [name for name in stored if name in floats and name not in exact]
         protos.rename(graph.node, {name: rounded(name) for name in weights})
         nodes = [node for node in graph.node if not stored.keys().isdisjoint(node.output)]
         nodes += [each for name in weights for each in _fewer_digits(name, rounded(name))]
@@ -120,6 +120,14 @@ def with_digits_of_float16(model: OnnxModel) -> OnnxModel:
         del graph.node[:]
         graph.node.extend(nodes)
     return copy
+
+
+def read_exactly(model: ModelProto) -> set[str]:
+    """The float constants among these set a size, or must stay whole."""
+    readers = (
+        n for n in protos.nodes(model) if n.op_type in ("Pow", "Range", "Resize", "Upsample")
+    )
+    return {name for node in readers for name in node.input}
 
 
 def _fewer_digits(x: str, y: str) -> list[NodeProto]:
