@@ -6,6 +6,7 @@ import sys
 NAMES = (
     "reach",
     "runtimes",
+    "targets",
     "cost",
     "faults",
     "int8",
@@ -21,4 +22,5 @@ if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is called {unknown.pop()}; choose from {', '.join(NAMES)}")
 for name in sys.argv[1:] or NAMES:
     print(f"\n## {name}", flush=True)
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+    module = f"training.{name}" if name in ("layer", "freezing") else name
+    subprocess.run([sys.executable, "-m", f"benchmarks.{module}"], check=True)

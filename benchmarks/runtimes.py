@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 
-import ncnn
 import numpy as np
 import onnx
 from numpy.typing import NDArray
@@ -18,6 +15,7 @@ import bnfold
 from benchmarks.models.corpus import TRAINED, ZOO, Model
 from benchmarks.tools import in_onnxruntime, interleaved_speeds, print_table, run_tool
 from bnfold.onnx_model.protos import opset_of
+from bnfold.targets.adapters import TARGETS, Loading
 
 Array = NDArray[np.float32]
 Call = Callable[[], Array]
@@ -26,41 +24,15 @@ _HARD_SWISH_OPSET = 14
 _SAME_NUMBERS = 1e-3
 
 
-def in_openvino(path: Path, x: Array) -> Call:
-    # Without this package, OpenVINO sends no usage data.
-    sys.modules["openvino_telemetry"] = None
-    import openvino
-
-    core = openvino.Core()
-    model = core.read_model(path)
-    model.reshape(list(x.shape))
-    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: request.infer([x])[0]
+def _in_target(runtime: str, path: Path, x: Array) -> Call:
+    graph = onnx.load(path).graph
+    run = TARGETS[runtime].load(Loading(path, [graph.output[0].name], threads=1))
+    return lambda: run({graph.input[0].name: x})[0]
 
 
-def in_ncnn(path: Path, x: Array) -> Call:
-    converter = Path(find_spec("pnnx").origin).with_name("pnnx")
-    flags = f"inputshape={list(x.shape)}".replace(" ", ""), "fp16=0"
-    subprocess.run([converter, path.name, *flags], cwd=path.parent, capture_output=True, check=True)
-    net = ncnn.Net()
-    net.opt.num_threads = 1
-    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
-    net.opt.use_bf16_storage = False
-    param, weights = (str(path.with_suffix(suffix)) for suffix in (".ncnn.param", ".ncnn.bin"))
-    if net.load_param(param) or net.load_model(weights):
-        raise RuntimeError(f"ncnn cannot load {param}")
-    picture = ncnn.Mat(x[0]).clone()
-
-    def run() -> Array:
-        with net.create_extractor() as extractor:
-            extractor.input("in0", picture)
-            return np.array(extractor.extract("out0")[1])
-
-    return run
-
-
-RUNTIMES = {"onnxruntime": in_onnxruntime, "OpenVINO": in_openvino, "ncnn": in_ncnn}
+RUNTIMES = {"onnxruntime": in_onnxruntime} | {
+    name: partial(_in_target, name) for name in ("openvino", "ncnn")
+}
 
 
 def results_of(model: Model, folder: Path) -> list[Path]:
@@ -86,7 +58,7 @@ def _cells(start: Callable[[Path, Array], Call], paths: list[Path], x: Array, y:
         try:
             calls.append(start(path, x))
             errors.append(_error(calls[-1](), y))
-        except (RuntimeError, subprocess.CalledProcessError):
+        except RuntimeError:
             errors.append(np.inf)
     if failed := [p.stem for p, e in zip(paths, errors, strict=True) if not e < _SAME_NUMBERS]:
         return "not converted" if len(failed) == len(paths) else f"wrong: {', '.join(failed)}"

@@ -64,8 +64,8 @@ class GuardTripped(CannotRun):
 
 # The name of a guard's node in an ONNX file starts so.
 GUARD_PREFIX = "bnfold guard"
-# And those of the nodes that spoil its outputs, in a runtime that does not raise.
-POISON_PREFIX = "bnfold poison"
+# The node that tells the outputs whether a guard has failed, in a runtime that does not raise.
+POISON_NAME = "bnfold poison"
 
 
 def reraise_own_bug(error: Exception) -> None:

@@ -124,11 +124,18 @@ class CheckOptions:
     custom_ops: str | PathLike[str] | None = None
     rtol: float | None = None
     atol: float | None = None
+    # Besides onnxruntime, for the final file.
+    runtimes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for value in (self.rtol, self.atol):
             if value is not None and not 0 <= value < math.inf:
                 raise InputError(Refuse.BAD_TOLERANCE(given=value))
+
+    def unless_skipped(self, *, verify: bool) -> CheckOptions | None:
+        if self.runtimes and not verify:
+            raise InputError(Refuse.RUNTIME_WITHOUT_CHECK())
+        return self if verify else None
 
     @property
     def provider_of_reference(self) -> str:

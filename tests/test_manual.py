@@ -17,7 +17,7 @@ from bnfold.report.messages import Refuse, Undecided
 from tests.modules import trained
 from tests.test_readme import ROOT, blocks
 
-GUIDES = ["onnx-files", "exporting", "float16", "int8", "ci", "training"]
+GUIDES = ["onnx-files", "exporting", "float16", "int8", "runtimes", "verification", "training"]
 NET = """
 from tests.modules import network, nn
 def build(num_classes=3): return network().append(nn.Linear(4, num_classes))
@@ -69,7 +69,7 @@ def test_the_reference_has_every_flag_and_the_manual_no_other():
     options = (option for command in main.commands.values() for option in command.params)
     flags = {flag for option in options for flag in option.opts if flag.startswith("--")}
     assert set(re.findall(r"--[a-z][a-z-]+", page("cli"))) == flags
-    for name in [*GUIDES, "refusals", "guards", "verification", "folding"]:
+    for name in [*GUIDES, "refusals", "guards", "folding"]:
         assert set(re.findall(r"--[a-z][a-z-]+", page(name))) <= {*flags, "--plot"}
 
 

@@ -43,7 +43,9 @@ PLAIN = "arrays errors files options report"
 MAY_IMPORT = {
     "cli": "api",
     "float16": "inputs onnx_model runtime",
-    "api": "engine exporter float16 guards inputs onnx_model runtime torch_model verification",
+    "api": "engine exporter float16 guards inputs onnx_model runtime targets torch_model "
+    "verification",
+    "targets": "onnx_model runtime",
     "report": "engine",
     "engine": "",
     "onnx_model": "engine",

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from bnfold.api.targets import with_runtimes
+from bnfold.api.test_data import DataSet, data_sets
 from bnfold.inputs.samples import Sample
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import ends, rename_ends
@@ -19,6 +21,7 @@ from bnfold.runtime.float32 import float_types
 from bnfold.runtime.pairing import Model, onnx_runner, paired_runners
 from bnfold.runtime.providers import SessionSettings, resolve_provider
 from bnfold.runtime.rounding import with_real_rounding
+from bnfold.targets.runner import require_runtimes
 from bnfold.verification.comparison import Comparison
 from bnfold.verification.judge import combined, judge
 from bnfold.verification.numerics.float16 import Float16Tolerance
@@ -35,6 +38,7 @@ def require_onnx_providers(options: CheckOptions) -> None:
     resolve_provider(options.provider_of_reference)
     resolve_provider(options.provider)
     SessionSettings.of(options)
+    require_runtimes(options.runtimes)
 
 
 def tolerance_of(options: CheckOptions, kind: type[Tolerance] = Tolerance) -> Tolerance:
@@ -62,8 +66,14 @@ def check_pair(
             return _judge_float16(rounded, candidate, options)
     models = [reference, candidate]
     with paired_runners(models, inputs, options, by_position=by_position) as (runners, plan):
-        check = judge(Comparison(runners[0], runners[1], plan, tolerance))
+        whole = Comparison(runners[0], runners[1], plan, tolerance)
+        check = with_runtimes(judge(whole), whole, options.runtimes)
     return _with_old_opset_named(check, models)
+
+
+def data_sets_of(original: OnnxModel, inputs: InputOptions, options: CheckOptions) -> list[DataSet]:
+    with paired_runners([original], inputs, options) as ((runner,), plan):
+        return data_sets(Comparison(runner, runner, plan, Tolerance()))
 
 
 def check_float16(
@@ -83,7 +93,8 @@ def _judge_float16(rounded: Comparison, file: OnnxModel, options: CheckOptions) 
     if not check:
         return check
     with onnx_runner(file, options.provider, options) as runner:
-        as_run = judge(replace(rounded, candidate=Float16Runner(runner), purpose="wiring"))
+        itself = replace(rounded, candidate=Float16Runner(runner), purpose="wiring")
+        as_run = with_runtimes(judge(itself), itself, options.runtimes)
     return combined([as_run, check] if as_run else [check, as_run])
 
 

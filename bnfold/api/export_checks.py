@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from bnfold.api.checks import tolerance_of
+from bnfold.api.targets import with_runtimes
+from bnfold.api.test_data import DataSet, data_sets
 from bnfold.arrays import Arrays, shapes_of
 from bnfold.errors import GUARD_PREFIX
 from bnfold.exporter.stages import Export
@@ -17,8 +19,9 @@ from bnfold.inputs.plan import InputPlan
 from bnfold.inputs.samples import Sample
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import CheckOptions, InputOptions
+from bnfold.report.entries import Verdict
 from bnfold.report.messages import Differs
-from bnfold.report.records import Check, Verdict
+from bnfold.report.records import Check
 from bnfold.runtime.adapted import RawInputRunner
 from bnfold.runtime.pairing import device_of, onnx_runner
 from bnfold.runtime.runner import Runner
@@ -89,6 +92,16 @@ class ExportChecker:
                 Differs.FIRST_IN(reason=reason, op=origin.op, module=module, line=origin.line)
             )
         return replace(check, reason=reason)
+
+    def in_runtimes(self, export: Export, check: Check) -> Check:
+        if not self.options.runtimes:
+            return check
+        with self._against_module(export) as whole:
+            return with_runtimes(check, whole, self.options.runtimes)
+
+    def data_sets(self, export: Export) -> list[DataSet]:
+        with self._against_module(export) as whole:
+            return data_sets(whole)
 
     def samples(self, export: Export) -> list[Sample]:
         """The user's inputs, or else the example, as the file takes them."""

@@ -66,6 +66,8 @@ def fold(
     keep_io_types: bool = False,
     provider_options: Mapping[str, object] | None = None,
     custom_ops: StrPath | None = None,
+    runtimes: str | Sequence[str] = (),
+    save_test_data: StrPath | None = None,
 ) -> FoldResult[Model]:
     """Fold an `nn.Module`, an `onnx.ModelProto` or an ONNX file. The argument is not changed.
 
@@ -84,6 +86,7 @@ def fold(
         opset: Raise an ONNX model's opset to this. For a module, the opset of a saved .onnx.
         dtype: "float16" converts an ONNX model after the fold.
         keep_io_types: With that, inputs and outputs stay in float32.
+        save_test_data: A folder for a few inputs of an ONNX model, with the original's outputs.
         verify: Check the result against the original. The other arguments are `bnfold.verify`'s.
 
     Raises:
@@ -139,6 +142,8 @@ def export(
     keep_io_types: bool = False,
     provider_options: Mapping[str, object] | None = None,
     custom_ops: StrPath | None = None,
+    runtimes: str | Sequence[str] = (),
+    save_test_data: StrPath | None = None,
 ) -> Report:
     """Write an `nn.Module`, as in eval mode, to a folded ONNX file. The module is not changed.
 
@@ -146,7 +151,7 @@ def export(
         fold: With False, every BN stays in place.
         guards: With False, the file is what the example's trace gives. It then does not raise for
             inputs that take another branch, and numbers and state that the trace froze stay so.
-        opset: The default is torch's.
+        opset: The default is 17, or the lowest later one that the model needs.
         dynamic: "batch", "all", "none", the dynamic axes of every input, or those by input name.
         input_names, output_names: The defaults come from `forward` and from what it returns.
         dtype: "float16" converts the file after the fold. Any other type converts the module first.
@@ -188,6 +193,7 @@ def verify(
     dtype: str | None = None,
     provider_options: Mapping[str, object] | None = None,
     custom_ops: StrPath | None = None,
+    runtimes: str | Sequence[str] = (),
 ) -> Check:
     """Compare two models, each an `nn.Module`, an `onnx.ModelProto` or an ONNX file.
 
@@ -202,6 +208,7 @@ def verify(
         dtype: "float16" allows for the rounding of a float16 candidate against a float32 reference.
         provider_options: onnxruntime's options for the provider, such as `{"device_id": 1}`.
         custom_ops: A library of custom operators for onnxruntime.
+        runtimes: Also run an ONNX candidate in these: "opencv", "openvino" or "ncnn".
 
     Returns:
         A check that is true only if the verdict is "equivalent".
@@ -216,7 +223,7 @@ def verify(
     """
     given = dict(locals())
     models = open_model(reference), open_model(candidate)
-    checking, precision = _record(CheckOptions, given), _record(PrecisionOptions, given)
+    checking, precision = _checking(given), _record(PrecisionOptions, given)
     return jobs.verify(
         *models, _inputs(given), checking, precision=precision, by_position=by_position
     )
@@ -259,11 +266,16 @@ def _inputs(given: dict[str, Any]) -> InputOptions:
     return _record(InputOptions, given | spelled)
 
 
+def _checking(given: dict[str, Any]) -> CheckOptions:
+    return _record(CheckOptions, given | {"runtimes": as_names(given["runtimes"])})
+
+
 def _job(given: dict[str, Any]) -> jobs.Job:
-    checking = _record(CheckOptions, given)
+    folder = given["save_test_data"]
     return jobs.Job(
         folding=_record(FoldOptions, given | {"keep": as_names(given["keep"])}),
         inputs=_inputs(given),
-        checking=checking if given["verify"] else None,
+        checking=_checking(given).unless_skipped(verify=given["verify"]),
+        test_data=None if folder is None else Path(folder),
         precision=_record(PrecisionOptions, given),
     )

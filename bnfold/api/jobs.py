@@ -25,7 +25,7 @@ from bnfold.report.messages import Refuse
 from bnfold.report.records import Check
 
 if TYPE_CHECKING:
-    from bnfold.runtime.timing import Timing
+    from bnfold.api.timing import Timing
 
 __all__ = ["Job", "bench", "export", "fold", "require_destination", "verify"]
 
@@ -45,6 +45,8 @@ def fold(
 
         if job.precision.dtype is not None:
             raise InputError(Refuse.DTYPE_OF_MODULE())
+        if job.test_data or job.checking_in_float32.runtimes:
+            raise InputError(Refuse.ONLY_FOR_FILES())
         return fold_module(source, example, job, options.opset, keep_class=keep_class)
     if keep_class:
         raise InputError(Refuse.CLASS_OF_ONNX())
@@ -77,6 +79,7 @@ def verify(
     from bnfold.verification.numerics.float16 import Float16Tolerance
     from bnfold.verification.numerics.limits import Tolerance
 
+    _require_runtimes(checking, [candidate])
     precision.require_float16_or_none()
     kind = Float16Tolerance if precision.is_float16 else Tolerance
     require_use_of_normalization(inputs)
@@ -96,8 +99,10 @@ def bench(
     threads: int,
     runs: int,
 ) -> list[Timing]:
-    from bnfold.runtime.timing import time_models
+    """Those of each model in onnxruntime or PyTorch, and then in each other runtime."""
+    from bnfold.api.timing import time_models
 
+    _require_runtimes(running, sources)
     require_use_of_normalization(inputs)
     try:
         return time_models(sources, titles, inputs, running, threads, runs)
@@ -108,16 +113,19 @@ def bench(
 
 def _fold_onnx(model: OnnxModel, job: Job, options: OnnxOptions) -> OnnxResult:
     work, check = Folding(model=model, options=job.folding, onnx_options=options), None
-    if not (job.checking or job.precision.is_float16):
+    if not (job.checking or job.precision.is_float16 or job.test_data):
         summary = fold_onnx(work)
         return OnnxResult(checked_report(summary, None, job), summary.outcome, model)
-    from bnfold.api.checks import check_pair, require_onnx_providers
+    from bnfold.api.checks import check_pair, data_sets_of, require_onnx_providers
     from bnfold.api.narrowing import Narrowing, narrowed, require_known_range
+    from bnfold.api.test_data import require_own_folder, write_data_sets
 
-    checking = job.checking or CheckOptions()
-    require_onnx_providers(checking)
+    checking = job.checking_in_float32
+    require_onnx_providers(job.checking or checking)
     if job.precision.is_float16:
         require_known_range(model, job)
+    if job.test_data:
+        require_own_folder(job.test_data)
     # Not every provider reads external data for a model that comes as bytes.
     original = model.snapshot(may_point_to_file=checking.provider_of_reference == "cpu")
     summary = fold_onnx(work)
@@ -125,7 +133,18 @@ def _fold_onnx(model: OnnxModel, job: Job, options: OnnxOptions) -> OnnxResult:
         check = check_pair(original, model, job.inputs, checking)
     if job.precision.is_float16:
         model, check = narrowed(Narrowing(folded=model, unfolded=original), summary, check, job)
-    return OnnxResult(checked_report(summary, check, job), summary.outcome, model)
+    report = checked_report(summary, check, job)
+    if job.test_data:
+        write_data_sets(job.test_data, data_sets_of(original, job.inputs, checking), model)
+    return OnnxResult(report, summary.outcome, model)
+
+
+def _require_runtimes(options: CheckOptions, files: Sequence[Source]) -> None:
+    from bnfold.targets.runner import require_runtimes
+
+    require_runtimes(options.runtimes)
+    if options.runtimes and not all(isinstance(file, OnnxModel) for file in files):
+        raise InputError(Refuse.ONLY_FOR_FILES())
 
 
 def _name_any_damage(sources: Sequence[Source]) -> None:

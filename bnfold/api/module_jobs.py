@@ -12,13 +12,15 @@ from bnfold.api.checks import check_module_fold
 from bnfold.api.narrowing import Narrowing, narrowed
 from bnfold.api.reporting import Job, checked_report, warn_of
 from bnfold.api.result import FoldResult, OnnxResult, StrPath
+from bnfold.api.test_data import require_own_folder, write_data_sets
 from bnfold.errors import InputError
 from bnfold.inputs.images import ImageFormat
-from bnfold.options import CheckOptions, ExportOptions
+from bnfold.options import ExportOptions
 from bnfold.report.messages import Message, Refuse, Warn
 from bnfold.report.records import Report
 from bnfold.runtime.providers import resolve_provider
 from bnfold.runtime.torch_runner import device_for
+from bnfold.targets.runner import require_runtimes
 from bnfold.torch_model.compat.process import exclusive
 from bnfold.torch_model.examples import implied_example
 from bnfold.torch_model.fold.parts import fold_whole_or_in_parts
@@ -75,6 +77,9 @@ def export_source(
         if job.checking.reference_provider is not None:
             device_for(job.checking.reference_provider)
         resolve_provider(job.checking.provider)
+        require_runtimes(job.checking.runtimes)
+    if job.test_data:
+        require_own_folder(job.test_data)
     warnings = []
     # Float16 comes last: the fold and the check need the digits of float32.
     dtype = "float32" if job.precision.is_float16 else job.precision.dtype
@@ -110,12 +115,12 @@ def _export(
     from bnfold.exporter.search import search
     from bnfold.exporter.stages import Request
 
-    checker = ExportChecker(job.inputs, job.checking or CheckOptions(), is_on=bool(job.checking))
+    checker = ExportChecker(job.inputs, job.checking_in_float32, is_on=bool(job.checking))
     with exclusive():
         request = Request.of(model, options, job.folding, ImageFormat.of(job.inputs))
         export, check = search(request, checker, allows_stand_ins=not job.checking)
         if check is not None:
-            check = checker.explained(export, check)
+            check = checker.in_runtimes(export, checker.explained(export, check))
     summary = export.summary
     if export.guards:
         summary.after = export.file.size()
@@ -138,7 +143,11 @@ def _export(
     if check is not None:
         sizes = (str(guard) for guard in export.guards if guard.kind == "size")
         check = replace(check, holds_for=tuple(sizes))
-    return OnnxResult(checked_report(summary, check, job), summary.outcome, file)
+    report = checked_report(summary, check, job)
+    if job.test_data:
+        with exclusive():
+            write_data_sets(job.test_data, checker.data_sets(export), file)
+    return OnnxResult(report, summary.outcome, file)
 
 
 def _private_copy(source: SourceModule, example: Any, job: Job, dtype: object) -> TorchModel:

@@ -1,7 +1,8 @@
 """The last stage of a fold or an export: its report, and an error unless the check has passed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from warnings import warn
 
 from bnfold.engine.outcome import Summary
@@ -24,6 +25,14 @@ class Job:
     # None skips the check.
     checking: CheckOptions | None
     precision: PrecisionOptions = field(default_factory=PrecisionOptions)
+    # The folder for some of the check's inputs, and the original's outputs.
+    test_data: Path | None = None
+
+    @property
+    def checking_in_float32(self) -> CheckOptions:
+        """Only the final file runs in other runtimes."""
+        options = self.checking or CheckOptions()
+        return replace(options, runtimes=()) if self.precision.is_float16 else options
 
 
 def checked_report(summary: Summary, check: Check | None, job: Job) -> Report:

@@ -79,6 +79,7 @@ def main() -> None:
 @click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 @flags.output
 @flags.verify
+@flags.test_data
 @flags.folding
 @flags.converting
 @flags.precision
@@ -90,6 +91,7 @@ def fold(
     models: tuple[str, ...],
     output: str | None,
     verify: bool,
+    test_data: Path | None,
     folding: FoldOptions,
     converting: OnnxOptions,
     precision: PrecisionOptions,
@@ -104,9 +106,12 @@ def fold(
 
     sources = _named_models(models, loading)
     _turn_off_tf32(checking)
+    check = checking.unless_skipped(verify=verify)
     job = jobs.Job(
-        folding=folding, inputs=inputs, checking=checking if verify else None, precision=precision
+        folding=folding, inputs=inputs, checking=check, precision=precision, test_data=test_data
     )
+    if test_data and len(sources) > 1:
+        raise InputError(f"{test_data} can hold the test data of one model")
     paths = destinations(sources, output, of_modules=".pt2")
 
     def work(task: Task) -> FoldResult[Any]:
@@ -131,6 +136,7 @@ def fold(
 @click.argument("model")
 @flags.output
 @flags.verify
+@flags.test_data
 @flags.exporting
 @flags.precision
 @flags.folding
@@ -142,6 +148,7 @@ def export(
     model: str,
     output: str | None,
     verify: bool,
+    test_data: Path | None,
     exporting: ExportOptions,
     precision: PrecisionOptions,
     folding: FoldOptions,
@@ -155,8 +162,9 @@ def export(
 
     (source,) = _named_models([model], loading)
     _turn_off_tf32(checking)
+    check = checking.unless_skipped(verify=verify)
     job = jobs.Job(
-        folding=folding, inputs=inputs, checking=checking if verify else None, precision=precision
+        folding=folding, inputs=inputs, checking=check, precision=precision, test_data=test_data
     )
     (path,) = destinations([source], output, of_modules=".onnx")
 
@@ -266,8 +274,8 @@ def bench(
         timings = jobs.bench([s.open() for s in sources], models, inputs, running, threads, runs)
     shape = timings[0].shape
     rows = [
-        {"name": name, "provider": t.provider, **dataclasses.asdict(t.latency), "notes": t.notes}
-        for name, t in zip(models, timings, strict=True)
+        {"name": t.title, "provider": t.provider, **dataclasses.asdict(t.latency), "notes": t.notes}
+        for t in timings
     ]
     if printing.as_json:
         method = {"format": FORMAT, "shape": shape, "threads": threads, "runs": runs}

@@ -124,6 +124,12 @@ def _running() -> tuple[Option, ...]:
             help="An option for that provider.",
         ),
         Option(["--custom-ops"], type=PATH, metavar="LIBRARY", help="Custom operators to load."),
+        Option(
+            ["--runtime", "runtimes"],
+            type=click.Choice(["opencv", "openvino", "ncnn"]),
+            multiple=True,
+            help="Also run the ONNX file there.",
+        ),
     )
 
 
@@ -137,6 +143,15 @@ output = click.option(
     "-o", "--output", metavar="FILE|FOLDER/", help="The default is NAME.folded.onnx or .pt2."
 )
 verify = _single("Check", _switch_off("verify", "Skip the check."))
+test_data = _single(
+    "Check",
+    Option(
+        ["--save-test-data", "test_data"],
+        type=PATH,
+        metavar="FOLDER",
+        help="Save a few inputs and outputs.",
+    ),
+)
 by_position = _single(
     "Check", _flag("--by-position", "Match inputs and outputs in order, not by name.")
 )
@@ -232,7 +247,7 @@ exporting = _group(
     "Export",
     "exporting",
     ExportOptions,
-    Option(["--opset"], type=int, help="The default is torch's."),
+    Option(["--opset"], type=int, help="The default is 17, or the lowest that works."),
     Option(
         ["--dynamic"],
         multiple=True,

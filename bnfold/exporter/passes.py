@@ -19,7 +19,8 @@ from bnfold.exporter.weights import from_ir, to_ir
 from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.model import OnnxModel
-from bnfold.onnx_model.passes.downgrading import downgrade
+from bnfold.onnx_model.passes.downgrading import downgraded, lowest_portable
+from bnfold.onnx_model.passes.spelling import drop_inner_shapes, respell_hard_sigmoids
 from bnfold.onnx_model.passes.transposes import transpose_after_products
 from bnfold.options import ExportOptions
 from bnfold.report.messages import Refuse
@@ -144,14 +145,20 @@ def move_transposes(work: Exporting) -> None:
 
 def lower_opset(work: Exporting) -> None:
     opset = work.options.opset
-    if not opset or opset >= protos.opset_of(work.proto):
-        return
     try:
-        work.model = OnnxModel(downgrade(work.model.native(), opset))
+        if not opset:
+            work.model = lowest_portable(work.model)
+        elif opset <= protos.opset_of(work.proto):
+            work.model = downgraded(work.model, opset)
     except InputError as error:
         if opset in _TORCHSCRIPT_OPSETS:
             raise NotTraceable(*error.args) from error
         raise
+
+
+def respell_for_other_runtimes(work: Exporting) -> None:
+    respell_hard_sigmoids(work.proto)
+    drop_inner_shapes(work.proto)
 
 
 def set_metadata(work: Exporting) -> None:
@@ -171,6 +178,7 @@ AFTER_FOLD = (
     unshare_zero_points,
     strip_debug_data,
     lower_opset,
+    respell_for_other_runtimes,
     set_metadata,
 )
 

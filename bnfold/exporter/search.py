@@ -15,8 +15,9 @@ from bnfold.exporter.interface import takes
 from bnfold.exporter.stages import Attempt, Export, Request, run_attempt
 from bnfold.exporter.symbolics import exports_of_symbolics
 from bnfold.guards.sizes import InputShapes
+from bnfold.report.entries import Verdict
 from bnfold.report.messages import Refuse, Warn
-from bnfold.report.records import Check, Verdict
+from bnfold.report.records import Check
 from bnfold.torch_model.trace.capture import CaptureFails, NotTraceable
 
 log = logging.getLogger(__name__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -26,6 +27,8 @@ from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.folding import Folding, fold_onnx
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.onnx_model.passes.downgrading import PORTABLE_OPSET, downgraded
+from bnfold.onnx_model.passes.spelling import drop_inner_shapes
 from bnfold.options import ExportOptions, FoldOptions
 from bnfold.report.messages import Message, Refuse, Warn
 from bnfold.torch_model.arrays import to_numpy
@@ -124,6 +127,7 @@ class Export:
         else:
             keep_wanted_outputs(work)
             clean_up(work)
+            drop_inner_shapes(work.proto)
         return work.model
 
 
@@ -171,7 +175,7 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
 
     return Export(
         request=request,
-        unfolded=unfolded,
+        unfolded=_comparable(unfolded, work.model),
         folded=work.model,
         decisions=decisions,
         shape_guards=ShapeGuards(traced.conditions, traced.traced_shapes, interface.inputs),
@@ -208,6 +212,14 @@ def _runnable_copy(model: OnnxModel) -> OnnxModel:
             node.ClearField("name")
         seen.add(node.name)
     return copy
+
+
+def _comparable(unfolded: OnnxModel, folded: OnnxModel) -> OnnxModel:
+    """In one opset, fewer regions of the two differ."""
+    drop_inner_shapes(unfolded.proto)
+    with suppress(InputError):
+        return downgraded(unfolded, max(protos.opset_of(folded.proto), PORTABLE_OPSET))
+    return unfolded
 
 
 def _statuses(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Kind = Literal["batch_norm", "run_time_norm", "arithmetic"]
+Verdict = Literal["equivalent", "different", "undecided"]
 # "logits" is the tensor ahead of an output's Sigmoid, Tanh or Softmax.
 Role = Literal["output", "logits", "inner"]
 
@@ -89,6 +90,16 @@ class Regions:
     changed: int
     run: int
     not_run: tuple[Skipped, ...] = ()
+
+
+@dataclass(frozen=True)
+class RuntimeResult:
+    """What the file has done in another runtime than onnxruntime."""
+
+    name: str
+    verdict: Verdict
+    # Of the outputs, if it is equivalent there.
+    max_rel_error: float | None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from html import escape
 from bnfold.report.entries import Layer, WeightRange
 from bnfold.report.plots import Mark, log_plot
 from bnfold.report.records import Check, Report, describe_runs
-from bnfold.report.text import describe_regions, printable
+from bnfold.report.text import describe_regions, describe_runtime, printable
 
 _STYLE = """
 :root { color-scheme: light dark; --first: #1f6fd0; --second: #8a8f98; --line: #8884 }
@@ -74,6 +74,7 @@ def _verdict(check: Check | None) -> str:
         lines += describe_regions(check.regions)
     if check.inputs:
         lines.append(f"Ran on {describe_runs(check)}.")
+    lines += map(describe_runtime, check.runtimes)
     details = "".join(f"<br>{_text(line)}" for line in (*lines, *check.notes))
     return f'<p class="verdict {check.verdict}"><b>{check.verdict.capitalize()}</b>{details}</p>'
 

@@ -115,6 +115,9 @@ class Refuse(Wording):
 
     # Options
     BAD_KEPT_AS = "<kept_as> is conv or arithmetic, not {given!r}"
+    BAD_RUNTIME = "<runtimes> takes opencv, openvino or ncnn, not {given!r}"
+    RUNTIME_WITHOUT_CHECK = "<runtimes> goes with the check, which <verify=False> turns off"
+    ONLY_FOR_FILES = "each of <runtimes> and <save_test_data> is for ONNX files: export the module"
     BAD_TOLERANCE = "<rtol> and <atol> must be finite numbers, zero or more, not {given}"
     BAD_DTYPE = "<dtype> is float32, float16, bfloat16 or float64, not {given}"
     BAD_DYNAMIC = "<dynamic> is batch, all, none or a list of axes, not {given!r}"
@@ -281,6 +284,8 @@ class Refuse(Wording):
     OTHER_ONNX_FORMAT = "cannot write {path}: {suffix} names another format than binary ONNX"
     ALSO_READ = "cannot write {path}: this command also uses it otherwise"
     LOSSY_IN_PLACE = "cannot write {path}: it is the source, and float16 has fewer digits"
+    NO_TEST_DATA = "cannot write test data: the model draws random numbers, or no input runs"
+    FOREIGN_TEST_DATA = "cannot write {path}: it holds test data that bnfold did not write"
     TRAINED_WEIGHTS = (
         "cannot write {path}: it is a checkpoint that bnfold did not write, and that the model "
         "may have read; name another file"
@@ -327,6 +332,14 @@ class Differs(Wording):
     BY_PROVIDER = "{reason}; on the CPU the models agree, so this comes from {providers}"
     FIRST_IN = "{reason}; the first result that differs is that of {op} in {module}{line}"
     OVERFLOW = "{name} overflows float16, where it reaches {peak:.3g}; {reason}"
+    IN_RUNTIME = "in {runtime}, {reason}"
+    LOSES_GUARDS = (
+        "the file has guards, which {runtime} would lose or cannot compute; export with fewer "
+        "dynamic axes, or with <guards=False>"
+    )
+    FIRST_TENSOR = "{reason}; the first tensor that differs is {name}, from a {op}"
+    ALSO_IN_ORIGINAL = "{reason}; the original fails there too"
+    NOT_IN_ORIGINAL = "{reason}; the original is right there"
     IN_PART = "in {part}, {reason}"
 
     # How a tensor differs

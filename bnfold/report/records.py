@@ -5,14 +5,24 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from bnfold.report.entries import Float16, Layer, Regions, Size, TensorError, WeightRange
+from bnfold.report.entries import (
+    Float16,
+    Layer,
+    Regions,
+    RuntimeResult,
+    Size,
+    TensorError,
+    Verdict,
+    WeightRange,
+)
 from bnfold.report.messages import some
 from bnfold.report.text import (
     describe_float16,
     describe_output,
     describe_regions,
+    describe_runtime,
     each_layer,
     kept_by_cause,
     printable,
@@ -21,8 +31,6 @@ from bnfold.report.text import (
 
 FORMAT = 1
 _FOR_TEXT = ("cause", "is_like_a_norm")
-
-Verdict = Literal["equivalent", "different", "undecided"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +50,7 @@ class Check:
     reference_provider: str | None = None
     # How many ran. Of more than twenty, `inputs` has the first ten and the last ten.
     input_count: int = 0
+    runtimes: tuple[RuntimeResult, ...] = ()
 
     def __bool__(self) -> bool:
         return self.verdict == "equivalent"
@@ -103,6 +112,7 @@ def describe_check(check: Check, paint: Callable[[str], str] = str) -> str:
         details += [counts, *(f"  {line}" for line in skipped)]
     if check.inputs:
         details.append(f"ran on {describe_runs(check)}")
+    details += map(describe_runtime, check.runtimes)
     details += [f"note: {note}" for note in check.notes]
     verdict = paint(check.verdict) + (printable(f": {check.reason}") if check.reason else "")
     return "\n  ".join([verdict, *map(printable, details)])

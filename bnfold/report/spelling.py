@@ -10,7 +10,11 @@ from contextvars import ContextVar
 
 _is_command_line = ContextVar("is_command_line", default=False)
 # The flags that do not follow from their keyword.
-_IRREGULAR = {"keep_class=True": "an output that ends in .safetensors", "model_args": "--model-arg"}
+_IRREGULAR = {
+    "runtimes": "--runtime",
+    "keep_class=True": "an output that ends in .safetensors",
+    "model_args": "--model-arg",
+}
 
 
 @contextmanager

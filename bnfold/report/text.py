@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from bnfold.report.entries import Float16, Layer, Regions, TensorError
+from bnfold.report.entries import Float16, Layer, Regions, RuntimeResult, TensorError
 from bnfold.report.messages import some
 
 _MAX_SKIPPED_LISTED = 5
@@ -18,6 +18,13 @@ def describe_regions(regions: Regions) -> Iterator[str]:
     yield f"regions: {regions.changed} of {regions.total} changed, {regions.run} {run}"
     for skipped in regions.not_run[:_MAX_SKIPPED_LISTED]:
         yield f"not run: {skipped.name}: {skipped.reason}"
+
+
+def describe_runtime(result: RuntimeResult) -> str:
+    error = result.max_rel_error
+    return f"in {result.name}: {result.verdict}" + (
+        "" if error is None else f", {error:.1e} relative"
+    )
 
 
 def describe_float16(record: Float16) -> Iterator[str]:

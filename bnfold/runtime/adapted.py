@@ -15,25 +15,30 @@ from bnfold.runtime.onnx_runner import OnnxRunner
 from bnfold.runtime.runner import Lineage, Run, Runner
 
 
-class _Adapted(Runner):
-    def __init__(self, inner: OnnxRunner, inputs: list[InputSpec]) -> None:
+class Adapted(Runner):
+    def __init__(self, inner: Runner, inputs: list[InputSpec]) -> None:
         super().__init__(inputs, inner.outputs, inner.provider)
         self.inner, self.has_fixed_draws = inner, inner.has_fixed_draws
 
     def open(self, inner: Sequence[str] = ()) -> Run:
         return self._adapted(self.inner.open(inner))
 
-    def open_optimized(self) -> Run:
-        return self._adapted(self.inner.open_optimized())
+    def open_optimized(self) -> Run | None:
+        run = self.inner.open_optimized()
+        return run and self._adapted(run)
 
     def open_jittered(self, step: float, rng: np.random.Generator) -> Run | None:
         run = self.inner.open_jittered(step, rng)
         return run and self._adapted(run)
 
     def on_cpu(self) -> Runner:
+        return self.around(self.inner.on_cpu())
+
+    def around(self, inner: Runner) -> Runner:
+        """The same for another runner of the same model."""
         other = copy.copy(self)
-        other.inner = self.inner.on_cpu()
-        other.provider = other.inner.provider
+        other.inner, other.provider = inner, inner.provider
+        other.logits = inner.logits if self.logits else {}
         return other
 
     def lineage(self, output: str) -> Lineage:
@@ -49,7 +54,7 @@ class _Adapted(Runner):
         return lambda feed: run(self.graph_feed(feed))
 
 
-class RawInputRunner(_Adapted):
+class RawInputRunner(Adapted):
     """It takes raw frames. The reference keeps its floats, since bytes cannot be nudged."""
 
     def __init__(self, inner: OnnxRunner, raw: RawInput) -> None:
@@ -69,7 +74,7 @@ class RawInputRunner(_Adapted):
         return feed | {name: self._raw.frame_of(feed[name])}
 
 
-class Float16Runner(_Adapted):
+class Float16Runner(Adapted):
     """It takes and returns float16 where the reference has float32."""
 
     def __init__(self, inner: OnnxRunner) -> None:

@@ -1,16 +1,13 @@
-"""Load NVIDIA's libraries, and say what is wrong with an install that cannot use them."""
+"""Load NVIDIA's libraries, and say what is missing where they do not start."""
 
 import ctypes
 import sys
 import threading
 from contextlib import redirect_stdout
-from importlib.metadata import distributions
 from typing import Any
 
-from bnfold.errors import MissingExtraError, first_line
+from bnfold.runtime.wheels import install_command
 
-_INSTALL = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
-_SWAP = f"pip uninstall -y onnxruntime onnxruntime-gpu && {_INSTALL}"
 _STDOUT = threading.Lock()
 
 
@@ -18,21 +15,6 @@ def load_libraries(onnxruntime: Any) -> None:
     """Those that pip installs are on no search path. Complaints must not mix with our JSON."""
     with _STDOUT, redirect_stdout(sys.stderr):
         onnxruntime.preload_dlls()
-
-
-def how_to_install() -> str:
-    if _has_gpu_wheel():
-        return f"Installing onnxruntime has overwritten onnxruntime-gpu. To repair that: {_SWAP}"
-    return f"It comes with onnxruntime-gpu. The two wheels overwrite each other, so swap: {_SWAP}"
-
-
-def import_failure(error: ImportError) -> MissingExtraError:
-    advice = "Run pip install onnxruntime"
-    if _has_gpu_wheel():
-        advice = (
-            f"Removing onnxruntime also removes files of onnxruntime-gpu. To repair that: {_SWAP}"
-        )
-    return MissingExtraError(f"onnxruntime cannot be imported: {first_line(error)}. {advice}")
 
 
 def how_to_start(built_for: str, *, tensorrt: bool) -> str:
@@ -53,7 +35,8 @@ def how_to_start(built_for: str, *, tensorrt: bool) -> str:
             f"The driver finds no usable GPU (CUDA error {status}): "
             "look at nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
-    libraries = f"It needs the libraries of {f'CUDA {needed}'.strip()} and cuDNN: {_INSTALL}"
+    command = install_command("onnxruntime-gpu")
+    libraries = f"It needs the libraries of {f'CUDA {needed}'.strip()} and cuDNN: {command}"
     return f"{libraries}; and TensorRT's, on the library path" if tensorrt else libraries
 
 
@@ -62,7 +45,3 @@ def _driver() -> ctypes.CDLL | None:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
-
-
-def _has_gpu_wheel() -> bool:
-    return any(True for _ in distributions(name="onnxruntime-gpu"))

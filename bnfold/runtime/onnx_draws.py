@@ -4,13 +4,13 @@ Value `i` of each draw is `(i * STEP % PERIOD + 0.5) / PERIOD` of the way from `
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto
 
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
+from bnfold.onnx_model.building import Builder
 from bnfold.onnx_model.model import OnnxModel
 
 STEP, PERIOD = 37, 101
@@ -21,13 +21,17 @@ _MARK = "bnfold pattern"
 _OLDEST_OPSET, _CAST_LIKE_OPSET = 11, 15
 
 
+def has_draws(model: ModelProto) -> bool:
+    return any(map(_is_draw, protos.nodes(model)))
+
+
 def has_fixed_draws(model: ModelProto) -> bool:
     return any(node.doc_string == _MARK for node in protos.nodes(model))
 
 
 def with_fixed_draws(model: OnnxModel) -> OnnxModel:
     opset = protos.opset_of(model.proto)
-    if opset < _OLDEST_OPSET or not any(map(_is_draw, protos.nodes(model.proto))):
+    if opset < _OLDEST_OPSET or not has_draws(model.proto):
         return model
     copy = replace(model.copy(), warnings=model.warnings)
     fresh = FreshNames(copy.proto)
@@ -43,17 +47,8 @@ def _is_draw(node: NodeProto) -> bool:
 
 
 def _pattern_for(draw: NodeProto, fresh: FreshNames, opset: int) -> list[NodeProto]:
-    given, nodes = protos.attributes(draw), []
-
-    def node(op: str, *operands: str, **attributes: Any) -> str:
-        nodes.append(
-            helper.make_node(op, operands, [fresh(f"{draw.output[0]} pattern")], **attributes)
-        )
-        return nodes[-1].output[0]
-
-    def constant(value: Any, dtype: Any = np.int64) -> str:
-        return node("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
-
+    given, node = protos.attributes(draw), Builder(fresh, f"{draw.output[0]} pattern")
+    constant = node.constant
     low, high = given.get("low", 0.0), given.get("high", 1.0)
     if "Normal" in draw.op_type:
         mean, spread = given.get("mean", 0.0), given.get("scale", 1.0) * UNIT_SPREAD
@@ -67,5 +62,5 @@ def _pattern_for(draw: NodeProto, fresh: FreshNames, opset: int) -> list[NodePro
         node("CastLike", values, draw.input[0])
     else:
         node("Cast", values, to=given.get("dtype", TensorProto.FLOAT))
-    nodes[-1].output[0], nodes[-1].doc_string = draw.output[0], _MARK
-    return nodes
+    node.nodes[-1].doc_string = _MARK
+    return node.ending_in(draw.output[0])

@@ -1,11 +1,11 @@
 """What each output of an ONNX model has been through, read off its graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from onnx import ModelProto, NodeProto, TensorProto
 
 from bnfold.arrays import coarsest
-from bnfold.errors import GUARD_PREFIX, POISON_PREFIX
+from bnfold.errors import POISON_NAME
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.use_def import UseDef
 from bnfold.runtime.float32 import FLOAT_NAMES
@@ -41,7 +41,9 @@ def output_lineages(model: ModelProto) -> dict[str, Lineage]:
     known = {value.name: _of_type(value.type.tensor_type.elem_type) for value in graph.input}
     known |= {t.name: _of_type(t.data_type, is_constant=True) for t in graph.initializer}
     for node in graph.node:
-        operands = Lineage.merged(known[name] for name in _sources(node) if name in known)
+        # Where all guards hold, their conditions leave no mark on the outputs.
+        sources = () if node.name == POISON_NAME else protos.reads(node)
+        operands = Lineage.merged(known[name] for name in sources if name in known)
         known |= dict.fromkeys(node.output, _after(node, operands, model))
     return {
         value.name: Lineage.merged(
@@ -63,13 +65,6 @@ def output_logits(model: ModelProto) -> Iterator[tuple[str, Logits]]:
         if node and protos.op_of(node) in _SATURATING and node.input[0] in producers:
             axis = protos.attributes(node).get("axis", 1 if protos.opset_of(model) < 13 else -1)
             yield output.name, Logits(node.input[0], node.op_type, axis)
-
-
-def _sources(node: NodeProto) -> Iterable[str]:
-    """Where a guard holds, its condition leaves no mark on the outputs."""
-    if node.name.startswith(GUARD_PREFIX):
-        return node.input[:1]
-    return node.input[1:] if node.name.startswith(POISON_PREFIX) else protos.reads(node)
 
 
 def _of_type(elem_type: int, is_constant: bool = False) -> Lineage:

@@ -64,7 +64,7 @@ class OnnxRunner(Runner):
         self.model = model
         self.logits = dict(output_logits(model.proto))
         self.has_fixed_draws = has_fixed_draws(model.proto)
-        self._has_guards = any(node.name.startswith(GUARD_PREFIX) for node in graph.node)
+        self.has_guards = any(node.name.startswith(GUARD_PREFIX) for node in graph.node)
         self._is_subgraph = whole is not None
         self._settings: SessionSettings = settings or (
             whole._settings if whole else SessionSettings()
@@ -99,7 +99,7 @@ class OnnxRunner(Runner):
         run = self._open((), tuning)
         if self.provider == CPU or self._float32_copy:
             return run
-        return bound_run(self._opened[tuning].session, self.provider)
+        return bound_run(self._opened[tuning].session, self.provider, self._settings)
 
     def close(self) -> None:
         """A session maps the model's files, and Windows does not let those be replaced."""
@@ -203,7 +203,7 @@ class OnnxRunner(Runner):
         def run(feed: Arrays) -> Arrays:
             opened = self._opened.get(tuning)
             session = (opened and opened.session) or self._session(inner, tuning)
-            has_indices = self._has_guards or any(x.dtype.kind in "iu" for x in feed.values())
+            has_indices = self.has_guards or any(x.dtype.kind in "iu" for x in feed.values())
             if not tuning.is_timed and has_indices and self._run_on_cpu:
                 # A GPU reads something for an index that is out of range, and the CPU refuses it.
                 self._run_on_cpu(feed)

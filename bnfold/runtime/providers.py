@@ -19,14 +19,14 @@ from bnfold.errors import CannotRun, InputError, first_line, require_extra, rera
 from bnfold.onnx_model.telemetry import import_onnxruntime
 from bnfold.options import CheckOptions
 from bnfold.report.messages import Message, Note
-from bnfold.runtime import nvidia
+from bnfold.runtime import nvidia, wheels
 from bnfold.runtime.runner import Run, failure
 
 try:
     ort = import_onnxruntime()
     from onnxruntime import InferenceSession
 except ImportError as error:
-    raise nvidia.import_failure(error) from error
+    raise wheels.import_failure(error) from error
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -104,8 +104,8 @@ def resolve_provider(name: str) -> str:
     missing = (
         f"the provider {name} is not installed; this onnxruntime has {', '.join(_installed())}"
     )
-    is_nvidias = short in map(_short, (CUDA, TENSORRT))
-    raise InputError(f"{missing}. {nvidia.how_to_install()}" if is_nvidias else missing)
+    advice = wheels.how_to_install(short)
+    raise InputError(f"{missing}. {advice}" if advice else missing)
 
 
 def _installed() -> dict[str, str]:
@@ -219,11 +219,14 @@ def open_session(
     return session, Counter(LeftNode(p.ep_name, n.op_type) for p in others for n in p.get_nodes())
 
 
-def bound_run(session: Any, provider: str) -> Run:
+def bound_run(session: Any, provider: str, settings: SessionSettings) -> Run:
     """For timing: an input is copied to the device once, and the outputs stay on NVIDIA's."""
     binding, bound = session.io_binding(), list[Arrays]()
+    gpu = int(settings.provider_options.get(provider, {}).get("device_id", 0))
     for output in session.get_outputs():
-        binding.bind_output(output.name, "cuda" if provider in (CUDA, TENSORRT) else "cpu")
+        binding.bind_output(
+            output.name, *(("cuda", gpu) if provider in (CUDA, TENSORRT) else ("cpu",))
+        )
 
     def run(feed: Arrays) -> Arrays:
         try:
@@ -279,7 +282,10 @@ def _choose(
         return None
     # As in a deployment, CUDA takes the nodes that TensorRT does not.
     if provider == TENSORRT:
-        return [(provider, settings), (CUDA, cuda)]
+        return [
+            (provider, settings),
+            (CUDA, cuda | {k: v for k, v in settings.items() if k == "device_id"}),
+        ]
     return [(provider, settings)]
 
 

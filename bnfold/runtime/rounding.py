@@ -6,11 +6,12 @@ neither the rounding nor an overflow that a GPU would.
 
 import math
 
-import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.analysis.shapes import element_types
+from bnfold.onnx_model.building import Builder
 from bnfold.onnx_model.model import OnnxModel
 
 # With this factor, three operations round a float32 to the 11 bits of a float16.
@@ -39,7 +40,7 @@ def with_real_rounding(model: OnnxModel) -> OnnxModel:
 
 
 def _widen(graph: GraphProto, halves: set[str], source: OnnxModel, copy: OnnxModel) -> None:
-    stored = protos.stored_tensors(graph)
+    stored, fresh = protos.stored_tensors(graph), FreshNames(copy.proto)
     given = [v.name for v in graph.input if v.name in halves and v.name not in stored]
     protos.rename(graph.node, {name: rounded(name) for name in given})
     nodes = [cast for name in given for cast in _rounding(name, rounded(name))]
@@ -51,7 +52,7 @@ def _widen(graph: GraphProto, halves: set[str], source: OnnxModel, copy: OnnxMod
                 copy.retype(item.t, source, SINGLE, item.t.name)
         results = [name for name in node.output if name in halves and name not in stored]
         node.output[:] = [unrounded(name) if name in results else name for name in node.output]
-        nodes += [node, *(_overflowing_sum(node) if results else ())]
+        nodes += [node, *(_overflowing_sum(node, fresh) if results else ())]
         nodes += [cast for name in results for cast in _rounding(unrounded(name), name)]
     del graph.node[:]
     graph.node.extend(nodes)
@@ -71,52 +72,46 @@ def _rounding(x: str, y: str) -> list[NodeProto]:
     ]
 
 
-def _overflowing_sum(node: NodeProto) -> list[NodeProto]:
+def _overflowing_sum(node: NodeProto, fresh: FreshNames) -> list[NodeProto]:
     """A GPU holds the sum behind a mean or a norm in float16. Where it cannot, this gives NaN."""
     op, y = protos.op_of(node), node.output[0]
     total = f"the sum in {y.removesuffix(unrounded(''))}"
-    plain, size, count, zero = (f"{total}, {part}" for part in ("plain", "size", "count", "zero"))
-    make = helper.make_node
+    plain, add = f"{total}, plain", Builder(fresh, f"{total}, step")
     if op in ("ReduceMean", "GlobalAveragePool"):
-        nodes = [
-            make("Size", node.input[:1], [f"{size} before"]),
-            make("Size", [plain], [f"{size} after"]),
-            *(
-                make("Cast", [f"{size} {when}"], [f"{count} {when}"], to=SINGLE)
-                for when in ("before", "after")
-            ),
-            make("Div", [f"{count} before", f"{count} after"], [count]),
-            make("Mul", [plain, count], [unrounded(total)]),
-        ]
+        counts = (add("Cast", add("Size", x), to=SINGLE) for x in (node.input[0], plain))
+        add("Mul", plain, add("Div", *counts))
     elif op == "AveragePool":
-        taps = _constant(count, math.prod(protos.attributes(node)["kernel_shape"]))
-        nodes = [taps, make("Mul", [plain, count], [unrounded(total)])]
+        add("Mul", plain, add.constant(math.prod(protos.attributes(node)["kernel_shape"]), "f"))
     elif op == "ReduceL2":
-        nodes = [make("Mul", [plain, plain], [unrounded(total)])]
+        add("Mul", plain, plain)
     elif op in ("ReduceLogSum", "ReduceLogSumExp"):
-        nodes = [make("Exp", [plain], [unrounded(total)])]
+        add("Exp", plain)
     else:
         return []
     node.output[0] = plain
-    nodes += _rounding(unrounded(total), total)
-    return [*nodes, make("Sub", [total, total], [zero]), make("Add", [plain, zero], [y])]
+    add.ending_in(unrounded(total)).extend(_rounding(unrounded(total), total))
+    add("Add", plain, add("Sub", total, total))
+    return add.ending_in(y)
 
 
 def with_digits_of_float16(model: OnnxModel) -> OnnxModel:
     """A float32 model whose weights and results have float16's digits, and still any range."""
     copy = model.inlined().copy()
     floats = {name for name, kind in element_types(copy).items() if kind == SINGLE}
-    exact = read_exactly(copy.proto)
+    exact, fresh = read_exactly(copy.proto), FreshNames(copy.proto)
     for graph in reversed(list(protos.graphs(copy.proto.graph))):
         stored = protos.stored_tensors(graph)
         weights = [name for name in stored if name in floats and name not in exact]
         protos.rename(graph.node, {name: rounded(name) for name in weights})
         nodes = [node for node in graph.node if not stored.keys().isdisjoint(node.output)]
-        nodes += [each for name in weights for each in _fewer_digits(name, rounded(name))]
+        nodes += [each for name in weights for each in _fewer_digits(name, rounded(name), fresh)]
         for node in (node for node in graph.node if stored.keys().isdisjoint(node.output)):
             results = [name for name in node.output if name in floats]
             node.output[:] = [unrounded(name) if name in results else name for name in node.output]
-            nodes += [node, *(each for y in results for each in _fewer_digits(unrounded(y), y))]
+            nodes += [
+                node,
+                *(each for y in results for each in _fewer_digits(unrounded(y), y, fresh)),
+            ]
         del graph.node[:]
         graph.node.extend(nodes)
     return copy
@@ -130,19 +125,10 @@ def read_exactly(model: ModelProto) -> set[str]:
     return {name for node in readers for name in node.input}
 
 
-def _fewer_digits(x: str, y: str) -> list[NodeProto]:
-    split, scaled, rest, high, is_nan = (f"{y}, step {step}" for step in range(5))
-    return [
-        _constant(split, _SPLIT),
-        helper.make_node("Mul", [x, split], [scaled]),
-        helper.make_node("Sub", [scaled, x], [rest]),
-        helper.make_node("Sub", [scaled, rest], [high]),
-        # An infinity has become NaN.
-        helper.make_node("IsNaN", [high], [is_nan]),
-        helper.make_node("Where", [is_nan, x, high], [y]),
-    ]
-
-
-def _constant(name: str, value: float) -> NodeProto:
-    tensor = numpy_helper.from_array(np.array(value, np.float32))
-    return helper.make_node("Constant", [], [name], value=tensor)
+def _fewer_digits(x: str, y: str, fresh: FreshNames) -> list[NodeProto]:
+    add = Builder(fresh, f"{y}, step")
+    scaled = add("Mul", x, add.constant(_SPLIT, "f"))
+    high = add("Sub", scaled, add("Sub", scaled, x))
+    # An infinity has become NaN.
+    add("Where", add("IsNaN", high), x, high)
+    return add.ending_in(y)

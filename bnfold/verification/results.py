@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Iterator
 
 from bnfold.arrays import epsilon
-from bnfold.report.entries import Skipped
+from bnfold.report.entries import Skipped, Verdict
 from bnfold.report.messages import Message, Note, Undecided
-from bnfold.report.records import Check, Verdict
+from bnfold.report.records import Check
 from bnfold.verification.comparison import Comparison
 from bnfold.verification.coverage import OutputCoverage
 from bnfold.verification.numerics.findings import Difference

@@ -3,7 +3,6 @@
 import ast
 import math
 import types
-from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -312,31 +311,13 @@ def test_a_guard_tests_what_python_would(source):
 
 def test_a_runtime_that_does_not_raise_gives_nan():
     model = guarded("shapes[0][0] < 3")
+    del model.graph.output[2], model.graph.node[-1]
     # As in OpenVINO, the index is then no longer out of range.
     (table,) = (n.input[0] for n in model.graph.node if n.name.startswith("bnfold guard"))
     (tensor,) = (tensor for tensor in model.graph.initializer if tensor.name == table)
     tensor.CopyFrom(onnx.numpy_helper.from_array(np.zeros(2, np.float32), table))
-    floats, integers, _ = run(model, {"x": np.ones((3, 2), np.float32)})
+    floats, integers = run(model, {"x": np.ones((3, 2), np.float32)})
     assert (np.isnan(floats).all(), integers.max() < -(2**30)) == (True, True)
-
-
-@pytest.mark.parametrize("forward", [rescales, ON_SIZES["bound"][0]])
-def test_openvino_raises_or_gives_nan(path, forward):
-    openvino = pytest.importorskip("openvino")
-    bnfold.export(model := model_of(forward), image(), path)
-    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    np.testing.assert_allclose(compiled(image().numpy())[0], model(image()).detach(), atol=1e-4)
-    with suppress(RuntimeError):
-        assert np.isnan(compiled(100 * image(5).numpy())[0]).all()
-
-
-def test_openvino_raises_or_gives_the_lowest_integer(path):
-    openvino = pytest.importorskip("openvino")
-    bnfold.export(model_of(lambda m, x: (y := rescales(m, x), y.argmax(1))), image(), path)
-    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    assert compiled(image().numpy())[1].min() >= 0
-    with suppress(RuntimeError):
-        assert compiled(100 * image().numpy())[1].max() < -(2**30)
 
 
 def test_a_buffer_that_only_counts_is_no_state(path):

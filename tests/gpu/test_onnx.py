@@ -14,24 +14,19 @@ from onnx import numpy_helper
 import bnfold
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.runtime.onnx_runner import OnnxRunner
-from bnfold.runtime.providers import CPU, CUDA, WEBGPU
+from bnfold.runtime.providers import CPU, CUDA, WEBGPU, SessionSettings, Tuning, open_session
 from tests import modules
-from tests.engine.foldable import FOLDS, einsum_with_an_ellipsis
+from tests.engine.foldable import einsum_with_an_ellipsis
+from tests.engine.kinds import KINDS
 from tests.engine.ops.test_casts import narrowed, widened
-from tests.engine.passes import test_branches, test_sequences
-from tests.engine.passes.test_hard_swish import GATES, SWISHES
+from tests.exporter.test_guards import model_of, rescales
 from tests.float16.test_conversion import overflowing
 from tests.gpu import PROVIDER, needs_cuda_provider, on_a_provider
 from tests.nets import block, build, noise, run
+from tests.targets.test_folds import OUTPUTS
 
 pytestmark = on_a_provider
 against_either = pytest.mark.parametrize("reference", [None, "cpu"], ids=["itself", "the cpu"])
-KINDS = FOLDS | {
-    **{f"branches, {name}": make for name, make in test_branches.MERGED.items()},
-    **{f"row, {name}": make for name, make in test_sequences.MERGED.items()},
-    "hard-swish": lambda n: n.conv(SWISHES["product divided"](n, n.bn(n.conv(n.image())))),
-    "hard sigmoid": lambda n: n.conv(GATES["divided last"](n, n.bn(n.conv(n.image())))),
-}
 
 
 @pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
@@ -183,3 +178,17 @@ def test_a_guarded_export_passes_though_the_provider_does_not_raise(tmp_path):
     model = modules.Custom(lambda m, x: m.conv(x / 255 if x.max() > 10 else x), conv=modules.conv())
     report = bnfold.export(model, modules.image(), tmp_path / "m.onnx", provider=PROVIDER)
     assert (len(report.guards), "raises an error on large noise" in str(report.check)) == (1, True)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("last", OUTPUTS.values(), ids=OUTPUTS)
+def test_outside_its_guards_a_file_gives_nothing_plausible(tmp_path, last):
+    model, path = model_of(lambda f, x: last(rescales(f, x))), tmp_path / "m.onnx"
+    bnfold.export(model, modules.image(), path, verify=False)
+    session, _ = open_session(path.read_bytes(), None, PROVIDER, Tuning(), SessionSettings())
+    session.run(None, {"x": modules.image().numpy()})
+    try:
+        (outside,) = session.run(None, {"x": 100 * modules.image().numpy()})
+    except Exception:
+        return
+    assert np.isnan(outside).all() or outside.max() < -(2**30)

@@ -2,9 +2,11 @@ import json
 import os
 import subprocess
 import sys
+import types
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -158,15 +160,22 @@ def python(script, folder, **environment):
     ("is_removed", "damage"), [(False, "has overwritten"), (True, "also removes files")]
 )
 @pytest.mark.skipif(HAS_CUDA_PROVIDER, reason="CUDA is installed")
-def test_damage_to_the_gpu_wheel_is_recognized(tmp_path, is_removed, damage):
-    (tmp_path / "onnxruntime_gpu-1.23.0.dist-info").mkdir()
-    (tmp_path / "onnxruntime_gpu-1.23.0.dist-info/METADATA").write_text("Name: onnxruntime-gpu")
+@pytest.mark.parametrize(("wheel", "provider"), [("gpu", "cuda"), ("directml", "dml")])
+def test_damage_to_a_gpu_wheel_is_recognized(tmp_path, is_removed, damage, wheel, provider):
+    (folder := tmp_path / f"onnxruntime_{wheel}-1.23.0.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: onnxruntime-{wheel}")
     if is_removed:
         (tmp_path / "onnxruntime.py").touch()
     onnx.save(block(), tmp_path / "m.onnx")
-    script = "from bnfold.cli import main; main('fold m.onnx --provider cuda'.split())"
+    script = f"from bnfold.cli import main; main('fold m.onnx --provider {provider}'.split())"
     done = python(script, tmp_path, ORT_DISABLE_TELEMETRY="1")
-    assert (done.returncode, damage in done.stderr) == (2, True)
+    assert (done.returncode, f"{damage} " in done.stderr, wheel in done.stderr) == (2, True, True)
+
+
+def test_timed_outputs_stay_on_the_gpu_that_was_asked_for():
+    session = mock.Mock(get_outputs=lambda: [types.SimpleNamespace(name="y")])
+    providers.bound_run(session, CUDA, providers.SessionSettings({CUDA: {"device_id": "1"}}))
+    session.io_binding().bind_output.assert_called_once_with("y", "cuda", 1)
 
 
 SAYS_WHAT_ONNXRUNTIME_WOULD_READ = """

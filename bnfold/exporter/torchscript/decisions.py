@@ -80,8 +80,12 @@ class Decision:
         """A traced scalar that is true where the code would read the same again."""
         result = None
         for traced, value in self.readings:
-            same = traced != 0 if only_nonzero else traced == value
-            same = same.all() if same.dim() else same
+            if traced.dtype == torch.bool and value.numel() == 1:
+                # OpenCV has no Equal for booleans.
+                same = traced if only_nonzero or value else ~traced
+            else:
+                same = traced != 0 if only_nonzero else traced == value
+            same = same.all() if same.dim() else same.clone()
             result = same if result is None else result & same
         assert result is not None
         return result

@@ -15,6 +15,7 @@ from bnfold.onnx_model.analysis.quantized import requantized
 from bnfold.onnx_model.fold.context import WITHOUT_BIAS, Scope
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.pruning import prune, used_names
+from bnfold.onnx_model.passes.spelling import portable_slope
 
 
 def write(model: OnnxModel, edited: list[tuple[Scope, list[Edit]]]) -> None:
@@ -151,14 +152,14 @@ class _GraphWriter:
         proto.input[0], proto.output[0] = flatten.output[0], flat.output[0]
         self._placed |= {layer.sources[0]: [flatten, proto], at: []}
         for index, sizer in sizers.items():
-            front = helper.make_node(
-                "Shape", [x], [self._add.name(x)], self._add.name(sizer.name), end=-1
-            )
-            last = self._add.array(f"{layer.name}.width", np.array([width], np.int64))
-            whole = helper.make_node(
-                "Concat", [front.output[0], last], sizer.output, sizer.name, axis=0
-            )
-            self._placed[index] = [front, whole]
+            # OpenCV 4 cannot load a Shape with an `end`.
+            sizes, front = self._add.name(x), self._add.name(x)
+            start, end, last = (self._add.array(x, np.array([n], np.int64)) for n in (0, -1, width))
+            self._placed[index] = [
+                helper.make_node("Shape", [x], [sizes], self._add.name(sizer.name)),
+                helper.make_node("Slice", [sizes, start, end], [front], self._add.name(sizer.name)),
+                helper.make_node("Concat", [front, last], sizer.output, sizer.name, axis=0),
+            ]
         return True
 
     def _only_flattens(self, reader: NodeProto, product: str, width: int) -> bool:
@@ -238,7 +239,7 @@ class _GraphWriter:
             )
             return [("MatMul", [turned], {}), *(("Add", [b], {}) for b in bias)]
         if new.op == "HardSigmoid":
-            settings = {"alpha": new.slope, "beta": 0.5}
+            settings = {"alpha": portable_slope(new.slope), "beta": 0.5}
         elif geometry := new.geometry:
             settings = {
                 "kernel_shape": operands[0].shape[2:],

@@ -1,53 +1,229 @@
-"""Convert an exported model to an older opset than torch writes."""
+"""Write a model in an older opset, which more runtimes read.
 
-from onnx import (
-    AttributeProto,
-    ModelProto,
-    NodeProto,
-    defs,
-    helper,
-    numpy_helper,
-)
+onnx's converter lacks most steps down to opset 17, so those are here. It takes the older ones.
+"""
+
+import copy
+from collections.abc import Iterator
+from functools import cached_property, partial
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs, helper, numpy_helper
 
 from bnfold.errors import InputError
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis import shapes
+from bnfold.onnx_model.analysis.constants import Constants
+from bnfold.onnx_model.analysis.names import FreshNames
+from bnfold.onnx_model.building import Builder, store_constants
+from bnfold.onnx_model.model import OnnxModel
+from bnfold.onnx_model.passes.pruning import prune, used_names
 from bnfold.onnx_model.passes.upgrading import converted
 from bnfold.report.messages import Refuse
 
+PORTABLE_OPSET = 17
+# The values of attributes that came later than the attributes, and the opset of each.
+_NEWER_VALUES = {
+    ("Pad", b"wrap"): 19,
+    ("Resize", b"half_pixel_symmetric"): 19,
+    **{(op, how): 18 for op in ("ScatterElements", "ScatterND") for how in (b"max", b"min")},
+}
+_OLD_SAMPLING = {b"linear": "bilinear", b"cubic": "bicubic", b"nearest": "nearest"}
 
-def downgrade(model: ModelProto, opset: int) -> ModelProto:
-    current = protos.opset_of(model)
+
+class _OutOfReach(Exception):
+    pass
+
+
+def lowest_portable(model: OnnxModel) -> OnnxModel:
+    """In opset 17, or else in the lowest later one that can say the same."""
+    gelus = (node for node in protos.nodes(model.proto) if node.op_type == "Gelu")
+    # onnxruntime's CPU does not fuse this form again, and would get slower.
+    is_slower = any(protos.attributes(node).get("approximate") == b"tanh" for node in gelus)
+    for opset in range(20 if is_slower else PORTABLE_OPSET, protos.opset_of(model.proto)):
+        try:
+            return downgraded(model, opset)
+        except InputError:
+            continue
+    _lower_ir_version(model.proto)
+    return model
+
+
+def downgraded(source: OnnxModel, opset: int) -> OnnxModel:
+    model, current = source.inlined().copy(), protos.opset_of(source.proto)
+    middle, used = min(max(opset, PORTABLE_OPSET), current), used_names(model.proto.graph)
+    try:
+        if middle < current:
+            _Downgrader(model, middle).lower(model.proto.graph, None)
+            prune(model.proto, used)
+            store_constants(model.proto, kept=protos.defined_names(source.proto.graph))
+            for entry in model.proto.opset_import:
+                entry.version = middle if entry.domain in protos.STANDARD_DOMAINS else entry.version
+            if conflict := shapes.type_conflict(model):
+                raise _OutOfReach(conflict)
+        if opset < middle:
+            model = OnnxModel(
+                _by_converter(model.native(), middle, opset), source_files=model.source_files
+            )
+    except _OutOfReach as error:
+        raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=error)) from None
+    _lower_ir_version(model.proto)
+    return model
+
+
+def _lower_ir_version(model: ModelProto) -> None:
+    """Runtimes that need an old opset refuse a new IR version too. Before 4, weights are inputs."""
+    needed = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    model.ir_version = min(model.ir_version, max(needed, 8 if model.functions else 4))
+
+
+def _by_converter(model: ModelProto, current: int, opset: int) -> ModelProto:
     # onnx 1.19's converter finds no axes in raw data.
     for tensor in protos.tensors(model):
         if tensor.data_type == tensor.INT64 and len(tensor.dims) == 1 and tensor.raw_data:
             tensor.int64_data[:] = numpy_helper.to_array(tensor).tolist()
             tensor.ClearField("raw_data")
-    for node in protos.nodes(model):
-        if node.domain in protos.STANDARD_DOMAINS:
-            _drop_newer_defaults(node, current, opset)
+    for node in _standard_nodes(model):
+        _drop_newer_defaults(node, current, opset)
     lowered = converted(model, opset)
-    for node in protos.nodes(lowered):
-        known = defs.get_schema(node.op_type, opset).attributes
-        if unknown := [item.name for item in node.attribute if item.name not in known]:
-            cause = f"its {node.op_type} has no {unknown[0]}"
-            raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=cause))
-    # Runtimes that need an old opset refuse a new IR version too. Before 4, weights are inputs.
-    lowered.ir_version = max(helper.find_min_ir_version_for(lowered.opset_import, True), 4)
+    for node in _standard_nodes(lowered):
+        _require_known(node, opset)
     return lowered
 
 
+def _standard_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    return (node for node in protos.nodes(model) if node.domain in protos.STANDARD_DOMAINS)
+
+
 def _drop_newer_defaults(node: NodeProto, current: int, opset: int) -> None:
-    """torch spells out every attribute, and the converter stumbles over those that are new."""
+    """torch spells out every attribute, also those that are new."""
     if not defs.has(node.op_type, opset):
-        raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=f"it has no {node.op_type}"))
+        raise _OutOfReach(f"it has no {node.op_type}")
     old, new = (defs.get_schema(node.op_type, version).attributes for version in (opset, current))
     for index, item in reversed(list(enumerate(node.attribute))):
-        # allowzero only matters for empty tensors, and torch sets it on every Reshape.
-        is_idle = item.name == "allowzero" or _equal(item, new[item.name].default_value)
-        if item.name not in old and is_idle:
+        if item.name not in old and _is_idle(item, new[item.name].default_value):
             del node.attribute[index]
 
 
-def _equal(item: AttributeProto, default: AttributeProto) -> bool:
+def _is_idle(item: AttributeProto, default: AttributeProto) -> bool:
+    # allowzero only matters for empty tensors, and torch sets it on every Reshape.
+    if item.name == "allowzero" or (item.name == "dilations" and set(item.ints) == {1}):
+        return True
     value = helper.get_attribute_value
     return item.type == default.type and value(item) == value(default)
+
+
+def _require_known(node: NodeProto, opset: int) -> None:
+    schema = defs.get_schema(node.op_type, opset)
+    for item in node.attribute:
+        if item.name not in schema.attributes:
+            raise _OutOfReach(f"its {node.op_type} has no {item.name}")
+        if _NEWER_VALUES.get((node.op_type, item.s), 0) > opset:
+            raise _OutOfReach(f"its {node.op_type} has no {item.s.decode()}")
+    if any(node.input[schema.max_input :]):
+        raise _OutOfReach(f"its {node.op_type} has no operand {schema.max_input + 1}")
+    del node.input[schema.max_input :]
+
+
+class _Downgrader:
+    """Most new versions of an operator only add types. The others are respelled, or refused."""
+
+    def __init__(self, model: OnnxModel, opset: int) -> None:
+        self._model, self._opset, self._current = model, opset, protos.opset_of(model.proto)
+        self._source, self._fresh = model.copy(), FreshNames(model.proto)
+
+    def lower(self, graph: GraphProto, outer: Constants | None) -> None:
+        constants, nodes = Constants(self._model, graph, outer), []
+        for node in graph.node:
+            for body in protos.bodies(node):
+                self.lower(body, constants)
+            is_standard = node.domain in protos.STANDARD_DOMAINS
+            nodes += self._lowered(copy.deepcopy(node), constants) if is_standard else [node]
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+    def _lowered(self, node: NodeProto, constants: Constants) -> list[NodeProto]:
+        op = node.op_type
+        if (op == "Gelu" and self._crosses(20)) or (op == "Mish" and self._crosses(18)):
+            return self._activation(node)
+        if op.startswith("Reduce") and op != "ReduceSum" and self._crosses(18):
+            _operand_to_attribute(node, 1, "axes", constants)
+        elif op == "DFT" and self._crosses(20):
+            _operand_to_attribute(node, 2, "axis", constants, default=-2)
+        elif op == "GridSample" and self._crosses(20):
+            if len(self._shape(node.input[0]) or ()) != 4:
+                raise _OutOfReach("its GridSample is for images alone")
+            _set(node, "mode", _OLD_SAMPLING[protos.attributes(node).get("mode", b"linear")])
+        elif op == "GroupNormalization" and self._crosses(21):
+            raise _OutOfReach("its GroupNormalization has no scale for each channel")
+        elif op == "Split" and self._crosses(18) and "num_outputs" in protos.attributes(node):
+            return self._split(node)
+        _drop_newer_defaults(node, self._current, self._opset)
+        _require_known(node, self._opset)
+        return [node]
+
+    def _crosses(self, opset: int) -> bool:
+        return self._opset < opset <= self._current
+
+    def _split(self, node: NodeProto) -> list[NodeProto]:
+        """The last piece may be the smaller one, which an older Split has to be told."""
+        count, axis = len(node.output), protos.attributes(node).get("axis", 0)
+        protos.remove_named(node.attribute, {"num_outputs"})
+        shape, add = self._shape(node.input[0]), Builder(self._fresh, f"{node.output[0]}_sizes")
+        if shape and isinstance(size := shape[axis], int):
+            most = -(-size // count)
+            sizes = add.constant([most] * (count - 1) + [size - most * (count - 1)])
+        else:
+            total = add("Gather", add("Shape", node.input[0]), add.constant([axis]))
+            others = add.constant([count - 1])
+            piece = add("Div", add("Add", total, others), add.constant([count]))
+            last = add("Sub", total, add("Mul", piece, others))
+            sizes = add("Concat", *[piece] * (count - 1), last, axis=0)
+        node.input[1:] = [sizes]
+        return [*add.nodes, node]
+
+    def _activation(self, node: NodeProto) -> list[NodeProto]:
+        """As torch writes it for an older opset."""
+        (x,), add = node.input, Builder(self._fresh, f"{node.output[0]}_part")
+        if not (elem_type := self._types.get(x, shapes.TensorType()).elem_type):
+            raise _OutOfReach(f"it has no {node.op_type}")
+        number = partial(add.constant, dtype=helper.tensor_dtype_to_np_dtype(elem_type))
+        if node.op_type == "Mish":
+            add("Mul", x, add("Tanh", add("Softplus", x)), name=node.name)
+            return add.ending_in(node.output[0])
+        if protos.attributes(node).get("approximate") == b"tanh":
+            inner = add("Add", x, add("Mul", add("Pow", x, number(3)), number(0.044715)))
+            gate = add("Tanh", add("Mul", inner, number((2 / np.pi) ** 0.5)))
+        else:
+            gate = add("Erf", add("Div", x, number(2**0.5)))
+        add("Mul", add("Mul", x, number(0.5)), add("Add", gate, number(1)), name=node.name)
+        return add.ending_in(node.output[0])
+
+    def _shape(self, name: str) -> tuple[int | str | None, ...] | None:
+        return self._types.get(name, shapes.TensorType()).shape
+
+    @cached_property
+    def _types(self) -> dict[str, shapes.TensorType]:
+        source = self._source
+        inferred = shapes.infer(source, Constants(source, source.proto.graph), trust_declared=False)
+        return {
+            n: t for graph in protos.graphs(inferred) for n, t in shapes.types_in(graph).items()
+        }
+
+
+def _operand_to_attribute(
+    node: NodeProto, index: int, name: str, constants: Constants, default: object = None
+) -> None:
+    operand = "".join(node.input[index:])
+    if operand and operand not in constants:
+        raise _OutOfReach(f"its {node.op_type} cannot get its {name} at run time")
+    value = constants[operand].tolist() if operand else default
+    if value not in (None, []):
+        protos.remove_named(node.attribute, {"noop_with_empty_axes"})
+        _set(node, name, value)
+    del node.input[index:]
+
+
+def _set(node: NodeProto, name: str, value: object) -> None:
+    protos.remove_named(node.attribute, {name})
+    node.attribute.append(helper.make_attribute(name, value))

@@ -23,7 +23,8 @@ def region_check_for(
 
 def _have_graphs_alike(reference: Runner, candidate: Runner) -> bool:
     runners = reference, candidate
-    are_onnx = all(isinstance(runner, OnnxRunner | RawInputRunner) for runner in runners)
+    files = (runner.inner if isinstance(runner, RawInputRunner) else runner for runner in runners)
+    are_onnx = all(isinstance(file, OnnxRunner) for file in files)
     return are_onnx or all(getattr(runner, "trace", None) for runner in runners)
 
 

@@ -1,6 +1,6 @@
 """Time and memory of a training step of bnfold's BatchNorm2d, as ratios to torch's.
 
-python benchmarks/layer.py [--shape 32 64 56 56] [--device cuda]
+python benchmarks/training/layer.py [--shape 32 64 56 56] [--device cuda]
 """
 
 from __future__ import annotations

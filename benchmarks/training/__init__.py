@@ -1,0 +1,1 @@
+"""What the layer and its tools cost in training."""

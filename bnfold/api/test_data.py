@@ -1,0 +1,91 @@
+"""A few of the check's inputs with the original's outputs, as ONNX's `test_data_set_N`."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from bnfold.arrays import Arrays, shapes_of
+from bnfold.errors import CannotRun, InputError, os_errors_as
+from bnfold.files import replacing
+from bnfold.inputs.signals import USUAL_SIGNALS
+from bnfold.onnx_model.model import OnnxModel
+from bnfold.report.messages import Refuse
+from bnfold.runtime.onnx_draws import has_draws
+from bnfold.verification.comparison import Comparison
+
+_SETS = 3
+_MARK = "written by bnfold"
+
+
+class DataSet(NamedTuple):
+    inputs: Arrays
+    outputs: Arrays
+
+
+def require_own_folder(folder: Path) -> None:
+    """Fail before the work starts."""
+    with os_errors_as(f"cannot write {folder}"):
+        if not folder.is_dir() and (folder.exists() or not folder.parent.is_dir()):
+            raise OSError("it is no folder, or the folder above it does not exist")
+        for entry in folder.glob("test_data_set_*"):
+            if entry.is_symlink() or not entry.is_dir() or not all(map(_is_own, entry.iterdir())):
+                raise InputError(Refuse.FOREIGN_TEST_DATA(path=entry))
+
+
+def _is_own(file: Path) -> bool:
+    with suppress(DecodeError):
+        is_tensor = re.fullmatch(r"(in|out)put_\d+\.pb", file.name)
+        return bool(is_tensor) and onnx.load_tensor(file).doc_string == _MARK
+    return False
+
+
+def data_sets(whole: Comparison) -> list[DataSet]:
+    """The user's inputs or the example first, and generated ones if the user has given none."""
+    plan, found = whole.cases, list[DataSet]()
+
+    def add_first_that_runs(feeds: Iterator[Arrays]) -> Arrays | None:
+        for feed in map(whole.candidate.nearest, feeds):
+            with suppress(CannotRun):
+                whole.candidate.open()(feed)
+                found.append(
+                    DataSet(whole.candidate.graph_feed(feed), whole.reference.open()(feed))
+                )
+                return feed
+        return None
+
+    ran = [add_first_that_runs(c.feed for c in cases) for cases in islice(plan.requested(), _SETS)]
+    if ran[0] and not plan.samples:
+        for signal in USUAL_SIGNALS[1 : 1 + _SETS - len(found)]:
+            add_first_that_runs(case.feed for case in plan.generated(signal, [shapes_of(ran[0])]))
+    return found
+
+
+def write_data_sets(folder: Path, sets: list[DataSet], file: OnnxModel) -> None:
+    """In the order and in the types of the file's inputs and outputs."""
+    graph = file.proto.graph
+    if not sets or has_draws(file.proto):
+        raise InputError(Refuse.NO_TEST_DATA())
+    require_own_folder(folder)
+    with os_errors_as(f"cannot write {folder}"):
+        for old in folder.glob("test_data_set_*"):
+            shutil.rmtree(old)
+        for number, each in enumerate(sets):
+            (place := folder / f"test_data_set_{number}").mkdir(parents=True)
+            for kind, values, arrays in (
+                ("input", graph.input, each.inputs),
+                ("output", graph.output, each.outputs),
+            ):
+                for index, value in enumerate(v for v in values if v.name in arrays):
+                    dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+                    tensor = numpy_helper.from_array(arrays[value.name].astype(dtype), value.name)
+                    tensor.doc_string = _MARK
+                    with replacing(place / f"{kind}_{index}.pb") as stream:
+                        stream.write(tensor.SerializeToString())

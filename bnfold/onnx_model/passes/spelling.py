@@ -1,0 +1,24 @@
+"""Of two ways to write the same, the one that other runtimes read rightly."""
+
+import numpy as np
+from onnx import ModelProto
+
+from bnfold.onnx_model import protos
+
+
+def portable_slope(slope: float) -> float:
+    """OpenCV takes any Mul after a HardSigmoid with a slope of exactly 1/6 for a hard-swish."""
+    return 0.1666667 if np.float32(slope) == np.float32(1 / 6) else slope
+
+
+def respell_hard_sigmoids(model: ModelProto) -> None:
+    for node in protos.nodes(model):
+        for item in node.attribute if protos.op_of(node) == "HardSigmoid" else ():
+            if item.name == "alpha":
+                item.f = portable_slope(item.f)
+
+
+def drop_inner_shapes(model: ModelProto) -> None:
+    """tract refuses a size under another name than its own, and onnxruntime trusts a wrong one."""
+    for graph in protos.graphs(model.graph):
+        graph.ClearField("value_info")
