@@ -1,4 +1,4 @@
-"""Fold one model from each of many families, beside torch.fx's own fuser, and export it."""
+"""Fold one model of many families, beside torch.fx's fuser and with its class, and export it."""
 
 from __future__ import annotations
 
@@ -92,6 +92,27 @@ def _row(name: str, shape: tuple[int, ...]) -> list[object]:
     ]
 
 
+def _scripts(module: torch.nn.Module) -> bool:
+    try:
+        torch.jit.script(copy.deepcopy(module))
+    except Exception:
+        return False
+    return True
+
+
+def _kept_class_row(name: str, shape: tuple[int, ...]) -> list[object]:
+    module = seeded(name, shape)
+    result = bnfold.fold(module, torch.randn(shape), keep_class=True)
+    seals = [text.partition(" could use")[0] for text in result.report.warnings if "a seal" in text]
+    scripts = _scripts(module), _scripts(result.model)
+    return [name, norms(result.report, "kept"), *scripts, ", ".join(seals)]
+
+
+def kept_classes() -> None:
+    headings = ["With keep_class", "BNs left", "Scripts as it came", "Afterwards", "Sealed for"]
+    print_table(headings, (_kept_class_row(name, shape) for name, shape in _shapes().items()))
+
+
 def main() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -105,6 +126,7 @@ def main() -> None:
             "Export's guards",
         ]
         print_table(headings, rows)
+        kept_classes()
         detectors.main()
         families.main()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,6 +15,7 @@ from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import ends, rename_ends
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import CheckOptions, InputOptions
+from bnfold.report.entries import Verdict
 from bnfold.report.messages import Undecided
 from bnfold.report.records import Check
 from bnfold.runtime.adapted import Float16Runner
@@ -28,6 +30,7 @@ from bnfold.verification.numerics.float16 import Float16Tolerance
 from bnfold.verification.numerics.limits import Tolerance
 
 if TYPE_CHECKING:
+    from bnfold.guards.sizes import InputShapes
     from bnfold.torch_model.fold.result import ModuleFold
 
 _OLDEST_OPSET = 7
@@ -112,6 +115,21 @@ def _has_float16(model: Model) -> bool:
     from bnfold.torch_model.model import computes_in_float16
 
     return computes_in_float16(model)
+
+
+def verdicts_at(
+    whole: Comparison, sizes: Sequence[Sequence[InputShapes]]
+) -> dict[Verdict, list[InputShapes]]:
+    """For the first of each list that the reference takes."""
+    found = defaultdict(list)
+    for choices in sizes:
+        for shapes in choices:
+            cases = whole.cases.only(whole.cases.named(shapes))
+            verdict = judge(replace(whole, cases=cases, purpose="wiring")).verdict
+            found[verdict].append(shapes)
+            if verdict != "undecided":
+                break
+    return found
 
 
 def check_module_fold(fold: ModuleFold, inputs: InputOptions, options: CheckOptions) -> Check:

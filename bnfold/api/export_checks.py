@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
-from bnfold.api.checks import tolerance_of
+from bnfold.api.checks import tolerance_of, verdicts_at
 from bnfold.api.targets import with_runtimes
 from bnfold.api.test_data import DataSet, data_sets
 from bnfold.arrays import Arrays, shapes_of
@@ -54,16 +53,8 @@ class ExportChecker:
     def verdicts(
         self, export: Export, sizes: Sequence[Sequence[InputShapes]]
     ) -> dict[Verdict, list[InputShapes]]:
-        found = defaultdict(list)
         with replace(self, inputs=InputOptions())._against_module(export) as whole:
-            for choices in sizes:
-                for shapes in choices:
-                    cases = whole.cases.only(whole.cases.named(shapes))
-                    verdict = judge(replace(whole, cases=cases, purpose="wiring")).verdict
-                    found[verdict].append(shapes)
-                    if verdict != "undecided":
-                        break
-        return found
+            return verdicts_at(whole, sizes)
 
     def explained(self, export: Export, check: Check) -> Check:
         """A failed check, with what the module's code has to do with it."""

@@ -8,26 +8,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bnfold.api.checks import check_module_fold
+from bnfold.api.checks import check_module_fold, tolerance_of, verdicts_at
 from bnfold.api.narrowing import Narrowing, narrowed
 from bnfold.api.reporting import Job, checked_report, warn_of
 from bnfold.api.result import FoldResult, OnnxResult, StrPath
 from bnfold.api.test_data import require_own_folder, write_data_sets
 from bnfold.errors import InputError
 from bnfold.inputs.images import ImageFormat
-from bnfold.options import ExportOptions
+from bnfold.options import CheckOptions, ExportOptions, InputOptions
 from bnfold.report.messages import Message, Refuse, Warn
 from bnfold.report.records import Report
+from bnfold.runtime.pairing import paired_runners
 from bnfold.runtime.providers import resolve_provider
 from bnfold.runtime.torch_runner import device_for
 from bnfold.targets.runner import require_runtimes
 from bnfold.torch_model.compat.process import exclusive
+from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.examples import implied_example
 from bnfold.torch_model.fold.parts import fold_whole_or_in_parts
 from bnfold.torch_model.fold.result import ModuleFold
+from bnfold.torch_model.folded_module import FoldedModule, hold_for
 from bnfold.torch_model.model import SourceModule, TorchModel
 from bnfold.torch_model.save.program import save_module
 from bnfold.torch_model.trace.rebinding import share_hooks
+from bnfold.verification.comparison import Comparison
 
 if TYPE_CHECKING:
     from torch import nn
@@ -65,9 +69,24 @@ def fold_module(
     model = _private_copy(source, example, job, dtype=None)
     with exclusive():
         fold = fold_whole_or_in_parts(model, job.folding, keep_class=keep_class)
+        if job.checking:
+            _drop_harmless_conditions(fold, job.checking)
         check = check_module_fold(fold, job.inputs, job.checking) if job.checking else None
     share_hooks(fold.result.flat.model, source.module)
     return ModuleResult(checked_report(fold.summary, check, job), fold, job, opset)
+
+
+def _drop_harmless_conditions(fold: ModuleFold, options: CheckOptions) -> None:
+    """Most of what a trace assumes of sizes does not matter, and only a run can tell."""
+    module, captured = fold.result.flat.model, fold.capture
+    if not (captured and isinstance(module, FoldedModule)):
+        return
+    guards, conditions = captured.shape_guards, captured.conditions
+    sizes = [list(filter(conditions.broken_by, each)) for each in guards.sizes_to_run()]
+    hold_for(module, Conditions.of(conditions.shapes, ()))
+    with paired_runners([fold.original, fold.result], InputOptions(), options) as (runners, plan):
+        found = verdicts_at(Comparison(runners[0], runners[1], plan, tolerance_of(options)), sizes)
+    hold_for(module, guards.without_harmless(found["different"], found["equivalent"]))
 
 
 def export_source(

@@ -73,12 +73,16 @@ def open_model(model: object) -> Source:
         log.info("Loading %s", path)
         return loading.load(path)
     # Whoever has a module has imported torch, and an ONNX user never should.
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+    if torch := sys.modules.get("torch"):
         from bnfold.torch_model.model import SourceModule
 
-        return SourceModule(model)
+        if isinstance(model, torch.nn.Module):
+            return SourceModule(model)
+        if isinstance(model, torch.export.ExportedProgram):
+            return SourceModule.of_program(model)
     raise InputError(
-        f"a model is a torch.nn.Module, an onnx.ModelProto or a path, not a {type(model).__name__}"
+        "a model is a torch.nn.Module, an ExportedProgram, an onnx.ModelProto or a path, "
+        f"not a {type(model).__name__}"
     )
 
 

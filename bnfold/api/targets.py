@@ -58,7 +58,9 @@ def _reason(check: Check, whole: Comparison, runtime: str, feed: Arrays | None) 
     if check.verdict == "different" and isinstance(whole.reference, OnnxRunner):
         with _moved(whole.reference, runtime) as original:
             is_right = judge(replace(whole, candidate=original, purpose="wiring"))
-        reason = (Differs.NOT_IN_ORIGINAL if is_right else Differs.ALSO_IN_ORIGINAL)(reason=reason)
+        if is_right:
+            return str(Differs.NOT_IN_ORIGINAL(reason=reason))
+        return str(Differs.ALSO_IN_ORIGINAL(reason=reason))
     return str(reason)
 
 

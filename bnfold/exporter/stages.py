@@ -158,7 +158,7 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
     for run_pass in BEFORE_FOLD:
         run_pass(work)
 
-    before, unfolded = work.model.size(), _runnable_copy(work.model)
+    unfolded = _runnable_copy(work.model)
     folding = Folding(
         model=work.model,
         options=request.folding if options.fold else FoldOptions(keep=("*",)),
@@ -173,16 +173,17 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
     for run_pass in AFTER_FOLD:
         run_pass(work)
 
+    unfolded = _comparable(unfolded, work.model)
     return Export(
         request=request,
-        unfolded=_comparable(unfolded, work.model),
+        unfolded=unfolded,
         folded=work.model,
         decisions=decisions,
         shape_guards=ShapeGuards(traced.conditions, traced.traced_shapes, interface.inputs),
         summary=Summary(
             outcome=summary.outcome,
             statuses=_statuses(request, traced, summary.statuses, is_dynamo),
-            before=before,
+            before=unfolded.size(),
             after=work.model.size(),
             warnings=[*_warnings(request, traced), *summary.warnings, *request.warnings],
             exporter=attempt.exporter,

@@ -86,7 +86,7 @@ class _Guarding(Builder):
 
     def spoil(self, output: ValueInfoProto, broken: str) -> None:
         """`broken` is 0 or 1. A node writes every output."""
-        tensor, plain = output.type.tensor_type, self._fresh(f"{output.name}_unguarded")
+        tensor, plain = output.type.tensor_type, self.fresh(f"{output.name}_unguarded")
         protos.rename([*self._graph.node, *self.nodes], {output.name: plain}, writes=True)
         if is_float(dtype := helper.tensor_dtype_to_np_dtype(tensor.elem_type)):
             # The root of -1 is NaN.

@@ -10,7 +10,7 @@ import copy
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from bnfold.guards.assumptions import Assumption
@@ -94,6 +94,14 @@ class ShapeGuards:
             else:
                 needed.append(edge.source)
         return self._with_needed(needed)
+
+    def without_harmless(self, wrong: list[InputShapes], right: list[InputShapes]) -> Conditions:
+        """A condition goes if a run that breaks it was right, and none was wrong."""
+        broken_by = self._conditions.broken_by
+        harmless = {source for shapes in right for source in broken_by(shapes)}
+        harmless -= {*self.needed, *(source for shapes in wrong for source in broken_by(shapes))}
+        sources = tuple(source for source in self._conditions.sources if source not in harmless)
+        return replace(self._conditions, sources=sources)
 
     def is_guarded(self, shapes: InputShapes) -> bool:
         return not all(holds(source, shapes) for source in self.needed)

@@ -25,16 +25,20 @@ def assumed_types(model: TorchModel, *, reads_types: bool) -> list[Assumption]:
 
 
 def _alike_floats(model: TorchModel) -> tuple[torch.dtype, ...]:
-    """Those in which the model runs the same operations. On the meta device that costs little."""
-    meta = torch.device("meta")
+    """Those in which the model runs the same operations."""
+    # The meta device costs little, but has no values for code that reads some.
+    for device in torch.device("meta"), model.example[0].device:
+        if (own := _operations(model, device, None)) is not None:
+            return tuple(dtype for dtype in _FLOATS if _operations(model, device, dtype) == own)
+    return ()
 
-    def operations(dtype: torch.dtype | None) -> list[str] | None:
-        with suppress(InputError):
-            module = eval_copy(model.flat.model, meta).to(dtype=dtype)
-            example = [x.to(meta, dtype if x.is_floating_point() else None) for x in model.example]
-            with meta:
-                return record(Flat(module, model.flat.calling), example).operations
-        return None
 
-    own = operations(None)
-    return tuple(dtype for dtype in _FLOATS if own is not None and operations(dtype) == own)
+def _operations(
+    model: TorchModel, device: torch.device, dtype: torch.dtype | None
+) -> list[str] | None:
+    with suppress(InputError):
+        module = eval_copy(model.flat.model, device).to(dtype=dtype)
+        example = [x.to(device, dtype if x.is_floating_point() else None) for x in model.example]
+        with device:
+            return record(Flat(module, model.flat.calling), example).operations
+    return None

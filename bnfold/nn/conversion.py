@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from bnfold.errors import InputError
-from bnfold.nn.layers import NAMES_FROM_TORCH, BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d
+from bnfold.nn.layers import BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d
 from bnfold.torch_model.compat.internals import TorchBatchNorm, slots
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,7 +26,7 @@ _CLASSES_FROM_TORCH: dict[type, type] = {
     nn.SyncBatchNorm: BatchNorm,
 }
 _CLASSES_TO_TORCH = {ours: theirs for theirs, ours in _CLASSES_FROM_TORCH.items()}
-_NAMES_TO_TORCH = {ours: theirs for theirs, ours in NAMES_FROM_TORCH.items()}
+_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
 
 def convert(
@@ -46,17 +46,16 @@ def convert(
         (True, 0.9)
     """
     for layer in _modules_of(model):
-        base = _plain_base(layer, _CLASSES_FROM_TORCH, NAMES_FROM_TORCH)
+        base = _plain_base(layer, _CLASSES_FROM_TORCH)
         if base is None or not layer.track_running_stats:
             continue
         momentum = layer.momentum
         del layer.momentum
-        _change_class(layer, _CLASSES_FROM_TORCH[base], NAMES_FROM_TORCH)
+        layer.__class__ = _CLASSES_FROM_TORCH[base]
         layer.momentum = momentum
         layer.unbiased = True
         layer.sync = base is nn.SyncBatchNorm
         layer.process_group = getattr(layer, "process_group", None)
-        layer.add_counter(layer.num_batches_tracked)
     if sync:
         _synchronize(model, process_group)
     return model
@@ -75,7 +74,7 @@ def revert(model: Model) -> Model:
         (True, 0.01)
     """
     for layer in _modules_of(model):
-        base = _plain_base(layer, _CLASSES_TO_TORCH, _NAMES_TO_TORCH)
+        base = _plain_base(layer, _CLASSES_TO_TORCH)
         if base is None:
             continue
         target = nn.SyncBatchNorm if layer.sync else _CLASSES_TO_TORCH[base]
@@ -83,9 +82,8 @@ def revert(model: Model) -> Model:
         del layer.decay, layer.unbiased, layer.sync
         if target is not nn.SyncBatchNorm:
             del layer.process_group
-        _change_class(layer, target, _NAMES_TO_TORCH)
+        layer.__class__ = target
         layer.momentum, layer.track_running_stats = momentum, is_tracking
-        layer.register_buffer("num_batches_tracked", layer.num_batches_tracked)
     return model
 
 
@@ -114,7 +112,7 @@ def _modules_of(model: nn.Module) -> list[Any]:
     return list(model.modules())
 
 
-def _plain_base(layer: nn.Module, bases: Collection[type], names: Collection[str]) -> type | None:
+def _plain_base(layer: nn.Module, bases: Collection[type]) -> type | None:
     """The class among `bases` that `layer` behaves exactly as, if any."""
     ancestors = type(layer).__mro__
     base = next((cls for cls in ancestors if cls in bases), None)
@@ -123,7 +121,7 @@ def _plain_base(layer: nn.Module, bases: Collection[type], names: Collection[str
     if any(_adds_behaviour(cls) for cls in ancestors if cls not in base.__mro__):
         return None
     # Pruning and weight normalization replace a parameter by a value that a hook computes.
-    if not all(name in slots(layer, "parameters") | slots(layer, "buffers") for name in names):
+    if not all(name in slots(layer, "parameters") | slots(layer, "buffers") for name in _TENSORS):
         return None
     return base
 
@@ -134,10 +132,3 @@ def _adds_behaviour(cls: type) -> bool:
         name != "__init__" and (callable(value) or not name.startswith("__"))
         for name, value in vars(cls).items()
     )
-
-
-def _change_class(layer: nn.Module, target: type, new_names: dict[str, str]) -> None:
-    layer.__class__ = target
-    # The order is kept, since an optimizer's checkpoint finds parameters by position.
-    for held in slots(layer, "parameters"), slots(layer, "buffers"):
-        held.update([(new_names.get(old, old), held.pop(old)) for old in list(held)])

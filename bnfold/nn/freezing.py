@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from bnfold.nn.conversion import Model, require_module
-from bnfold.torch_model.compat.internals import TorchBatchNorm, unwrapped
+from bnfold.torch_model.compat.internals import unwrapped
 from bnfold.torch_model.compat.process import exclusive
 from bnfold.torch_model.frozen import (
     FusedForward,
     RequireOpened,
-    StaysInEval,
     UsedApart,
-    is_frozen,
+    freeze_statistics,
+    keeps_statistics,
     thaw,
     unfuse,
 )
@@ -48,10 +48,7 @@ def freeze(model: Model, example_inputs: Any = None) -> Model:
         with exclusive():
             pairs = _safe_pairs(TorchModel.of(model, example_inputs))
         _fuse(unwrapped(model), pairs)
-    for norm in filter(_keeps_statistics, model.modules()):
-        if not is_frozen(norm):
-            vars(norm)["train"] = StaysInEval(norm, is_wanted=norm.training)
-        norm.training = False
+    freeze_statistics(model)
     return model
 
 
@@ -69,10 +66,6 @@ def unfreeze(model: Model) -> Model:
     return model
 
 
-def _keeps_statistics(module: nn.Module) -> bool:
-    return isinstance(module, TorchBatchNorm) and module.running_mean is not None
-
-
 def _safe_pairs(copy: TorchModel) -> list[Pair]:
     """Those that a kept class would fold, and that every call in the example uses together."""
     model = copy.flat.model
@@ -80,7 +73,7 @@ def _safe_pairs(copy: TorchModel) -> list[Pair]:
         (first, second)
         for first, second in sorted(record(copy.flat, copy.example).pairs)
         if FusedForward.suits(model.get_submodule(first))
-        and _keeps_statistics(model.get_submodule(second))
+        and keeps_statistics(model.get_submodule(second))
     ]
     while True:
         _fuse(model, pairs)

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from bnfold.errors import InputError
 from bnfold.nn.functional import batch_norm, check_settings
-from bnfold.torch_model.compat.internals import TorchBatchNorm, load_own_state
+from bnfold.torch_model.compat.internals import TorchBatchNorm, load_own_state, slots
 
-NAMES_FROM_TORCH = {
-    "weight": "gamma",
-    "bias": "beta",
-    "running_mean": "moving_mean",
-    "running_var": "moving_var",
+_ALIASES = {
+    "gamma": "weight",
+    "beta": "bias",
+    "moving_mean": "running_mean",
+    "moving_var": "running_var",
 }
 
 
@@ -26,8 +26,9 @@ class BatchNorm(TorchBatchNorm):
     Training uses the batch's mean and biased variance, and eval mode `moving_mean` and
     `moving_var`. This base takes any rank, as torch's SyncBatchNorm does.
 
-    It is one of torch's BatchNorms to other tools. `weight`, `bias`, `running_mean`, `running_var`
-    and `momentum` are other names for its own attributes, and `track_running_stats` is heeded.
+    It is one of torch's BatchNorms to other tools, and stores its tensors under torch's names.
+    `gamma`, `beta`, `moving_mean` and `moving_var` are other names for them, `momentum` is
+    `1 - decay`, and `track_running_stats` is heeded.
 
     Args:
         num_features: The number of channels.
@@ -42,10 +43,8 @@ class BatchNorm(TorchBatchNorm):
 
     layouts: ClassVar[dict[int, str]] = {}
 
-    gamma: nn.Parameter | None
-    beta: nn.Parameter | None
-    moving_mean: Tensor
-    moving_var: Tensor
+    running_mean: Tensor
+    running_var: Tensor
     num_batches_tracked: Tensor
     track_running_stats = True
 
@@ -62,30 +61,14 @@ class BatchNorm(TorchBatchNorm):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        # torch's would register the tensors under its own names.
-        nn.Module.__init__(self)
         if num_features < 1:
             raise InputError(f"num_features must be at least 1, but is {num_features}")
         check_settings(eps, decay)
-        self.num_features = num_features
-        self.eps = eps
+        super().__init__(num_features, eps, affine=affine, device=device, dtype=dtype)
         self.decay = decay
-        self.affine = affine
         self.unbiased = unbiased
         self.sync = sync
         self.process_group = process_group
-
-        blank = torch.empty(num_features, device=device, dtype=dtype)
-        for name in ("gamma", "beta"):
-            self.register_parameter(name, nn.Parameter(blank.clone()) if affine else None)
-        for name in ("moving_mean", "moving_var"):
-            self.register_buffer(name, blank.clone())
-        self.add_counter(blank.new_zeros((), dtype=torch.long))
-        self.reset_parameters()
-
-    def add_counter(self, count: Tensor) -> None:
-        """Tools set `momentum = None` for a while. A checkpoint has it only where that is meant."""
-        self.register_buffer("num_batches_tracked", count, persistent=self.decay is None)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.layouts and input.dim() not in self.layouts:
@@ -124,23 +107,21 @@ class BatchNorm(TorchBatchNorm):
         seen = self.num_batches_tracked.to(dtype)
         return seen / (seen + 1)
 
-    # torch's names
+    @property
+    def gamma(self) -> Tensor | None:
+        return self.weight
 
     @property
-    def weight(self) -> nn.Parameter | None:  # type: ignore[override]
-        return self.gamma
+    def beta(self) -> Tensor | None:
+        return self.bias
 
     @property
-    def bias(self) -> nn.Parameter | None:  # type: ignore[override]
-        return self.beta
+    def moving_mean(self) -> Tensor:
+        return self.running_mean
 
     @property
-    def running_mean(self) -> Tensor:  # type: ignore[override]
-        return self.moving_mean
-
-    @property
-    def running_var(self) -> Tensor:  # type: ignore[override]
-        return self.moving_var
+    def moving_var(self) -> Tensor:
+        return self.running_var
 
     @property
     def momentum(self) -> float | None:  # type: ignore[override]
@@ -150,13 +131,18 @@ class BatchNorm(TorchBatchNorm):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "momentum":
             name, value = "decay", None if value is None else 1 - value
-        super().__setattr__(NAMES_FROM_TORCH.get(name, name), value)
+        super().__setattr__(_ALIASES.get(name, name), value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Earlier pickles have a counter only with `decay=None`."""
+        """Pickles before 0.3 have the tensors under their aliases, and may lack the counter."""
         super().__setstate__(state)
-        if self.num_batches_tracked is None:
-            self.add_counter(self.moving_mean.new_zeros((), dtype=torch.long))
+        # The order is kept, since an optimizer's checkpoint finds parameters by position.
+        for held in slots(self, "parameters"), slots(self, "buffers"):
+            held.update([(_ALIASES.get(name, name), held.pop(name)) for name in list(held)])
+        count = self.num_batches_tracked
+        if count is None and self.running_mean is not None:
+            count = self.running_mean.new_zeros((), dtype=torch.long)
+        self.register_buffer("num_batches_tracked", count)
 
     def extra_repr(self) -> str:
         return (
@@ -168,15 +154,15 @@ class BatchNorm(TorchBatchNorm):
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         # `load_state_dict` passes a copy, so the caller's dictionary is not changed.
-        for torch_name, name in NAMES_FROM_TORCH.items():
+        for alias, name in _ALIASES.items():
             key = prefix + name
-            if key not in state_dict and prefix + torch_name in state_dict:
-                state_dict[key] = state_dict.pop(prefix + torch_name)
+            if key not in state_dict and prefix + alias in state_dict:
+                state_dict[key] = state_dict.pop(prefix + alias)
             values = state_dict.get(key)
             if isinstance(values, Tensor) and self._is_broadcast_shape(values.shape):
                 state_dict[key] = values.flatten()
-        if "num_batches_tracked" not in self.state_dict():
-            state_dict.pop(prefix + "num_batches_tracked", None)
+        if self.decay is not None:
+            state_dict.setdefault(prefix + "num_batches_tracked", self.num_batches_tracked)
         load_own_state(self, state_dict, prefix, *args, **kwargs)
 
     def _is_broadcast_shape(self, shape: torch.Size) -> bool:

@@ -15,10 +15,10 @@ class Builder:
 
     def __init__(self, fresh: FreshNames, stem: str) -> None:
         self.nodes: list[NodeProto] = []
-        self._fresh, self._stem = fresh, stem
+        self.fresh, self._stem = fresh, stem
 
     def __call__(self, op: str, *operands: str, **attributes: Any) -> str:
-        result = self._fresh(self._stem)
+        result = self.fresh(self._stem)
         self.nodes.append(helper.make_node(op, operands, [result], **attributes))
         return result
 

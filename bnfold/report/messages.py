@@ -50,6 +50,10 @@ class Warn(Wording):
     )
 
     # Folding
+    SEALED = (
+        "{function} could use {layers} apart from what was folded with it, so a seal makes such a "
+        "call raise; torch.jit.script and torch.fx need those layers in <keep>"
+    )
     UNMATCHED_KEEP = "{pattern} in <keep> matches no layer"
     WIDENED_RANGE = (
         "merging widened the weights' range of {count} layers, in {layer} to {ratio:,.0f} to 1; "
@@ -199,6 +203,10 @@ class Refuse(Wording):
     FROZEN_APART = (
         "{first} and {second} are computed as one layer, and this call uses them apart; freeze "
         "again with this call as the example, or with none"
+    )
+    FROZEN_SCRIPT = (
+        "TorchScript would let frozen statistics train again; call bnfold.nn.unfreeze first, or "
+        "script the folded model"
     )
     OTHER_INPUT_TYPE = (
         "this model was captured for {name} of type {wanted}, not {found}; fold it again with an "

@@ -116,11 +116,13 @@ def _with_example(
 
     if isinstance(module, TorchModel):
         return module
-    sources = (other for other in (module, *modules) if isinstance(other, SourceModule))
-    donor = next((other for other in sources if has_example(other, inputs)), None)
+    sources = [other for other in modules if isinstance(other, SourceModule)]
+    donor = next((other for other in (module, *sources) if has_example(other, inputs)), None)
     if not onnx or (donor and not inputs.shapes) or inputs.samples is not None:
         example = implied_example(replace(donor or module, module=module.module), inputs)
-        return TorchModel.of(module.module, example)
+        model = TorchModel.of(module.module, example)
+        shapes = next(filter(None, (other.traced_shapes for other in sources)), None)
+        return replace(model, shapes=shapes) if len(shapes or ()) == len(model.example) else model
     try:
         feed = running_feed(onnx.open(), InputPlan.of(inputs, onnx.inputs, None))
     except CannotRun as error:

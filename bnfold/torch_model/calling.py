@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from bnfold.errors import InputError
 from bnfold.torch_model.compat.internals import children_of, leaves_with_paths, pytree
 
-_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _TRACED = (Tensor, torch.SymInt, torch.SymFloat)
 
 
@@ -36,7 +36,7 @@ class Nest:
             if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
                 _register(type(leaf))
                 return Nest.of(tree, what)
-            if not isinstance(leaf, _TRACED + _PLAIN):
+            if not isinstance(leaf, _TRACED + PLAIN):
                 raise InputError(
                     f"{what}{pytree.keystr(path)} is a {type(leaf).__name__}; only tensors, plain "
                     "values, and tuples, lists, dicts and dataclasses of them are supported"
@@ -90,7 +90,7 @@ class Calling:
         nest, tensors = Nest.of(named, "example_inputs")
         if not tensors:
             raise InputError("example_inputs holds no tensor")
-        defaults = {p.name: p.default for p in declared if isinstance(p.default, _PLAIN)}
+        defaults = {p.name: p.default for p in declared if isinstance(p.default, PLAIN)}
         return Calling(nest, tuple(named), len(args), tuple(names), defaults), tensors
 
     @staticmethod

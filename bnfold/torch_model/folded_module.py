@@ -1,10 +1,11 @@
 """What folding a PyTorch module returns.
 
-Pickles name this class, `Calling`, `Nest` and `Conditions`, so each must stay where it is.
+Pickles name these classes, `Calling`, `Nest` and `Conditions`, so each must stay where it is.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,15 +14,24 @@ from torch import Tensor, fx, nn
 from bnfold.errors import GuardError, InputError
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.calling import Calling, Nest
-from bnfold.torch_model.conditions import Conditions
+from bnfold.torch_model.conditions import Conditions, Sizes
 
 _FORMAT = 2
 # An empty buffer that follows the module's .to(), and tells the graph its type and device.
 ANCHOR = "_anchor"
 
 
+class Retracer(fx.Tracer):
+    """Unpickling traces a graph's code again. Its own tracer would run what reads only buffers."""
+
+    proxy_buffer_attributes = True
+
+
 class FoldedModule(nn.Module):
     """Runs the folded graph. It is called like the original, and computes as in eval mode."""
+
+    _conditions: Conditions
+    _holds: Callable[[Sizes], Any]
 
     def __init__(
         self,
@@ -39,9 +49,9 @@ class FoldedModule(nn.Module):
         """
         super().__init__()
         self.folded = graph
-        self._calling, self._returns, self._conditions = calling, returns, conditions
+        self._calling, self._returns = calling, returns
         self._types, self._without_autocast = types, sorted(without_autocast)
-        self._holds = conditions.all_at_once()
+        hold_for(self, conditions)
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -89,4 +99,8 @@ class FoldedModule(nn.Module):
         # torch 2.9 puts every buffer of a copied graph into the state dict.
         if (anchor := getattr(self.folded, ANCHOR, None)) is not None:
             self.folded.register_buffer(ANCHOR, anchor, persistent=False)
-        self._holds = self._conditions.all_at_once()
+        hold_for(self, self._conditions)
+
+
+def hold_for(module: FoldedModule, conditions: Conditions) -> None:
+    module._conditions, module._holds = conditions, conditions.all_at_once()

@@ -1,4 +1,4 @@
-"""What `bnfold.nn.freeze` puts into a model. Pickles name these classes, so each must stay here.
+"""What `bnfold.nn.freeze` puts into a model. Pickles name what is here, so it must stay here.
 
 With frozen statistics, `bn(layer(x))` is `layer(x)` with the weight `W * s` and the bias
 `beta + s * (b - mean)`, where `s = gamma / sqrt(var + eps)`. Computed so in each step, it has the
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from bnfold.errors import GuardError
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.compat.internals import (
+    TorchBatchNorm,
     convolve,
     hook_tables,
     hooks_of,
@@ -45,6 +46,35 @@ class StaysInEval:
         type(self.norm).train(self.norm, mode)
         self.norm.training, self.is_wanted = False, mode
         return self.norm
+
+
+class FreezesSuccessors:
+    """The `train` of a frozen BN's parent. `convert_sync_batchnorm` puts in a new, unfrozen BN."""
+
+    def __init__(self, parent: nn.Module) -> None:
+        self.parent = parent
+        self.norms = {name: x for name, x in parent.named_children() if is_frozen(x)}
+
+    def __call__(self, mode: bool = True) -> nn.Module:
+        for name, old in self.norms.items():
+            new = getattr(self.parent, name, None)
+            if isinstance(new, nn.SyncBatchNorm) and new is not old and is_frozen(old):
+                self.norms[name] = _freeze(new)
+                for fused in (vars(module).get("forward") for module in self.parent.modules()):
+                    if isinstance(fused, FusedForward) and fused.norm is old:
+                        fused.norm = new
+        return type(self.parent).train(self.parent, mode)
+
+
+def keep_statistics() -> None:
+    """The `reset_running_stats` of a frozen BN, which `swa_utils.update_bn` calls."""
+
+
+def refuse_scripting() -> NoReturn:
+    raise GuardError(Refuse.FROZEN_SCRIPT())
+
+
+_OVERRIDES = {"reset_running_stats": keep_statistics, "__prepare_scriptable__": refuse_scripting}
 
 
 class Normalized(Sealed):
@@ -99,26 +129,25 @@ class FusedForward:
         scale = (norm.running_var + norm.eps).rsqrt()
         if norm.weight is not None:
             scale = scale * norm.weight
-        bias = scale * (
-            -norm.running_mean if layer.bias is None else layer.bias - norm.running_mean
-        )
+        # Each read of a parametrized tensor computes it anew, and steps a spectral norm.
+        weight, bias = layer.weight, layer.bias
+        bias = scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
         if norm.bias is not None:
             bias = bias + norm.bias
-        dtype = layer.weight.dtype
-        return Normalized(self._compute(input, scale.to(dtype), bias.to(dtype)), self.pair, norm)
+        result = self._compute(input, weight, scale.to(weight.dtype), bias.to(weight.dtype))
+        return Normalized(result, self.pair, norm)
 
     def _is_due(self, x: Tensor) -> bool:
         """Without a backward there is nothing to save, and a hook must see the real tensors."""
         layer, norm = self.layer, self.norm
         # The BN's channels are on the second axis.
-        has_channels_there = x.dim() == layer.weight.dim()
+        has_channels_there = x.dim() == 2 + len(getattr(layer, "kernel_size", ()))
         if not (torch.is_grad_enabled() and has_channels_there) or is_in_reentrant_checkpoint():
             return False
         return not (norm.training or hooks_of(layer) or hooks_of(norm))
 
-    def _compute(self, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-        layer, weight = self.layer, self.layer.weight
-        ones = [1] * (weight.dim() - 2)
+    def _compute(self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+        layer, ones = self.layer, [1] * (weight.dim() - 2)
         if isinstance(layer, nn.Linear):
             return F.linear(x, weight * scale[:, None], bias)
         if not layer.transposed:
@@ -136,6 +165,26 @@ def is_frozen(module: nn.Module) -> bool:
     return isinstance(vars(module).get("train"), StaysInEval)
 
 
+def keeps_statistics(module: nn.Module) -> bool:
+    return isinstance(module, TorchBatchNorm) and module.running_mean is not None
+
+
+def freeze_statistics(model: nn.Module) -> None:
+    for norm in filter(keeps_statistics, model.modules()):
+        _freeze(norm)
+    for parent in model.modules():
+        is_free = isinstance(vars(parent).get("train"), FreezesSuccessors | None)
+        if is_free and any(map(is_frozen, parent.children())):
+            vars(parent)["train"] = FreezesSuccessors(parent)
+
+
+def _freeze(norm: nn.Module) -> nn.Module:
+    if not is_frozen(norm):
+        vars(norm)["train"] = StaysInEval(norm, is_wanted=norm.training)
+    vars(norm).update(_OVERRIDES, training=False)
+    return norm
+
+
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(vars(module).get("forward"), FusedForward):
@@ -147,5 +196,10 @@ def unfuse(model: nn.Module) -> None:
 
 def thaw(model: nn.Module) -> None:
     unfuse(model)
-    for module in filter(is_frozen, model.modules()):
-        module.training = vars(module).pop("train").is_wanted
+    for module in model.modules():
+        if is_frozen(module):
+            module.training = vars(module).pop("train").is_wanted
+            for name in _OVERRIDES:
+                vars(module).pop(name, None)
+        elif isinstance(vars(module).get("train"), FreezesSuccessors):
+            del module.train

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
 
 from bnfold.errors import GuardError, InputError
 from bnfold.inputs.images import ImageFormat
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.arrays import from_numpy, type_name
-from bnfold.torch_model.calling import Calling, Flat, Nest
+from bnfold.torch_model.calling import Call, Calling, Flat, Nest
 from bnfold.torch_model.compat.internals import pytree
 from bnfold.torch_model.compat.tf32 import full_precision
-from bnfold.torch_model.trace.capture import ModelFails, run_example
+from bnfold.torch_model.trace.capture import ModelFails, dimension, run_example
 from bnfold.torch_model.trace.copies import eval_copy, typical_tensor
 from bnfold.torch_model.trace.rebinding import OriginalUntouched
 
@@ -49,6 +50,19 @@ class SourceModule:
             shape = 1, channels, *size[1:]
         images = ImageFormat.fitting(config.get("mean"), config.get("std"), shape)
         return SourceModule(module, shape, getattr(module, "example_input_array", None), images)
+
+    @staticmethod
+    def of_program(program: ExportedProgram) -> SourceModule:
+        example = program.example_inputs and Call(*program.example_inputs)
+        return SourceModule(program.module(), example=example)
+
+    @property
+    def traced_shapes(self) -> list[tuple[int | str, ...]] | None:
+        """Those that the module of an ExportedProgram declares, as an ONNX file does."""
+        if not isinstance(self.module, fx.GraphModule):
+            return None
+        values = [node.meta.get("val") for node in self.module.graph.find_nodes(op="placeholder")]
+        return [tuple(map(dimension, x.shape)) for x in values if isinstance(x, Tensor)] or None
 
     @property
     def unexpected_precision(self) -> str | None:

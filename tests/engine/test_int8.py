@@ -239,7 +239,7 @@ def test_a_product_that_gains_a_bias_before_a_flatten_becomes_a_gemm():
         return n.Reshape(n.bn(n.Flatten(y, axis=2)), n.Shape(y))
 
     result = bnfold.fold(model := build(make))
-    assert ops(result.model) == {"Flatten": 1, "Gemm": 1, "Shape": 1, "Concat": 1, "Reshape": 1}
+    assert ops(result.model) == {"Flatten": 1, "Gemm": 1, "Shape": 1, "Add": 1, "Reshape": 1}
     assert_same(model, result.model)
 
 

@@ -51,4 +51,17 @@ def test_a_tool_does_the_same_to_both(tool):
 def test_torchs_own_fusion_reads_it():
     model = convert(scramble(nn.Sequential(nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4)))).eval()
     torch.testing.assert_close(fuse_conv_bn_eval(*model)(X), model(X), rtol=1e-4, atol=1e-4)
-    assert list(model[1].state_dict()) == ["gamma", "beta", "moving_mean", "moving_var"]
+
+
+def test_plain_torch_loads_its_checkpoint():
+    theirs = nn.Sequential(nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4)).eval()
+    ours = scramble(convert(copy.deepcopy(theirs)))
+    theirs.load_state_dict(ours.state_dict())
+    torch.testing.assert_close(theirs(X), ours.eval()(X), rtol=1e-4, atol=1e-4)
+
+
+def test_timm_averages_its_statistics_over_the_ranks(monkeypatch):
+    reduced = []
+    monkeypatch.setattr("torch.distributed.all_reduce", lambda x, op: reduced.append(x))
+    timm.utils.distribute_bn(convert(nn.BatchNorm2d(4)), world_size=2, reduce=True)
+    assert len(reduced) == 2

@@ -17,6 +17,7 @@ from tests.torch_model.examples import WithTanh, both_modes, of
 
 
 def network():
+    torch.manual_seed(0)
     return trained(nn.Sequential(conv(), bn(), nn.ReLU(), conv(bias=True), bn(), conv()))
 
 
@@ -174,3 +175,44 @@ def test_unfreeze_puts_all_back():
     assert all(m.training for m in unfreeze(model))
     assert {path: set(vars(m)) for path, m in model.named_modules()} == before
     assert not model._forward_hooks
+
+
+def test_a_spectral_norm_takes_one_step_in_each_of_ours():
+    layer = nn.utils.parametrizations.spectral_norm(conv(bias=True))
+    layer.parametrizations.weight.original.data += 0.05 * torch.randn(4, 4, 3, 3)
+    plain = trained(nn.Sequential(layer, bn()))
+    frozen = freeze(copy.deepcopy(plain), image()).train()
+    plain.train()[1].eval()
+    assert fused(frozen) == ["0"]
+    assert_same_step(plain, frozen, image())
+
+
+def through_sync_batch_norm(model):
+    return nn.SyncBatchNorm.convert_sync_batchnorm(model).double().train().float()
+
+
+def through_update_bn(model):
+    torch.optim.swa_utils.update_bn([3 + image()], model)
+    return model
+
+
+@pytest.mark.parametrize("example", [None, image()])
+@pytest.mark.parametrize(
+    "tool",
+    [
+        through_sync_batch_norm,
+        through_update_bn,
+        lambda m: through_update_bn(through_sync_batch_norm(m)),
+    ],
+)
+def test_torchs_tools_leave_the_statistics_frozen(tool, example):
+    frozen = tool(copy.deepcopy(freeze(network(), example))).train()
+    assert_same_step(network(), frozen, image())
+    assert unfreeze(frozen)[1].training
+    assert not any({"train", "reset_running_stats"} & vars(m).keys() for m in frozen.modules())
+
+
+def test_scripting_is_refused_until_it_is_unfrozen():
+    with pytest.raises(bnfold.BnfoldError, match="unfreeze"):
+        torch.jit.script(model := freeze(network()))
+    torch.testing.assert_close(torch.jit.script(unfreeze(model))(image()), network()(image()))

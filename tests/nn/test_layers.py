@@ -34,9 +34,24 @@ def assert_step_matches(layer, reference, x, tolerance, run=None):
     return y
 
 
-def test_starts_as_the_identity_under_the_documented_names():
-    state = {name: values.tolist() for name, values in BatchNorm2d(2).state_dict().items()}
-    assert state == {"gamma": [1, 1], "beta": [0, 0], "moving_mean": [0, 0], "moving_var": [1, 1]}
+ALIASES = {
+    "gamma": "weight",
+    "beta": "bias",
+    "moving_mean": "running_mean",
+    "moving_var": "running_var",
+}
+
+
+def test_starts_as_the_identity_under_torchs_names():
+    torch.testing.assert_close(BatchNorm2d(2).state_dict(), torch.nn.BatchNorm2d(2).state_dict())
+
+
+@pytest.mark.parametrize(("alias", "name"), ALIASES.items())
+def test_an_alias_can_be_read_and_set(alias, name):
+    layer = BatchNorm2d(2)
+    assert getattr(layer, alias) is getattr(layer, name)
+    setattr(layer, alias, copy.deepcopy(getattr(scramble(other := BatchNorm2d(2)), name)))
+    torch.testing.assert_close(layer.state_dict()[name], other.state_dict()[name])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -92,9 +107,9 @@ def test_decay_none_averages_all_batches():
 
 def test_an_empty_batch_leaves_the_statistics():
     layer = scramble(BatchNorm2d(4))
-    before = copy.deepcopy(layer.state_dict())
+    before = layer.moving_mean.clone(), layer.moving_var.clone()
     assert layer(torch.empty(0, 4, 3, 3)).shape == (0, 4, 3, 3)
-    torch.testing.assert_close(layer.state_dict(), before)
+    torch.testing.assert_close((layer.moving_mean, layer.moving_var), before)
 
 
 def test_sync_without_a_process_group_is_local():
@@ -196,13 +211,13 @@ def test_loads_torch_checkpoints_without_changing_them():
 @pytest.mark.parametrize("shape", [(1, 4), (1, 4, 1, 1)])
 def test_loads_broadcast_shapes(shape):
     state, layer = scramble(BatchNorm2d(4)).state_dict(), BatchNorm2d(4)
-    layer.load_state_dict({name: values.reshape(shape) for name, values in state.items()})
+    layer.load_state_dict({alias: state[name].reshape(shape) for alias, name in ALIASES.items()})
     torch.testing.assert_close(layer.state_dict(), state)
 
 
 @pytest.mark.parametrize(
     ("entry", "message"),
-    [({"gamma": torch.ones(1, 2, 2, 1)}, "size mismatch"), ({"weight": torch.ones(4)}, "weight")],
+    [({"weight": torch.ones(1, 2, 2, 1)}, "size mismatch"), ({"gamma": torch.ones(4)}, "gamma")],
 )
 def test_refuses_a_checkpoint_that_does_not_fit(entry, message):
     layer = BatchNorm2d(4)

@@ -66,6 +66,11 @@ def test_checkpoints_of_the_layer(path):
     assert_computes_what_it_did(model, path)
 
 
+@each_stored("original.pt")
+def test_a_pickled_layer_has_torchs_names_in_the_order_that_an_optimizer_knows(path):
+    assert list(unpickled(path).state_dict()) == list(fresh().state_dict())
+
+
 @each_stored("folded.safetensors", "sealed.safetensors")
 def test_folded_checkpoints(path):
     assert_computes_what_it_did(bnfold.load(fresh(), path), path)

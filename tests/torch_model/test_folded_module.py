@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import bnfold
+from bnfold.api.result import weight_ranges
 from tests.modules import bn, conv, fold, image, trained
 from tests.onnx_model.files import python
 from tests.torch_model.examples import Rich, WithTanh, both_modes, of
@@ -182,3 +183,64 @@ def test_a_report_holds_no_local_path(tmp_path):
     for report in result.report, result.save(tmp_path / "m.onnx"):
         assert "test_folded_module.py" in report.to_json()
         assert str(Path(__file__).parent) not in report.to_json()
+
+
+def test_a_graph_keeps_plain_attributes_but_none_that_a_call_sets():
+    def forward(m, x):
+        m.last = m.bn(m.conv(x))
+        return m.last
+
+    model = trained(of(forward))
+    model.config, model.stride, model.lock = {"mean": (0.5,)}, torch.ones(3), threading.Lock()
+    model.last = torch.zeros(1)
+    folded = pickle.loads(pickle.dumps(fold(model).model))
+    assert (folded.config, folded.stride.tolist()) == (model.config, [1, 1, 1])
+    assert not {"last", "lock", "function"} & vars(folded).keys()
+
+
+def test_a_graph_follows_half_where_the_code_reads_a_type_and_a_value():
+    model = of(lambda m, x: m.bn(m.conv(x)) + x.new_full((8,), m.stride[0], dtype=x.dtype))
+    model.stride = torch.tensor([2.0])
+    folded = fold(trained(model)).model.half()
+    torch.testing.assert_close(folded(image().half()).float(), model(image()), rtol=0.02, atol=0.02)
+
+
+def test_a_graph_takes_the_sizes_that_its_trace_is_right_for():
+    def forward(m, x):
+        y = m.bn(m.conv(x))[..., :20]
+        return torch.nn.functional.max_pool2d(y if x.shape[0] < 5 else -y, 4).flatten(1)
+
+    folded = bnfold.fold(model := trained(of(forward)), image(size=12)).model
+    for x in image(1, 4), image(2, 21), image(4, 40):
+        torch.testing.assert_close(folded(x), model(x), rtol=1e-4, atol=1e-4)
+    with pytest.raises(bnfold.BnfoldError, match="shape"):
+        folded(image(5))
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_pickled_graph_still_makes_its_tensors_at_run_time(layer):
+    model = of(lambda m, x: m.rnn(m.bn(m.conv(x)).mean(1))[0] + torch.ones(3, dtype=x.dtype))
+    model.rnn = layer(8, 3, batch_first=True)
+    folded = fold(trained(model)).model
+    for _ in range(2):
+        folded = pickle.loads(pickle.dumps(copy.deepcopy(folded)))
+    x = image(3).double()
+    torch.testing.assert_close(folded.double()(x), model.double()(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dynamic", [None, ({0: torch.export.Dim.AUTO},)])
+def test_an_exported_program_is_taken_with_its_own_example(dynamic, tmp_path):
+    model = trained(nn.Sequential(conv(), bn()))
+    program = torch.export.export(model, (image(),), dynamic_shapes=dynamic)
+    assert [layer.status for layer in bnfold.fold(program).report.layers] == ["folded"]
+    assert bnfold.export(program, None, tmp_path / "m.onnx").check
+    assert bnfold.verify(program, tmp_path / "m.onnx")
+    assert bnfold.verify(model, program)
+    assert not bnfold.verify(trained(model, seed=1).append(nn.ReLU()), program)
+
+
+@pytest.mark.parametrize("norm", ["spectral_norm", "weight_norm"])
+def test_the_ranges_of_a_normalized_weight_outlive_its_nodes(norm):
+    layer = getattr(nn.utils.parametrizations, norm)(conv())
+    (found,) = weight_ranges(fold(trained(nn.Sequential(layer, bn()))))
+    assert found.before[1] == pytest.approx(layer.weight.abs().max().item())

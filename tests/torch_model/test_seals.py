@@ -139,7 +139,7 @@ def test_sealed_weights_show_their_type_to_the_model_and_their_values_to_its_use
     def forward(m, x):
         weight = m.conv.weight
         x = x.to(weight.device, weight.dtype)
-        return m.bn(m.conv(x))
+        return m.conv(x) if RAW else m.bn(m.conv(x))
 
     folded = fold(trained(of(forward)), keep_class=True).model
     assert sealed_pairs(folded) == [("conv", "bn")]
@@ -147,9 +147,53 @@ def test_sealed_weights_show_their_type_to_the_model_and_their_values_to_its_use
     assert folded.double()(image()).dtype == torch.float64
 
 
-def test_an_optional_child_is_no_setting():
-    model = trained(torchvision.models.resnet18())
-    assert not sealed_pairs(bnfold.fold(model, torch.randn(2, 3, 32, 32), keep_class=True).model)
+@pytest.mark.parametrize(
+    "build", [torchvision.models.resnet18, partial(timm.create_model, "resnet18")]
+)
+def test_a_library_model_scripts_quantizes_and_pickles_without_bnfold(build):
+    model, x = trained(build()), torch.randn(2, 3, 32, 32)
+    result = bnfold.fold(model, x, keep_class=True)
+    assert not kept(result)
+    assert b"bnfold" not in pickle.dumps(result.model)
+    torch.testing.assert_close(torch.jit.script(result.model)(x), model(x), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(torch.fx.symbolic_trace(result.model)(x), result.model(x))
+
+
+class WithMethods(Flagged):
+    def forward(self, x):
+        return self.bn(self.conv(x))
+
+    def normalized(self, x):
+        return F.normalize(self.conv(x))
+
+    def by_weight(self, x):
+        return F.conv2d(x, self.conv.weight)
+
+
+class WithEmbed(WithMethods):
+    def embed(self, x):
+        return self.conv(x)
+
+
+@pytest.mark.parametrize("method", ["normalized", "by_weight"])
+def test_another_method_raises_and_the_report_names_one(method):
+    result = fold(trained(WithMethods()), keep_class=True)
+    assert "WithMethods.normalized could use conv apart" in result.report.warnings[0]
+    with pytest.raises(bnfold.BnfoldError, match="uses them apart"):
+        getattr(result.model, method)(image())
+
+
+@pytest.mark.parametrize("fold_all", [False, True])
+def test_a_norm_stays_if_a_method_returns_its_input(fold_all):
+    result = fold(model := trained(WithEmbed()), keep_class=True, fold_all=fold_all)
+    assert "WithEmbed.embed returns" in kept(result)["bn"]
+    torch.testing.assert_close(result.model.embed(image()), model.embed(image()))
+
+
+def test_a_layers_own_padding_is_no_border():
+    assert not kept(
+        fold(trained(nn.Sequential(bn(), conv(padding_mode="reflect"))), keep_class=True)
+    )
 
 
 def test_a_model_without_conditions_is_plain_modules():

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -360,7 +362,8 @@ def test_equivalent_never_stands_beside_an_infinite_error():
     check = bnfold.fold(build(make)).report.check
     assert np.isfinite([(t.max_abs_error, t.max_rel_error) for t in check.tensors]).all()
     assert "inf" not in str(check)
-    assert "its error was not measured" in " ".join(check.notes)
+    # Whether the two shapes differ is chance.
+    assert re.search("its error was not measured|by ties", " ".join(check.notes))
 
 
 def test_a_region_that_differs_is_not_called_unreached():

@@ -20,7 +20,6 @@ from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import pass_on
 from bnfold.torch_model.compat.internals import pytree, traced_uses
-from bnfold.torch_model.trace.settings import variables_from_outside
 
 # Python is told a "branch" or a "number". A "count" of pieces and an "argument" stay inside torch.
 Kind = Literal["branch", "number", "count", "argument"]
@@ -168,7 +167,8 @@ def _condition(name: str, args: Any, kwargs: Any) -> Tensor | None:
 def _numbers_in(frame: Any) -> list[float]:
     """The constants, variables and globals of a function, and the attributes that it names."""
     found = [*frame.f_code.co_consts, *frame.f_locals.values()]
-    found += variables_from_outside(frame).values()
+    found += [frame.f_globals.get(name) for name in frame.f_code.co_names]
+    found += [frame.f_locals.get(name) for name in frame.f_code.co_freevars]
     # Twice, for `self.config.limit`.
     for _ in range(2):
         names = frame.f_code.co_names

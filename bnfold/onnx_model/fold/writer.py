@@ -1,6 +1,7 @@
 """Apply edits to an ONNX model, in place. What was not folded is not touched."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -151,14 +152,15 @@ class _GraphWriter:
         flatten = helper.make_node("Flatten", [x], [self._add.name(x)], flat.name, axis=-1)
         proto.input[0], proto.output[0] = flatten.output[0], flat.output[0]
         self._placed |= {layer.sources[0]: [flatten, proto], at: []}
+        # The product's shape is that of its input, apart from the last size. A Shape with an `end`
+        # would do too, but OpenCV 4 cannot load that.
+        growth = np.zeros(len(self._scope.value(product).shape or ()), np.int64)
+        growth[-1] = width - math.prod(layer.weight.shape) // width
         for index, sizer in sizers.items():
-            # OpenCV 4 cannot load a Shape with an `end`.
-            sizes, front = self._add.name(x), self._add.name(x)
-            start, end, last = (self._add.array(x, np.array([n], np.int64)) for n in (0, -1, width))
+            sizes, more = self._add.name(x), self._add.array(f"{layer.name}.growth", growth)
             self._placed[index] = [
                 helper.make_node("Shape", [x], [sizes], self._add.name(sizer.name)),
-                helper.make_node("Slice", [sizes, start, end], [front], self._add.name(sizer.name)),
-                helper.make_node("Concat", [front, last], sizer.output, sizer.name, axis=0),
+                helper.make_node("Add", [sizes, more], sizer.output, sizer.name),
             ]
         return True
 

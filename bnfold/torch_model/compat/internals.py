@@ -1,11 +1,13 @@
 """Every use of a name that torch keeps private. A new release of torch may need changes here."""
 
 import inspect
+import os
 import re
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -28,6 +30,7 @@ BATCH_NORM_IN_EVAL_MODE = torch.ops.aten._native_batch_norm_legit_no_training.de
 _CUDNN_BATCH = "[0] <= 65535"
 _CALL_MODULE = torch.fx.Tracer.call_module
 _CALL_CODE = nn.Module._call_impl.__code__
+_LIBRARIES = (torch.__path__[0] + os.sep, str(Path(__file__).parents[2]) + os.sep, "<frozen ")
 
 
 def schema(operation: OpOverload) -> Any:
@@ -46,10 +49,18 @@ def set_slots(module: nn.Module, kind: str, held: dict[str, Any]) -> None:
 
 
 def is_a_module_running() -> bool:
-    """This thread has called one, and it has not returned."""
-    return any(
-        frame.f_code is _CALL_CODE for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
+    """This thread has called one, or a method of one's own class, and that has not returned."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        code = frame.f_code
+        is_method = code.co_varnames[:1] == ("self",) and is_models_own(code.co_filename)
+        if code is _CALL_CODE or (is_method and isinstance(frame.f_locals.get("self"), nn.Module)):
+            return True
+    return False
+
+
+def is_models_own(file: str) -> bool:
+    """Rather than torch's code, or bnfold's."""
+    return not file.startswith(_LIBRARIES)
 
 
 def module_versions(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,7 +127,7 @@ def require_type(graph: torch.fx.Graph, node: torch.fx.Node) -> None:
 
 def forget_compilation(module: nn.Module) -> None:
     """Module.compile() leaves a function that stays bound to the original in a copy."""
-    module._compiled_call_impl = None
+    vars(module).pop("_compiled_call_impl", None)
 
 
 def base_of(view: Tensor) -> Tensor | None:

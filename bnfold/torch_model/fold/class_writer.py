@@ -2,6 +2,7 @@
 
 import inspect
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class ClassWriter:
             for call, path in module_calls(node).items():
                 self._calls[path].add(call)
                 self._traced[path].append(node)
+        self._layers = {module_path(layer.sources[0]) for layer in scope.view.remaining(Linear)}
         # For each BN module that can go: its own affine nodes, and the nodes after them.
         self._parts: dict[str, tuple[list[fx.Node], list[fx.Node]]] = {}
 
@@ -65,24 +67,39 @@ class ClassWriter:
                 for node in left:
                     node.locked = Cause("as_a_whole")
 
-    def fix_borders(self, pairs: set[Pair]) -> dict[Pair, Value]:
-        """Fix every tensor that a caller could see. Returns those between the two of a pair."""
-        between = {}
+    def between(self, pairs: set[Pair]) -> dict[Pair, Value]:
+        """The tensors that go from the first of a pair to the second, and nowhere else."""
+        found = {}
+        for value, first, second in self._links():
+            if (first, second) in pairs and not self._layers.isdisjoint((first, second)):
+                found[first, second] = value
+        return found
+
+    def fix_borders(self, open_values: Collection[Value]) -> None:
+        """Fix every other tensor that a caller could see."""
+        inner = set(open_values)
+        for value, first, second in self._links():
+            # A layer may call its own BN, and a BN may be several operations.
+            is_linear = all(isinstance(n, Linear | Affine) for n in (value.producer, *value.users))
+            is_own_norm = is_linear and first in (second, second.rpartition(".")[0])
+            is_own_padding = first == second and self._is_layer(first)
+            if is_own_norm or is_own_padding:
+                inner.add(value)
         for value in self._scope.view.values.values():
-            if value.fixed or not value.producer or not value.users:
-                continue
-            ends = [value.producer, *value.users]
-            if len(ends) == 2 and all(isinstance(node, Linear | Affine) for node in ends):
-                first = module_path(ends[0].sources[-1])
-                second = module_path(ends[1].sources[0])
-                if (first, second) in pairs and any(isinstance(node, Linear) for node in ends):
-                    between[first, second] = value
-                    continue
-                # A layer may call its own BN, and a BN may be several operations.
-                if first in (second, second.rpartition(".")[0]):
-                    continue
-            value.fixed = Obstacle(Cause("crosses_modules"))
-        return between
+            if value.producer and value.users and not value.fixed and value not in inner:
+                value.fixed = Obstacle(Cause("crosses_modules"))
+
+    def _links(self) -> Iterator[tuple[Value, str, str]]:
+        """Each free tensor with one reader, and the modules that write and read it."""
+        for value in self._scope.view.values.values():
+            if value.producer and len(value.users) == 1 and not value.fixed:
+                (reader,) = value.users
+                if value.producer.sources and reader.sources:
+                    first, second = value.producer.sources[-1], reader.sources[0]
+                    yield value, module_path(first), module_path(second)
+
+    def _is_layer(self, path: str) -> bool:
+        return path in self._layers and not list(self._modules[path].children())
 
     def write(self, model: nn.Module, edits: list[Edit]) -> None:
         """Change `model`, a fresh copy of the one that was captured."""

@@ -23,6 +23,7 @@ from bnfold.torch_model.fold.whole import byte_count, fold_into_class, fold_into
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names
 from bnfold.torch_model.seals import seal
+from bnfold.torch_model.source.pairs import Source
 from bnfold.torch_model.trace.capture import NotTraceable
 from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.trace.recording import record
@@ -49,6 +50,9 @@ def fold_whole_or_in_parts(
         fold = _fold_in_parts(model, options, str(error))
     if hooked:
         fold.summary.warnings.append(Warn.KEPT_FOR_HOOKS(modules=some(hooked)))
+    for function in dict.fromkeys(fold.seals.values()):
+        layers = [pair[0] for pair, cause in fold.seals.items() if cause == function]
+        fold.summary.warnings.append(Warn.SEALED(function=function, layers=some(layers)))
     fold.summary.warnings[:0] = names.untrained_warnings()
     return fold
 
@@ -89,6 +93,7 @@ def _fold_in_parts(model: TorchModel, options: FoldOptions, cause: str) -> Modul
     summaries = [part.summary for part in parts.values()]
     statuses = [status for summary in summaries for status in summary.statuses]
     statuses += finder.statuses_of_others({status.name for status in statuses})
+    seals = {pair: code for part in parts.values() for pair, code in part.seals.items()}
     by_path = {paths[-1]: part for paths, part in parts.items()}
     summary = Summary(
         outcome=Outcome([graph for each in summaries for graph in each.outcome.graphs]),
@@ -99,7 +104,7 @@ def _fold_in_parts(model: TorchModel, options: FoldOptions, cause: str) -> Modul
         parts=tuple(by_path),
     )
     result = TorchModel(Flat(module, model.flat.calling), model.example)
-    return ModuleFold(original=model, result=result, summary=summary, parts=by_path)
+    return ModuleFold(original=model, result=result, summary=summary, parts=by_path, seals=seals)
 
 
 def _total(sizes: list[Size], whole: nn.Module) -> Size:
@@ -111,14 +116,14 @@ class _PartFinder:
     def __init__(self, model: TorchModel, options: FoldOptions) -> None:
         self.names, self._options = Names(model.flat.model), options
         self.recording = record(model.flat, model.example, with_arguments=True)
-        self._sources = {second: first for first, second in self.recording.pairs}
-        self._holders = _holders(model.flat.model)
+        self._feeders = {second: first for first, second in self.recording.pairs}
+        self._holders, self._source = _holders(model.flat.model), Source(model.flat.model)
 
     def within(self, parent: str) -> Iterator[tuple[tuple[str, ...], ModuleFold]]:
         for name, _ in self.names.modules[parent].named_children():
             path = f"{parent}.{name}".removeprefix(".")
             if path in self.names.batch_norms:
-                source = self._sources.get(path)
+                source = self._feeders.get(path)
                 is_single = source and all(
                     len(self.recording.calls[p]) == 1 for p in (source, path)
                 )
@@ -148,7 +153,7 @@ class _PartFinder:
             # Other plain arguments may take it down another path.
             if len({_form(part, call) for call in calls}) > 1:
                 return None
-            return fold_into_class(TorchModel.of(part, calls[0]), self._options, is_part=True)
+            return fold_into_class(TorchModel.of(part, calls[0]), self._options, self._source)
         except InputError:
             return None
 

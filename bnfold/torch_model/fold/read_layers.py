@@ -91,10 +91,8 @@ def _parameters(op: Op, layout: Layout) -> tuple[Weight, Array, Precision]:
     shape = tuple(given["weight"].meta["val"].shape)
     if len(shape) < 2 or 0 in shape:
         raise NoRule("unsupported", "weight")
-    program = op.scope.program
-    weight = Weight(
-        lambda: to_numpy(program.evaluate(given["weight"])), shape, layout, given.get("groups", 1)
-    )
+    compute = op.scope.program.recipe(given["weight"])
+    weight = Weight(lambda: to_numpy(compute()), shape, layout, given.get("groups", 1))
     weight.is_normalized = is_normalized(given["weight"], _bytes(given["weight"]), _step)
     bias = ZERO if given["bias"] is None else op.floats(given["bias"], "bias")
     return weight, bias, precision

@@ -1,12 +1,13 @@
 """Capture a module, fold its view, and write the result as a graph or into the user's class."""
 
+import inspect
 import logging
 from dataclasses import replace
 
 from torch import nn
 
 from bnfold.engine.edits import Remove, Replace
-from bnfold.engine.ir.reasons import Cause
+from bnfold.engine.ir.reasons import Cause, Obstacle
 from bnfold.engine.outcome import LayerStatus, Outcome, Summary
 from bnfold.engine.passes.schedule import fold_graph
 from bnfold.errors import InputError
@@ -15,7 +16,6 @@ from bnfold.options import FoldOptions
 from bnfold.report.entries import Size
 from bnfold.report.messages import Refuse, Warn, some
 from bnfold.torch_model.calling import Flat
-from bnfold.torch_model.fold.branching import Branching, branching_of
 from bnfold.torch_model.fold.class_writer import ClassWriter
 from bnfold.torch_model.fold.context import Scope
 from bnfold.torch_model.fold.reader import read
@@ -24,6 +24,7 @@ from bnfold.torch_model.fold.writer import write
 from bnfold.torch_model.folded_module import FoldedModule
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.seals import seal
+from bnfold.torch_model.source.pairs import Source
 from bnfold.torch_model.trace.aliasing import op_name
 from bnfold.torch_model.trace.capture import (
     Capture,
@@ -37,7 +38,8 @@ from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.trace.padding import encoders_whose_padding_may_show, with_zeroed_padding
 from bnfold.torch_model.trace.passes import runnable_module
 from bnfold.torch_model.trace.program import Program
-from bnfold.torch_model.trace.recording import record
+from bnfold.torch_model.trace.recording import Recording, record
+from bnfold.torch_model.trace.state import plain_attributes
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,8 @@ def fold_into_graph(model: TorchModel, options: FoldOptions) -> ModuleFold:
         tuple(each.dtypes for each in assumed_types(model, reads_types=reads_types)),
         captured.without_autocast,
     )
+    attributes = plain_attributes(model.flat, model.example)
+    vars(module).update({name: x for name, x in attributes.items() if not hasattr(module, name)})
     summary = _summary(scope, before, _size(program, module))
     if captured.has_fixed_batch:
         summary.warnings.append(Warn.FIXED_BATCH(batch=len(model.example[0])))
@@ -70,47 +74,77 @@ def fold_into_graph(model: TorchModel, options: FoldOptions) -> ModuleFold:
 
 
 def fold_into_class(
-    model: TorchModel, options: FoldOptions, *, is_part: bool = False
+    model: TorchModel, options: FoldOptions, whole: Source | None = None
 ) -> ModuleFold:
     """Only neighbours are folded, so that all other modules return what they did.
 
-    `fold_all` and `equalize` lift that where the code has just one way to go.
+    `fold_all` and `equalize` lift that, unless the model has flags, tests a size, or is only a part
+    of the `whole` that has this source.
     """
     if options.kept_as:
         raise InputError(Refuse.KEPT_AS_IN_CLASS())
     captured, scope = _read(model)
     before = _size(scope.program, model.flat.model)
     recording = record(model.flat, model.example)
-    branching = Branching.KNOWN if is_part else branching_of(captured, recording)
-    may_cross = (options.fold_all or options.equalize) and branching < Branching.KNOWN
+    has_branches = bool(whole) or _has_flags(model) or _tests_sizes(captured, recording)
+    may_cross = (options.fold_all or options.equalize) and not has_branches
 
-    writer = ClassWriter(scope)
-    between = {} if may_cross else writer.fix_borders(recording.pairs)
+    writer, source = ClassWriter(scope), whole or Source(model.flat.model)
+    between = writer.between(recording.pairs)
+    apart = {pair: found for pair in between if (found := source.apart(pair))}
+    if not may_cross:
+        writer.fix_borders(between.values())
+    returned = {
+        between[pair].name: Cause("returned", found.function)
+        for pair, found in apart.items()
+        if found.is_returned
+    }
+    _fix(scope, returned)
     writer.restrict()
     edits = fold_graph(scope.view, options)
     module = eval_copy(model.flat.model)
     writer.write(module, edits)
-    if branching > Branching.NONE:
-        seal(module, [pair for pair, value in between.items() if value.altered])
+    seals = {pair: found.function for pair, found in apart.items() if between[pair].altered}
+    seal(module, seals)
 
     removed = sum(len(edit.sources) for edit in edits if isinstance(edit, Remove | Replace))
     added = sum(isinstance(edit, Replace) for edit in edits)
     after = replace(before, nodes=before.nodes - removed + added, bytes=byte_count(module))
     summary = _summary(scope, before, after)
     if not may_cross and any(status.reason for status in summary.statuses):
-        cause = Cause("crosses_branches" if branching is Branching.KNOWN else "crosses_modules")
-        summary.statuses = _with_true_reasons(summary.statuses, captured, options, cause)
+        cause = Cause("crosses_branches" if has_branches else "crosses_modules")
+        summary.statuses = _with_true_reasons(summary.statuses, captured, options, cause, returned)
     if may_cross and (changed := writer.changed_returns(edits)):
         summary.warnings.append(Warn.CHANGED_RETURNS(modules=", ".join(changed)))
     result = _result(model, module, captured, summary)
-    return replace(result, edits=edits, reads_types=recording.reads_types)
+    return replace(result, edits=edits, reads_types=recording.reads_types, seals=seals)
+
+
+def _has_flags(model: TorchModel) -> bool:
+    """`forward` takes more than the example's tensors."""
+    calling, declared = model.flat.calling, inspect.signature(model.flat.model.forward).parameters
+    return bool(calling.nest.plain) or not declared.keys() <= set(calling.arguments)
+
+
+def _tests_sizes(captured: Capture, recording: Recording) -> bool:
+    return recording.reads_sizes and bool(captured.shape_guards.notable())
+
+
+def _fix(scope: Scope, causes: dict[str, Cause]) -> None:
+    for name, cause in causes.items():
+        scope.view.values[name].fixed = Obstacle(cause)
 
 
 def _with_true_reasons(
-    statuses: list[LayerStatus], captured: Capture, options: FoldOptions, cause: Cause
+    statuses: list[LayerStatus],
+    captured: Capture,
+    options: FoldOptions,
+    cause: Cause,
+    returned: dict[str, Cause],
 ) -> list[LayerStatus]:
     """A border is only the reason where a fold across borders would have done better."""
     scope = read(Program(captured))
+    _fix(scope, returned)
     ClassWriter(scope).restrict()
     fold_graph(scope.view, options)
     freely = scope.names.by_module(Outcome([scope.view]).statuses)

@@ -15,7 +15,6 @@ from torch.optim.swa_utils import AveragedModel
 from bnfold.errors import BnfoldError, InputError, first_line, naming, reraise_own_bug
 from bnfold.options import LoadOptions
 from bnfold.report.messages import Refuse
-from bnfold.torch_model.calling import Call
 from bnfold.torch_model.compat.process import quietly
 from bnfold.torch_model.load.checkpoints import State, as_state, choose, load_state, read_file
 from bnfold.torch_model.load.hubs import HUBS, call_factory
@@ -65,9 +64,7 @@ def _from_file(path: Path, trust: bool, key: str | None) -> SourceModule:
         if not trust:
             raise InputError(Refuse.NEEDS_TRUST(what=f"{path}: a .pt2 file is pickled"))
         with quietly(), path.open("rb") as stream:
-            program = torch.export.load(stream)
-        example = program.example_inputs and Call(*program.example_inputs)
-        return SourceModule(program.module(), example=example)
+            return SourceModule.of_program(torch.export.load(stream))
     module = choose(read_file(path, trust=trust), key, path, as_module=True)
     module = module.module if isinstance(module, AveragedModel) else module
     return SourceModule.of(module)

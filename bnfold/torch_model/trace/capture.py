@@ -16,6 +16,7 @@ from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import InputError, first_line, pass_on, reraise_own_bug
+from bnfold.guards.sizes import ShapeGuards
 from bnfold.guards.state import carried_state
 from bnfold.torch_model.arrays import all_agree
 from bnfold.torch_model.calling import Flat, Nest
@@ -23,6 +24,7 @@ from bnfold.torch_model.compat.internals import (
     conditions_so_far,
     depends_on_values,
     export,
+    is_models_own,
     recorded_conditions,
 )
 from bnfold.torch_model.compat.process import quietly
@@ -36,7 +38,6 @@ log = logging.getLogger(__name__)
 Axes = list[Sequence[int]]
 # Plain convolutional networks stay under 3,000, and windowed attention goes far over.
 _MAX_GUARD_CHARACTERS = 8000
-_LIBRARIES = (torch.__path__[0], str(Path(__file__).parents[2]))
 _PLUMBING = ("inner", "wrapper", "run_path", "_run_code", "_run_module_code")
 _ON_VALUES = "its control flow depends on the values in a tensor"
 
@@ -82,6 +83,10 @@ class Capture:
     @property
     def traced_shapes(self) -> list[tuple[int, ...]]:
         return [tuple(tensor.shape) for tensor in self.traced]
+
+    @property
+    def shape_guards(self) -> ShapeGuards:
+        return ShapeGuards(self.conditions, self.traced_shapes, self.flat.calling.nest.names)
 
     @property
     def has_fixed_batch(self) -> bool:
@@ -285,7 +290,7 @@ def explain(error: BaseException) -> str:
 def users_line(frames: Sequence[traceback.FrameSummary]) -> str:
     """The innermost that is not torch's or bnfold's, on a line of its own."""
     for frame in reversed(frames):
-        is_plumbing = frame.filename.startswith((*_LIBRARIES, "<")) or frame.name in _PLUMBING
-        if frame.line and not is_plumbing:
+        is_plumbing = frame.filename.startswith("<") or frame.name in _PLUMBING
+        if frame.line and is_models_own(frame.filename) and not is_plumbing:
             return f"\n  {Path(frame.filename).name}:{frame.lineno}: {frame.line}"
     return ""

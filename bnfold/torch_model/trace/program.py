@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.compat.internals import OpOverload
 from bnfold.torch_model.compat.recurrent import flatten_recurrent_weights
 from bnfold.torch_model.compat.tf32 import full_precision
-from bnfold.torch_model.folded_module import ANCHOR
+from bnfold.torch_model.folded_module import ANCHOR, Retracer
 from bnfold.torch_model.trace.aliasing import Memory, op_name
 from bnfold.torch_model.trace.capture import Capture
 
@@ -38,7 +38,7 @@ AFTER_CAPTURE = (drop_metadata_assertions, drop_self_assignments)
 class Program:
     def __init__(self, capture: Capture) -> None:
         self.model = capture.flat.model
-        self.graph = fx.Graph()
+        self.graph = fx.Graph(tracer_cls=Retracer)
         self.attributes: dict[str, Any] = {}
         self._copy_graph(capture)
         for run_pass in AFTER_CAPTURE:
@@ -60,12 +60,23 @@ class Program:
         return sorted(str(node.target) for node in self.unstable if node.op == "get_attr")
 
     def evaluate(self, node: fx.Node) -> Any:
+        return self.recipe(node)()
+
+    def recipe(self, node: fx.Node) -> Callable[[], Any]:
+        """It computes a constant, also after a fold has erased its nodes or reused their names."""
         if node.op == "get_attr":
-            return self.attributes[str(node.target)]
-        assert callable(node.target)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.evaluate)
-        with torch.no_grad(), full_precision():
-            return node.target(*args, **kwargs)
+            stored = self.attributes[str(node.target)]
+            return lambda: stored
+        target, operands = node.target, (node.args, node.kwargs)
+        recipes = {operand: self.recipe(operand) for operand in node.all_input_nodes}
+
+        def compute() -> Any:
+            assert callable(target)
+            args, kwargs = fx.map_arg(operands, lambda operand: recipes[operand]())
+            with torch.no_grad(), full_precision():
+                return target(*args, **kwargs)
+
+        return compute
 
     def is_frozen(self, nodes: Iterable[fx.Node]) -> bool:
         """None of the parameters that these nodes' constants come from is to be trained."""

@@ -17,11 +17,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bnfold.errors import pass_on
 from bnfold.torch_model.calling import Call, Flat
-from bnfold.torch_model.compat.internals import pytree
+from bnfold.torch_model.compat.internals import is_models_own, pytree
 from bnfold.torch_model.names import is_batch_norm
 from bnfold.torch_model.seals import METADATA, Pair
 from bnfold.torch_model.trace.capture import run_example
-from bnfold.torch_model.trace.settings import is_models_own, settings_read_by
 
 _TYPE_READERS = {"dtype", "element_size", "is_complex", "is_floating_point", "type"}
 _SIZE_READERS = {"__len__", "nelement", "numel", "shape", "size"}
@@ -39,8 +38,6 @@ class Recording:
     # The model's own code has looked at the type of a tensor, or at its sizes.
     reads_types: bool = False
     reads_sizes: bool = False
-    # It has read an attribute or a global that may be set to something else later.
-    reads_settings: bool = False
     # Each operation with its plain arguments, apart from types.
     operations: list[str] = field(default_factory=list)
 
@@ -53,9 +50,7 @@ def record(flat: Flat, example: list[Tensor], *, with_arguments: bool = False) -
                 enter, leave = recorder.hooks(path)
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(leave, always_call=True))
-        settings = stack.enter_context(settings_read_by(flat.model))
         run_example(flat, example, recorder)
-    recorder.found.reads_settings = bool(settings)
     return recorder.found
 
 
@@ -149,7 +144,7 @@ def _is_called_by_the_model() -> bool:
     frame: Any = inspect.currentframe()
     while frame.f_code.co_filename == __file__ or frame.f_code.co_name in _DISPATCH:
         frame = frame.f_back
-    return is_models_own(frame)
+    return is_models_own(frame.f_code.co_filename)
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -4,18 +4,22 @@ import copy
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bnfold.torch_model.compat.internals import slots, version
+from bnfold.torch_model.calling import PLAIN, Flat
+from bnfold.torch_model.compat.internals import pytree, slots, version
 from bnfold.torch_model.trace.objects import CONTAINERS, items, reachable, references
 from bnfold.torch_model.trace.rebinding import users_hooks
 
 # What nn.Module keeps for itself: hooks, children and flags.
 _BOOKKEEPING = frozenset(vars(nn.Module()))
+# A pickle of these needs none of the user's code.
+_DATA = (*PLAIN, bytes, PurePath, Tensor, np.ndarray, np.generic)
 _MAX_DEPTH = 4
 _SMALL = 2**12
 # It is a multiple of every number up to 16, of 1,000 and of 1,024, and fits into 32 bits.
@@ -124,3 +128,17 @@ def repeatable(module: nn.Module) -> Iterator[Snapshot]:
 def same_randomness(module: nn.Module) -> Any:
     gpus = {t.device for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
     return torch.random.fork_rng(gpus)
+
+
+def plain_attributes(flat: Flat, example: list[Tensor]) -> dict[str, Any]:
+    """The model's own public numbers, texts and tensors, apart from those that a call changes."""
+    with repeatable(flat.model) as snapshot:
+        flat(*(tensor.clone() for tensor in example))
+        others = _BOOKKEEPING.union(snapshot.changed())
+    return {
+        name: value
+        for name, value in vars(flat.model).items()
+        if name not in others
+        and not name.startswith("_")
+        and all(isinstance(leaf, _DATA) for leaf in pytree.tree_leaves(value))
+    }

@@ -73,7 +73,7 @@ def test_a_gate_alone_becomes_a_hard_sigmoid(gate, opset):
     folded = fold(between_layers(excite, opset=opset)).model
     assert ops(folded) == {"Conv": 3, "GlobalAveragePool": 1, "HardSigmoid": 1, "Mul": 1}
     (node,) = (node for node in folded.graph.node if node.op_type == "HardSigmoid")
-    assert protos.attributes(node) == {"alpha": np.float32(1 / 6), "beta": 0.5}
+    assert protos.attributes(node) == {"alpha": np.float32(0.1666667), "beta": 0.5}
 
 
 def test_a_gate_may_have_another_slope():

@@ -1,0 +1,65 @@
+"""Which code of a model could use one module of a pair without the other."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from bnfold.torch_model.compat.internals import hooks_of
+from bnfold.torch_model.names import is_batch_norm
+from bnfold.torch_model.seals import Pair
+from bnfold.torch_model.source.reading import Findings, Use
+
+
+class Apart(NamedTuple):
+    function: str
+    # A method other than `forward` returns the first one's result, so no call is there to raise.
+    is_returned: bool = False
+
+
+class Source:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._found = model, Findings()
+        for module in model.modules():
+            if list(module.children()) and not is_batch_norm(module):
+                for method in _methods(module):
+                    self._found.read(method, [], {})
+            if type(module).forward is nn.Sequential.forward:
+                self._note_sequence(list(module.children()))
+
+    def apart(self, pair: Pair) -> Apart | None:
+        first, second = map(self._model.get_submodule, pair)
+        uses = self._found.uses
+        norm, layer = (first, second) if is_batch_norm(first) else (second, first)
+        # A folded BN has no tensors, so a function that reads them fails by itself.
+        failing = {use.function for use in uses[norm] if use.reads_weights}
+        apart = [
+            *(u for u in uses[first] if not u.reads_weights and u.target is not second),
+            *(u for u in uses[second] if not u.reads_weights and u.source is not first),
+            *(u for u in uses[layer] if u.reads_weights and u.function not in failing),
+        ]
+        for use in uses[first]:
+            if use.is_returned and not use.function.endswith("forward"):
+                return Apart(use.function, is_returned=True)
+        for holder, function in self._found.unread.items():
+            if any(module in (first, second) for module in holder.modules()):
+                return Apart(f"{function}, which has no source,")
+        return Apart(apart[0].function) if apart else None
+
+    def _note_sequence(self, children: list[nn.Module]) -> None:
+        for (source, child), (_, target) in pairwise(pairwise([None, *children, None])):
+            assert child is not None
+            self._found.uses[child].append(Use("Sequential.forward", source=source, target=target))
+
+
+def _methods(module: nn.Module) -> Iterator[Any]:
+    """All that can be called once it has been built, with the module as its first argument."""
+    for kind in type(module).__mro__:
+        for name, member in vars(kind).items():
+            function = member.fget if isinstance(member, property) else member
+            if isinstance(function, FunctionType) and name != "__init__":
+                yield MethodType(function, module)
+    yield from (MethodType(hook, module) for hook in hooks_of(module))
+    yield from filter(callable, vars(module).values())

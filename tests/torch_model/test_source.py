@@ -1,0 +1,138 @@
+"""What the source says of a pair: always together, or possibly apart."""
+
+from types import MethodType
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from bnfold.torch_model.source.pairs import Source
+from tests.modules import bn, conv
+
+
+def tap(block, x):
+    return block.conv(x)
+
+
+def run_each(layers, x):
+    return [x := layer(x) for layer in layers]
+
+
+def in_two_statements(m, x):
+    x = m.conv(x)
+    x = F.relu(m.bn(x))
+    return F.dropout(x.reshape(x.size(0), -1), m.rate, m.training) if m.flag else x
+
+
+def with_an_optional_norm(m, x):
+    x = m.conv(x)
+    if m.bn is not None:
+        x = m.bn(x)
+    return x
+
+
+def initializes(m):
+    for inner in m.modules():
+        if isinstance(inner, nn.Conv2d) and inner.bias is not None:
+            nn.init.normal_(inner.weight, std=inner.weight.shape[0])
+            inner.bias.data.zero_()
+
+
+def by_names(m, x):
+    for name in ("block", "head"):
+        x = getattr(m, name)(x)
+    return getattr(m, f"layer{m.index}")(x)
+
+
+def behind_a_flag(m, x):
+    x = m.conv(x)
+    if m.flag:
+        x = m.bn(x)
+    return x
+
+
+def read_again(m, x):
+    y = m.conv(x)
+    z = m.bn(y)
+    return z + y
+
+
+def by_an_alias(m, x):
+    layer = m.conv if m.flag else m.head
+    return layer(x).relu()
+
+
+def stores_the_layer(m):
+    m.active = m.conv
+
+
+def unpacks(m, x):
+    for first, _ in m.stages:
+        x = first(x)
+
+
+def taps_each_stage(m, x):
+    for _, stage in enumerate(m.stages[:1]):
+        x = stage[0](x)
+
+
+PLAIN, INDEXED = ("conv", "bn"), ("stages.0.0", "stages.0.1")
+TOGETHER = {
+    "nested": lambda m, x: m.bn(m.conv(x.to(m.conv.weight.dtype))) * m.conv.out_channels,
+    "two statements": in_two_statements,
+    "optional norm": with_an_optional_norm,
+    "initialization": initializes,
+    "other names": by_names,
+    "whole stages": lambda m, x: [checkpoint(stage, x) for _, stage in enumerate(m.stages[:1])],
+    "a helper that runs stages": lambda m, x: run_each(m.stages, x),
+    "a fusion": lambda m: m.conv.weight * m.bn.running_var,
+}
+APART = {
+    "a flag": (PLAIN, behind_a_flag),
+    "read again": (PLAIN, read_again),
+    "another norm": (PLAIN, lambda m, x: m.norms[m.index](m.conv(x))),
+    "another layer": (PLAIN, lambda m, x: m.bn(m.head(x))),
+    "an alias": (PLAIN, by_an_alias),
+    "stored": (PLAIN, stores_the_layer),
+    "a plain list": (PLAIN, lambda m, x: m.taps[0](x)),
+    "any name": (PLAIN, lambda m, x: getattr(m, m.name)(x)),
+    "a name that is passed": (PLAIN, lambda m, x, name: getattr(m, name if x else "head")(x)),
+    "all children": (PLAIN, lambda m, x: [child(x) for _, child in m.named_children()]),
+    "a helper": (PLAIN, lambda m, x: tap(x=x, block=m)),
+    "torch's helper": (PLAIN, lambda m, x: checkpoint(m.conv, x)),
+    "the weight": (PLAIN, lambda m, x: x @ m.conv.weight.data.T),
+    "an index": (INDEXED, lambda m, x: m.stages[-1][0](x)),
+    "a slice": (INDEXED, lambda m, x: m.stages[0][:1](x)),
+    "a loop": (INDEXED, taps_each_stage),
+    "unpacking": (INDEXED, unpacks),
+    "a helper's loop": (INDEXED, lambda m, x: run_each(m.stages[0], x)),
+    "a new sequence": (INDEXED, lambda m: nn.Sequential(*list(m.stages[0].children())[:-1])),
+}
+
+
+def source_with(method):
+    model = nn.Module()
+    model.conv, model.bn, model.head = conv(), bn(), conv()
+    model.norms, model.taps = nn.ModuleList([bn(), bn()]), [model.conv]
+    model.stages = nn.ModuleList([nn.Sequential(conv(), bn())])
+    model.method = MethodType(method, model)
+    return Source(model)
+
+
+@pytest.mark.parametrize("method", TOGETHER.values(), ids=TOGETHER)
+@pytest.mark.parametrize("pair", [PLAIN, INDEXED])
+def test_together(method, pair):
+    assert not source_with(method).apart(pair)
+
+
+@pytest.mark.parametrize(("pair", "method"), APART.values(), ids=APART)
+def test_apart(pair, method):
+    assert source_with(method).apart(pair)
+
+
+def test_code_without_source_may_do_anything_also_in_a_package_named_like_torch():
+    file = f"{torch.__path__[0]}reid/net.py"
+    method = eval(compile("lambda m, x: m.bn(m.conv(x))", file, "eval"))
+    assert "has no source" in source_with(method).apart(INDEXED).function
