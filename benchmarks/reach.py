@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxslim
 
 import bnfold
 from benchmarks.models.corpus import TRAINED, ZOO, Model
@@ -89,6 +90,18 @@ def plot(results: dict[str, dict[str, Result]]) -> None:
         figure.savefig(PLOT, metadata={"Date": None})
 
 
+def _simplified_row(model: Model) -> list[object]:
+    source = onnx.load(model.path)
+    slim, ours = onnxslim.slim(onnx.load(model.path)), bnfold.fold(source, simplify=True).model
+    counts = [sum(n.op_type != "Constant" for n in m.graph.node) for m in (source, slim, ours)]
+    return [model.name, *counts, bnfold.verify(source, slim).verdict]
+
+
+def simplified() -> None:
+    headings = ["Nodes apart from Constants", "As it came", "onnxslim", "`--simplify`"]
+    print_table([*headings, "onnxslim's file"], map(_simplified_row, TRAINED))
+
+
 def main() -> None:
     results: dict[str, dict[str, Result]] = {}
 
@@ -105,6 +118,7 @@ def main() -> None:
         ([name, *(_speed(row.get(column)) for column in others)] for name, row in results.items()),
     )
     plot(results)
+    simplified()
 
 
 if __name__ == "__main__":

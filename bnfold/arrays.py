@@ -30,6 +30,10 @@ class InputSpec:
             return False
         return all(isinstance(d, str) or d == n for d, n in zip(self.shape, shape, strict=True))
 
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
     def describe(self) -> str:
         if self.shape is None:
             return "any shape"

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -61,3 +62,12 @@ def turn_in(folder: Path) -> Iterator[None]:
             stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
+
+
+def is_torchscript(path: Path) -> bool:
+    """By its content, since it goes by many suffixes."""
+    with suppress(OSError, ValueError, zipfile.BadZipFile):
+        if path.is_file():
+            with zipfile.ZipFile(path) as archive:
+                return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return False

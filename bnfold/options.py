@@ -63,6 +63,26 @@ class OnnxOptions:
 
     opset: int | None = None
     freeze_initializers: bool = False
+    simplify: bool = False
+    # "none" or "batch". None leaves the sizes as they are.
+    dynamic: Dynamic | None = None
+    outputs: tuple[str, ...] = ()
+    raw_input: str | Sequence[str] | None = None
+
+    @property
+    def simplifies(self) -> bool:
+        return self.simplify or self.dynamic is not None
+
+    @property
+    def deploys(self) -> bool:
+        return bool(self.simplifies or self.outputs or self.raw_input)
+
+    def of_export(self) -> ExportOptions:
+        """For a module that `fold` writes as ONNX."""
+        dynamic = "batch" if self.dynamic is None else self.dynamic
+        return ExportOptions(
+            opset=self.opset, dynamic=dynamic, outputs=self.outputs, raw_input=self.raw_input
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,7 +48,7 @@ MAY_IMPORT = {
     "targets": "onnx_model runtime",
     "report": "engine",
     "engine": "",
-    "onnx_model": "engine",
+    "onnx_model": "engine inputs",
     "torch_model": "engine guards inputs",
     "guards": "onnx_model torch_model",
     "exporter": "engine guards inputs onnx_model torch_model",

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from bnfold.api.targets import with_runtimes
-from bnfold.api.test_data import DataSet, data_sets
 from bnfold.inputs.samples import Sample
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import ends, rename_ends
@@ -72,11 +71,6 @@ def check_pair(
         whole = Comparison(runners[0], runners[1], plan, tolerance)
         check = with_runtimes(judge(whole), whole, options.runtimes)
     return _with_old_opset_named(check, models)
-
-
-def data_sets_of(original: OnnxModel, inputs: InputOptions, options: CheckOptions) -> list[DataSet]:
-    with paired_runners([original], inputs, options) as ((runner,), plan):
-        return data_sets(Comparison(runner, runner, plan, Tolerance()))
 
 
 def check_float16(

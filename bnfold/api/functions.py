@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     import torch
     from onnx import ModelProto
     from torch import nn
+    from torch.export import ExportedProgram
 
     from bnfold.arrays import Array
 
@@ -37,13 +38,13 @@ if TYPE_CHECKING:
 Sample: TypeAlias = "torch.Tensor | Array | tuple[Any, ...] | Mapping[str, Any]"
 # What the check runs: one sample, a list of them, or a file or a folder.
 Inputs: TypeAlias = "Sample | list[Any] | StrPath"
-AnyModel: TypeAlias = "nn.Module | ModelProto | StrPath"
+AnyModel: TypeAlias = "nn.Module | ExportedProgram | ModelProto | StrPath"
 Module = TypeVar("Module", bound="nn.Module")
 Record = TypeVar("Record")
 
 
 def fold(
-    model: Model | StrPath,
+    model: Model | ExportedProgram | StrPath,
     example_inputs: Sample | list[Any] | None = None,
     *,
     keep: str | Sequence[str] = (),
@@ -68,6 +69,12 @@ def fold(
     custom_ops: StrPath | None = None,
     runtimes: str | Sequence[str] = (),
     save_test_data: StrPath | None = None,
+    simplify: bool = False,
+    dynamic: Literal["none", "batch"] | None = None,
+    outputs: str | Sequence[str] = (),
+    raw_input: str | Sequence[str] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
 ) -> FoldResult[Model]:
     """Fold an `nn.Module`, an `onnx.ModelProto` or an ONNX file. The argument is not changed.
 
@@ -83,7 +90,11 @@ def fold(
             those that change what inner modules return.
         equalize: Even out the ranges of weights between neighbouring layers.
         kept_as: Write the BNs that stay without a BN operator.
-        opset: Raise an ONNX model's opset to this. For a module, the opset of a saved .onnx.
+        opset: Raise or lower an ONNX model's opset. For a module, the opset of a saved .onnx.
+        simplify: Also remove an ONNX model's constant and needless nodes.
+        dynamic: "none" fixes its sizes at `shape`, and "batch" frees its batch. Both simplify.
+        outputs: The tensors that it is to return. What they do not need is dropped.
+        raw_input, mean, std: Put the preprocessing into it, as `bnfold.export` does.
         dtype: "float16" converts an ONNX model after the fold.
         keep_io_types: With that, inputs and outputs stay in float32.
         save_test_data: A folder for a few inputs of an ONNX model, with the original's outputs.
@@ -103,14 +114,14 @@ def fold(
         torch.Size([5, 8, 14, 14])
     """
     given = dict(locals())
-    job, onnx_options = _job(given), _record(OnnxOptions, given)
+    job, onnx_options = _job(given), _record(OnnxOptions, given | {"outputs": as_names(outputs)})
     result = jobs.fold(open_model(model), example_inputs, job, onnx_options, keep_class=keep_class)
     warn_of(result.report)
     return cast("FoldResult[Model]", result)
 
 
 def export(
-    module: nn.Module,
+    module: nn.Module | ExportedProgram,
     example_inputs: Sample | list[Any] | None,
     path: StrPath,
     *,

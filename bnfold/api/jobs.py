@@ -16,6 +16,7 @@ from bnfold.api.sources import Source, exclusive_if
 from bnfold.errors import InputError, UndecidedError
 from bnfold.files import require_writable
 from bnfold.inputs.samples import require_use_of_normalization
+from bnfold.onnx_model.deploy.changes import changes_since, interface_of
 from bnfold.onnx_model.fold.reader import read
 from bnfold.onnx_model.folding import Folding, fold_onnx
 from bnfold.onnx_model.io.saving import require_binary_suffix
@@ -39,10 +40,13 @@ def require_destination(path: Path) -> None:
 def fold(
     source: Source, example: Any, job: Job, options: OnnxOptions, *, keep_class: bool = False
 ) -> FoldResult[Any]:
-    require_use_of_normalization(job.inputs)
+    if not options.raw_input:
+        require_use_of_normalization(job.inputs)
     if not isinstance(source, OnnxModel):
         from bnfold.api.module_jobs import fold_module
 
+        if options.deploys:
+            raise InputError(Refuse.DEPLOYING_A_MODULE())
         if job.precision.dtype is not None:
             raise InputError(Refuse.DTYPE_OF_MODULE())
         if job.test_data or job.checking_in_float32.runtimes:
@@ -50,6 +54,8 @@ def fold(
         return fold_module(source, example, job, options.opset, keep_class=keep_class)
     if keep_class:
         raise InputError(Refuse.CLASS_OF_ONNX())
+    if options.dynamic not in (None, "none", "batch"):
+        raise InputError(Refuse.DYNAMIC_OF_FILE(given=options.dynamic))
     job.precision.require_float16_or_none()
     if job.inputs.samples is None:
         job = replace(job, inputs=replace(job.inputs, samples=example))
@@ -112,31 +118,17 @@ def bench(
 
 
 def _fold_onnx(model: OnnxModel, job: Job, options: OnnxOptions) -> OnnxResult:
-    work, check = Folding(model=model, options=job.folding, onnx_options=options), None
-    if not (job.checking or job.precision.is_float16 or job.test_data):
-        summary = fold_onnx(work)
-        return OnnxResult(checked_report(summary, None, job), summary.outcome, model)
-    from bnfold.api.checks import check_pair, data_sets_of, require_onnx_providers
-    from bnfold.api.narrowing import Narrowing, narrowed, require_known_range
-    from bnfold.api.test_data import require_own_folder, write_data_sets
+    interface = interface_of(model.proto)
+    if job.checking or job.precision.is_float16 or job.test_data or options.deploys:
+        from bnfold.api.file_jobs import fold_file
 
-    checking = job.checking_in_float32
-    require_onnx_providers(job.checking or checking)
-    if job.precision.is_float16:
-        require_known_range(model, job)
-    if job.test_data:
-        require_own_folder(job.test_data)
-    # Not every provider reads external data for a model that comes as bytes.
-    original = model.snapshot(may_point_to_file=checking.provider_of_reference == "cpu")
-    summary = fold_onnx(work)
-    if job.checking:
-        check = check_pair(original, model, job.inputs, checking)
-    if job.precision.is_float16:
-        model, check = narrowed(Narrowing(folded=model, unfolded=original), summary, check, job)
-    report = checked_report(summary, check, job)
-    if job.test_data:
-        write_data_sets(job.test_data, data_sets_of(original, job.inputs, checking), model)
-    return OnnxResult(report, summary.outcome, model)
+        result = fold_file(model, job, options)
+    else:
+        work = Folding(model=model, options=job.folding, onnx_options=options)
+        summary = fold_onnx(work)
+        result = OnnxResult(checked_report(summary, None, job), summary.outcome, work.model)
+    result.report = replace(result.report, interface=changes_since(interface, result.file.proto))
+    return result
 
 
 def _require_runtimes(options: CheckOptions, files: Sequence[Source]) -> None:

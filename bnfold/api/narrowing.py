@@ -48,12 +48,12 @@ class Narrowing:
     wide_inputs: Sequence[str] = ()
 
 
-def require_known_range(model: OnnxModel, job: Job) -> None:
+def require_known_range(model: OnnxModel, job: Job, *, has_raw_input: bool) -> None:
     """Fail before the work starts."""
     types = float_types(model.proto)
     if "float64" in types and "float32" not in types:
         raise InputError(Refuse.FLOAT16_OF_FLOAT64())
-    names = ends(model.proto.graph)[0]
+    names = ends(model.proto.graph)[0][1 if has_raw_input else 0 :]
     for value in model.proto.graph.input if job.inputs.samples is None else ():
         if value.name in names and value.type.tensor_type.elem_type in FLOAT_NAMES:
             raise InputError(Refuse.FLOAT16_NEEDS_INPUTS(name=value.name))

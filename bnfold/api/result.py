@@ -60,18 +60,18 @@ class FoldResult(ABC, Generic[Model]):
 class OnnxResult(FoldResult[ModelProto]):
     def __init__(self, report: Report, outcome: Outcome, model: OnnxModel) -> None:
         super().__init__(report, outcome)
-        self._model = model
+        self.file = model
 
     @property
     def model(self) -> ModelProto:
-        self._model.had_data_file |= bool(self._model.folder)
-        return self._model.native()
+        self.file.had_data_file |= bool(self.file.folder)
+        return self.file.native()
 
     def save(self, path: StrPath) -> Report:
         if self.report.float16:
-            require_other_than_sources(Path(path), self._model.source_files[:1])
+            require_other_than_sources(Path(path), self.file.source_files[:1])
         log.info("Writing %s", path)
-        save(self._model, Path(path))
+        save(self.file, Path(path))
         return self.report
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from onnx import ModelProto
 
 from bnfold.errors import InputError
+from bnfold.files import is_torchscript
 from bnfold.onnx_model.io import loading
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import LoadOptions
@@ -39,7 +40,7 @@ class NamedModel:
     @property
     def is_pytorch(self) -> bool:
         path = Path(self.text)
-        if path.suffix.lower() in _TORCH_SUFFIXES and path.is_file():
+        if path.is_file() and (path.suffix.lower() in _TORCH_SUFFIXES or is_torchscript(path)):
             return True
         return ":" in self.text[2:] and path.suffix.lower() != ".onnx" and not path.exists()
 
@@ -70,6 +71,8 @@ def open_model(model: object) -> Source:
         path = Path(model)
         if path.suffix.lower() == ".py":
             raise InputError(f"{path}: name the function that builds the model, as in {path}:build")
+        if is_torchscript(path):
+            raise InputError(f"{path} is TorchScript: open it with torch.jit.load, and pass that")
         log.info("Loading %s", path)
         return loading.load(path)
     # Whoever has a module has imported torch, and an ONNX user never should.

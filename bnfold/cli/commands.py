@@ -72,6 +72,7 @@ def main() -> None:
 @main.command(
     examples="""
     bnfold fold model.onnx --inputs images/
+    bnfold fold model.onnx --dynamic none --shape 1x3x640x640 --raw-input uint8,nhwc
     bnfold fold models/*.onnx -o folded/ --dtype float16
     bnfold fold net.py:build --weights best.pth --shape 1x3x224x224 -o net.pt2
     """
@@ -81,7 +82,7 @@ def main() -> None:
 @flags.verify
 @flags.test_data
 @flags.folding
-@flags.converting
+@flags.deploying
 @flags.precision
 @flags.loading
 @flags.inputs
@@ -121,7 +122,7 @@ def fold(
         if precision.is_float16:
             require_other_than_sources(task.path, [Path(source.text)])
         if source.is_pytorch and suffix == ".onnx":
-            return jobs.export(source.open(), None, job, ExportOptions(opset=converting.opset))
+            return jobs.export(source.open(), None, job, converting.of_export())
         return jobs.fold(source.open(), None, job, converting, keep_class=suffix == ".safetensors")
 
     for_each(list(map(Task, sources, paths)), work, printing, inputs)

@@ -99,7 +99,7 @@ def _literals(context: click.Context, option: click.Parameter, texts: tuple[str,
 
 def _dynamic(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Any:
     if not texts or texts in (("batch",), ("all",), ("none",)):
-        return texts[0] if texts else "batch"
+        return texts[0] if texts else None
     try:
         pairs = (text.rpartition("=") for text in texts)
         axes = {name: [int(axis) for axis in listed.split(",")] for name, _, listed in pairs}
@@ -136,7 +136,7 @@ def _running() -> tuple[Option, ...]:
 _PRINTING = (
     Option(["--json", "as_json"], is_flag=True, help="Print JSON instead of text."),
     Option(["-q", "--quiet"], is_flag=True, help="Print nothing but errors."),
-    Option(["-v", "--verbose"], is_flag=True, help="Log each stage, with the time, to stderr."),
+    Option(["-v", "--verbose"], is_flag=True, help="Print all details, and log each stage."),
 )
 
 output = click.option(
@@ -236,12 +236,43 @@ folding = _group(
         ["--kept-as"], type=click.Choice(["conv", "arithmetic"]), help="The form of BNs that stay."
     ),
 )
-converting = _group(
+
+
+def _ends() -> tuple[Option, ...]:
+    return (
+        Option(
+            ["--only-output", "outputs"], multiple=True, metavar="NAME", help="Keep only these."
+        ),
+        Option(
+            ["--raw-input"],
+            metavar="uint8,nhwc,bgr",
+            help="Take such images, and apply --mean and --std inside.",
+        ),
+    )
+
+
+def _converting() -> tuple[Option, ...]:
+    return (
+        Option(["--opset"], type=int, help="Raise or lower an ONNX model's opset to this."),
+        _flag("--freeze-initializers", "Fold initializers that an input can override."),
+        _flag("--simplify", "Also remove constant and needless nodes."),
+    )
+
+
+converting = _group("ONNX files", "converting", OnnxOptions, *_converting())
+deploying = _group(
     "ONNX files",
     "converting",
     OnnxOptions,
-    Option(["--opset"], type=int, help="Raise an ONNX model's opset to this."),
-    _flag("--freeze-initializers", "Fold initializers that an input can override."),
+    *_converting(),
+    Option(
+        ["--dynamic"],
+        multiple=True,
+        callback=_dynamic,
+        metavar="none|batch",
+        help="Fix the sizes at --shape, or free the batch.",
+    ),
+    *_ends(),
 )
 exporting = _group(
     "Export",
@@ -252,17 +283,13 @@ exporting = _group(
         ["--dynamic"],
         multiple=True,
         callback=_dynamic,
+        default=["batch"],
         metavar="batch|all|none|[NAME=]0,2,3",
         help="The dynamic axes.  [default: batch]",
     ),
     Option(["--input-name", "input_names"], multiple=True, help="Repeat it for each input."),
     Option(["--output-name", "output_names"], multiple=True, help="Repeat it for each output."),
-    Option(["--only-output", "outputs"], multiple=True, metavar="NAME", help="Keep only these."),
-    Option(
-        ["--raw-input"],
-        metavar="uint8,nhwc,bgr",
-        help="Take such images, and apply --mean and --std inside.",
-    ),
+    *_ends(),
     Option(
         ["--metadata"],
         multiple=True,

@@ -17,7 +17,7 @@ from bnfold.errors import CheckError, InputError
 from bnfold.files import replacing
 from bnfold.options import InputOptions
 from bnfold.report.html import render_page
-from bnfold.report.records import Report, describe_report
+from bnfold.report.records import NOTHING_TO_FOLD, Report, describe_report
 from bnfold.report.text import printable
 
 if TYPE_CHECKING:
@@ -94,12 +94,15 @@ class Output:
     def deliver(self, result: FoldResult[Any], *, every_layer: bool = False) -> None:
         """The model goes last, so that it is written only if the command succeeds."""
         self._write_report(result.report, result)
-        self._print(result.report, every_layer)
+        is_idle = self._model_path and self._text(result.report) == NOTHING_TO_FOLD
+        if not (is_idle and self._printing.wants_text):
+            self._print(result.report, every_layer)
         if self._model_path:
             result.save(self._model_path)
             if self._printing.wants_text:
+                start = f"{NOTHING_TO_FOLD}; " if is_idle else ""
                 with suppress(InputError):
-                    self._terminal.say(printable(f"wrote {self._model_path}"))
+                    self._terminal.say(printable(f"{start}wrote {self._model_path}"))
 
     def show(self, report: Report) -> None:
         self._write_report(report)
@@ -114,8 +117,13 @@ class Output:
         if self._prints_json:
             self._terminal.say(report.to_json().rstrip())
         elif self._printing.wants_text:
-            text = describe_report(report, every_layer=every_layer, paint=streams.paint)
-            self._terminal.say(text)
+            self._terminal.say(self._text(report, every_layer))
+
+    def _text(self, report: Report, every_layer: bool = False) -> str:
+        verbose = self._printing.verbose
+        return describe_report(
+            report, every_layer=every_layer, verbose=verbose, paint=streams.paint
+        )
 
     def _write_report(self, report: Report, result: FoldResult[Any] | None = None) -> None:
         require_no_interrupt()

@@ -1,10 +1,11 @@
 """The rewrites of an exported model before the fold, and after it."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 import onnxscript
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, helper
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 from onnxscript import ir
 from onnxscript.rewriter import onnx_fusions
@@ -14,13 +15,18 @@ from bnfold.exporter.dynamo import OLDEST_NATIVE_OPSET
 from bnfold.exporter.failures import BadFile
 from bnfold.exporter.interface import Interface
 from bnfold.exporter.naming import name_ends
-from bnfold.exporter.preprocessing import prepend_preprocessing
 from bnfold.exporter.weights import from_ir, to_ir
 from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.deploy.preprocessing import prepend_preprocessing
+from bnfold.onnx_model.deploy.simplifying import CannotSimplify, is_untidy, simplified
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.downgrading import downgraded, lowest_portable
-from bnfold.onnx_model.passes.spelling import drop_inner_shapes, respell_hard_sigmoids
+from bnfold.onnx_model.passes.spelling import (
+    drop_inner_shapes,
+    respell_hard_sigmoids,
+    unshare_zero_points,
+)
 from bnfold.onnx_model.passes.transposes import transpose_after_products
 from bnfold.options import ExportOptions
 from bnfold.report.messages import Refuse
@@ -45,6 +51,8 @@ class Exporting:
     conditions: list[str]
     # Never after the TorchScript exporter, which declares the example's shapes as true.
     optimizes: bool
+    simplifies: bool = False
+    is_simplified: bool = False
 
     @property
     def proto(self) -> ModelProto:
@@ -124,18 +132,12 @@ def strip_debug_data(work: Exporting) -> None:
             item.ClearField("doc_string")
 
 
-def unshare_zero_points(work: Exporting) -> None:
-    """With its exact INT8 kernels, onnxruntime cannot load weights that share their zero points."""
-    graph, taken = work.proto.graph, protos.defined_names(work.proto.graph)
-    signed = {t.name: t for t in graph.initializer if t.data_type == TensorProto.INT8}
-    used = set[str]()
-    for node in graph.node:
-        if node.op_type != "DequantizeLinear" or (name := "".join(node.input[2:])) not in signed:
-            continue
-        if name in used and (own := f"{node.output[0]}.zero_points") not in taken:
-            graph.initializer.append(signed[name])
-            graph.initializer[-1].name = node.input[2] = own
-        used.add(name)
+def simplify(work: Exporting) -> None:
+    """torch's clean-up leaves large constants to run time, such as an LSTM's reordered weights."""
+    if work.simplifies and is_untidy(work.proto):
+        with suppress(CannotSimplify):
+            work.model, work.is_simplified = simplified(work.model), True
+            work.model.had_data_file = False
 
 
 def move_transposes(work: Exporting) -> None:
@@ -158,6 +160,7 @@ def lower_opset(work: Exporting) -> None:
 
 def respell_for_other_runtimes(work: Exporting) -> None:
     respell_hard_sigmoids(work.proto)
+    unshare_zero_points(work.proto)
     drop_inner_shapes(work.proto)
 
 
@@ -174,8 +177,8 @@ BEFORE_FOLD = (
 )
 AFTER_FOLD = (
     clean_up,
+    simplify,
     move_transposes,
-    unshare_zero_points,
     strip_debug_data,
     lower_opset,
     respell_for_other_runtimes,

@@ -69,6 +69,9 @@ def search(request: Request, checker: Checker, *, allows_stand_ins: bool) -> Fou
     for attempt in _due_attempts(request, failures):
         try:
             found = _checked(_exported(request, attempt, failures), checker)
+            if found.export.is_simplified and found.check is not None and not found.check:
+                attempt = replace(attempt, simplifies=False)
+                found = _checked(_exported(request, attempt, failures), checker)
         except InputError as error:
             # The user's inputs need not fit a file that has given up its dynamic batch.
             if not (wrong or isinstance(error, NotTraceable)):

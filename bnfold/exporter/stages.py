@@ -81,6 +81,8 @@ class Attempt:
     # Accept axes that come out fixed, and without guards also frozen numbers.
     may_freeze: bool = False
     fixes_batch: bool = False
+    # Run onnxslim, if the file needs it.
+    simplifies: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +94,7 @@ class Export:
     decisions: list[Assumption]
     shape_guards: ShapeGuards
     summary: Summary
+    is_simplified: bool
 
     @property
     def module(self) -> TorchModel:
@@ -154,6 +157,7 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
         options=options,
         raw_input=request.raw_input,
         optimizes=is_dynamo and attempt.optimizes,
+        simplifies=attempt.simplifies,
     )
     for run_pass in BEFORE_FOLD:
         run_pass(work)
@@ -179,6 +183,7 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
         unfolded=unfolded,
         folded=work.model,
         decisions=decisions,
+        is_simplified=work.is_simplified,
         shape_guards=ShapeGuards(traced.conditions, traced.traced_shapes, interface.inputs),
         summary=Summary(
             outcome=summary.outcome,

@@ -34,7 +34,8 @@ class RawInput:
         if not words or not words <= {*_TYPES, "nhwc", "bgr"} or words >= _TYPES:
             raise InputError(Refuse.BAD_RAW_INPUT(given=given))
         is_bgr = "bgr" in words
-        if example.ndim != 4 or example.dtype.kind in "iub" or (is_bgr and example.shape[1] != 3):
+        is_image = example.ndim == 4 and example.dtype.kind not in "iub"
+        if not is_image or (is_bgr and example.shape[1] != 3) or _is_last(example, words):
             wanted = "Nx3xHxW" if is_bgr else "NxCxHxW"
             found = format_shape(example.shape)
             raise InputError(Refuse.RAW_INPUT_SHAPE(wanted=wanted, found=found))
@@ -71,3 +72,8 @@ class RawInput:
         if self.frame_dtype == np.uint8:
             return np.clip(np.round(np.nan_to_num(pixels)), 0, 255)
         return pixels
+
+
+def _is_last(example: Array, words: set[str]) -> bool:
+    """The model has its channels last already, as one from TensorFlow does."""
+    return "nhwc" in words and example.shape[3] <= 4 < example.shape[1]

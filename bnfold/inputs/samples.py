@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import onnx
@@ -20,6 +23,8 @@ from bnfold.errors import InputError, first_line, naming, reraise_own_bug
 from bnfold.inputs.images import ImageFormat, image_suffixes, read_image
 from bnfold.options import InputOptions
 from bnfold.report.messages import Refuse
+
+_TORCH_SUFFIXES = (".pt", ".pth")
 
 
 @dataclass(frozen=True)
@@ -57,16 +62,18 @@ def read_samples(given: Any, specs: list[InputSpec], images: ImageFormat) -> lis
             raise InputError("the list of inputs is empty")
         return samples
     if not isinstance(given, str | os.PathLike):
-        return [Sample.of("given input", _matched(given, specs))]
+        return _rows("given input", given, specs) or [
+            Sample.of("given input", _matched(given, specs))
+        ]
     path = Path(given)
     if not path.is_dir():
         image_file = path if _is_image(path) else None
-        return [Sample(path.name, partial(_read_file, path, specs, images), image_file)]
+        whole = Sample(path.name, partial(_read_file, path, specs, images), image_file)
+        return _rows_of_file(path, specs) or [whole]
     with naming(path):
-        entries = _entries(path)
-        if tensors := [entry for entry in entries if re.fullmatch(r"input_\d+\.pb", entry.name)]:
+        if tensors := _input_tensors(path):
             return [Sample(path.name, partial(_read_test_data, tensors, specs))]
-        found = _samples_among(entries)
+        found = _samples_in(path)
     return read_samples(found, specs, images)
 
 
@@ -84,7 +91,7 @@ def _has_images(given: Any) -> bool:
     if not path.is_dir():
         return _is_image(path)
     with naming(path):
-        return any(map(_is_image, _samples_among(_entries(path))))
+        return any(map(_is_image, _samples_in(path)))
 
 
 def _is_image(path: Path) -> bool:
@@ -101,25 +108,65 @@ def _entries(folder: Path) -> list[Path]:
     return sorted((p for p in folder.iterdir() if not p.name.startswith(".")), key=_by_number)
 
 
-def _samples_among(entries: list[Path]) -> list[Path]:
-    folders = [entry for entry in entries if entry.is_dir()]
-    if test_data := [folder for folder in folders if folder.name.startswith("test_data_set_")]:
-        return test_data
-    files = _sample_files(entries)
-    # A data set keeps one folder for each class.
-    deeper = _sample_files([entry for folder in folders for entry in _entries(folder)])
-    if files and deeper:
-        raise InputError(
-            Refuse.FILES_BESIDE_FOLDERS(file=files[0].name, folder=deeper[0].parent.name)
-        )
-    if files or deeper:
-        return files or deeper
+def _input_tensors(folder: Path) -> list[Path]:
+    return [entry for entry in _entries(folder) if re.fullmatch(r"input_\d+\.pb", entry.name)]
+
+
+def _samples_in(folder: Path) -> list[Path]:
+    entries, suffixes = list(_walk(folder, set())), {".npy", ".npz"} | image_suffixes()
+    if found := [entry for entry in entries if entry.is_dir() or entry.suffix.lower() in suffixes]:
+        return found
+    for entry in entries:
+        if entry.suffix.lower() in _TORCH_SUFFIXES:
+            raise InputError(Refuse.TORCH_SAMPLE(name=entry.name))
     raise InputError("this folder has no images, arrays or test_data_set_N folders")
 
 
-def _sample_files(entries: list[Path]) -> list[Path]:
-    suffixes = {".npy", ".npz"} | image_suffixes()
-    return [entry for entry in entries if entry.suffix.lower() in suffixes and entry.is_file()]
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Its files and its folders of test data, at any depth. Links may lead in a circle."""
+    seen.add(folder.resolve())
+    entries = _entries(folder)
+    # ONNX's model zoo has the same data beside them in another form.
+    test_data = [e for e in entries if e.is_dir() and e.name.startswith("test_data_set_")]
+    for entry in test_data or entries:
+        if test_data or entry.is_file():
+            yield entry
+        elif entry.is_dir() and entry.resolve() not in seen:
+            yield from _walk(entry, seen)
+
+
+def _rows_of_file(path: Path, specs: list[InputSpec]) -> list[Sample]:
+    if path.suffix.lower() in (".npy", ".npz") and any(map(_has_batch_of_one, specs)):
+        # Reading it as a sample says what is wrong with it.
+        with suppress(OSError, ValueError, EOFError, BadZipFile, zlib.error):
+            loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return _rows(path.name, loaded, specs)
+            with loaded:
+                return _rows(path.name, dict(loaded), specs)
+    return []
+
+
+def _rows(label: str, arrays: Any, specs: list[InputSpec]) -> list[Sample]:
+    """Of a stack of samples for a model with a batch of one, with or without that axis in each."""
+    if not specs or not all(map(_has_batch_of_one, specs)):
+        return []
+    with suppress(InputError):
+        stacks = {name: np.asarray(x) for name, x in _by_name(arrays, specs).items()}
+        counts = {x.shape[:1] for x in stacks.values()}
+        if len(counts) == 1 and (count := counts.pop()) > (1,):
+
+            def read(row: int) -> Arrays:
+                one = (np.array(stacks[s.name][row], ndmin=len(s.shape or ())) for s in specs)
+                return _matched(tuple(one), specs)
+
+            read(0)
+            return [Sample(f"{label}[{row}]", partial(read, row)) for row in range(count[0])]
+    return []
+
+
+def _has_batch_of_one(spec: InputSpec) -> bool:
+    return (spec.shape or ())[:1] == (1,)
 
 
 def _is_positional(arrays: Mapping[str, Any]) -> bool:
@@ -137,6 +184,8 @@ def _read_file(path: Path, specs: list[InputSpec], images: ImageFormat) -> Array
         try:
             if _is_image(path):
                 arrays: Any = read_image(path, specs, images)
+            elif path.suffix.lower() in _TORCH_SUFFIXES:
+                raise InputError(Refuse.TORCH_SAMPLE(name="this"))
             elif path.suffix.lower() == ".pb":
                 arrays = _test_data([path], specs)
             else:
@@ -172,11 +221,16 @@ def _test_data(files: list[Path], specs: list[InputSpec]) -> Arrays | tuple[Arra
 
 
 def _matched(arrays: Any, specs: list[InputSpec]) -> Arrays:
-    names = [spec.name for spec in specs]
     if not specs:
         items = arrays if isinstance(arrays, tuple) else (arrays,)
         by_position = {f"arr_{index}": x for index, x in enumerate(items)}
         return dict(arrays) if isinstance(arrays, Mapping) else by_position
+    named = _by_name(arrays, specs)
+    return {spec.name: _converted(named[spec.name], spec) for spec in specs}
+
+
+def _by_name(arrays: Any, specs: list[InputSpec]) -> dict[str, Any]:
+    names = [spec.name for spec in specs]
     if isinstance(arrays, Mapping) and not all(name in arrays for name in names):
         if not _is_positional(arrays):
             raise InputError(f"the model takes {', '.join(names)}, not {', '.join(arrays)}")
@@ -188,7 +242,7 @@ def _matched(arrays: Any, specs: list[InputSpec]) -> Arrays:
                 f"the model takes one array for each of ({', '.join(names)}), not {len(arrays)}"
             )
         arrays = dict(zip(names, arrays, strict=True))
-    return {spec.name: _converted(arrays[spec.name], spec) for spec in specs}
+    return {name: arrays[name] for name in names}
 
 
 def _converted(given: Any, spec: InputSpec) -> Array:

@@ -10,11 +10,13 @@ from bnfold.engine.outcome import Outcome, Summary
 from bnfold.engine.passes.schedule import fold_graph
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.functions import Functions
+from bnfold.onnx_model.deploy.simplifying import simplified
 from bnfold.onnx_model.fold.reader import read
 from bnfold.onnx_model.fold.writer import write
 from bnfold.onnx_model.io.validation import validate
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes import lookups, upgrading
+from bnfold.onnx_model.passes.downgrading import downgraded, lower_ir_version
 from bnfold.options import FoldOptions, OnnxOptions
 from bnfold.report.messages import Message, Warn, some
 
@@ -25,7 +27,7 @@ _HARD_SWISH_OPSET = 14
 
 @dataclass(kw_only=True)
 class Folding:
-    """What the passes work on. Each changes `model` in place, and keeps what it computes."""
+    """What the passes work on. Each changes or replaces `model`, and keeps what it computes."""
 
     model: OnnxModel
     options: FoldOptions
@@ -34,6 +36,7 @@ class Folding:
     trusts_declared_shapes: bool = False
     # The opset that the model is lowered to afterwards, if it is.
     final_opset: int | None = None
+    simplifies: bool = False
 
     warnings: list[Message] = field(default_factory=list)
     outcome: Outcome = field(default_factory=lambda: Outcome([]))
@@ -49,8 +52,23 @@ def freeze_initializers(work: Folding) -> None:
 
 
 def raise_opset(work: Folding) -> None:
-    if work.onnx_options.opset is not None:
-        upgrading.raise_opset(work.model, work.onnx_options.opset)
+    if (opset := work.onnx_options.opset) is not None:
+        work.final_opset = opset
+        upgrading.raise_opset(work.model, opset)
+
+
+def simplify(work: Folding) -> None:
+    """Before the fold it opens the way, and afterwards it takes what the fold has left."""
+    if work.simplifies:
+        work.model = simplified(work.model)
+
+
+def lower_opset(work: Folding) -> None:
+    opset = work.onnx_options.opset
+    if opset is not None and opset < protos.opset_of(work.model.proto):
+        work.model = downgraded(work.model, opset)
+    elif opset is not None:
+        lower_ir_version(work.model.proto)
 
 
 def inline_functions(work: Folding) -> None:
@@ -91,10 +109,13 @@ def store_lookups(work: Folding) -> None:
 PASSES = (
     freeze_initializers,
     raise_opset,
+    simplify,
     inline_functions,
     fold_layers,
     restore_functions,
     store_lookups,
+    simplify,
+    lower_opset,
 )
 
 
@@ -112,6 +133,6 @@ def fold_onnx(work: Folding) -> Summary:
         outcome=work.outcome,
         statuses=work.outcome.statuses,
         before=before,
-        after=model.size(),
+        after=work.model.size(),
         warnings=work.warnings,
     )

@@ -178,3 +178,11 @@ def remove_named(items: Any, names: set[str]) -> None:
     for index in reversed(range(len(items))):
         if items[index].name in names:
             del items[index]
+
+
+def leave_ir_version_3(model: ModelProto) -> None:
+    """Up to there every initializer is listed as an input. From 4 on, that makes it no constant."""
+    if model.ir_version < 4:
+        model.ir_version = 4
+        for graph in graphs(model.graph):
+            remove_named(graph.input, {tensor.name for tensor in graph.initializer})

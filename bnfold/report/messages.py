@@ -54,6 +54,7 @@ class Warn(Wording):
         "{function} could use {layers} apart from what was folded with it, so a seal makes such a "
         "call raise; torch.jit.script and torch.fx need those layers in <keep>"
     )
+    NOT_SIMPLIFIED = "the model was not simplified, because {cause}"
     UNMATCHED_KEEP = "{pattern} in <keep> matches no layer"
     WIDENED_RANGE = (
         "merging widened the weights' range of {count} layers, in {layer} to {ratio:,.0f} to 1; "
@@ -128,7 +129,17 @@ class Refuse(Wording):
     BAD_RAW_INPUT = "<raw_input> takes uint8 or float32, nhwc and bgr, not {given!r}"
     RAW_INPUT_SHAPE = "<raw_input> needs a first input of floats, {wanted}, not {found}"
     BAD_NORMALIZATION = "<mean> and <std> take one number or {channels}, and <std> no zero"
-    LOWER_OPSET = "it has opset {current}, and <opset={opset}> can only raise that"
+    DEPLOYING_A_MODULE = (
+        "each of <simplify>, <dynamic>, <outputs> and <raw_input> is for ONNX files: export the "
+        "module"
+    )
+    DYNAMIC_OF_FILE = "<dynamic> of an ONNX file is none or batch, not {given!r}"
+    NO_FIXED_SHAPE = "<dynamic='none'> needs a <shape> for input {name}, which takes {shape}"
+    SEVERAL_FIXED_SHAPES = "<dynamic='none'> needs a <shape> for each input, and no second one"
+    BATCH_STAYS = "the batch cannot be freed: {cause}"
+    NEEDS_A_RUN = "the model does not run, so pass <shape> or <inputs>: {cause}"
+    NO_SUCH_TENSOR = "it has no tensor {name!r} for <outputs>; did you mean {alike}?"
+    TENSOR_WITHOUT_TYPE = "the type of {name} is not known, so name another tensor for <outputs>"
     OPSET_OUT_OF_REACH = "opset {opset} cannot be written: {cause}"
     OPSET_WITHOUT_ONNX = "<opset> is for ONNX files, and {path} is none"
 
@@ -283,9 +294,9 @@ class Refuse(Wording):
         "<mean> and <std> are for pixels between 0 and 1, and {given} looks like 0 to 255: "
         "divide them by 255"
     )
-    FILES_BESIDE_FOLDERS = (
-        "it has samples such as {file}, and also folders of them such as {folder}: move the "
-        "first into a folder, or name one folder with <inputs>"
+    TORCH_SAMPLE = (
+        "{name} is a PyTorch file, which is not read as an input; save its tensors with "
+        "numpy.save or numpy.savez"
     )
 
     # Outputs

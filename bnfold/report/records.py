@@ -30,6 +30,7 @@ from bnfold.report.text import (
 )
 
 FORMAT = 1
+NOTHING_TO_FOLD = "nothing to fold"
 _FOR_TEXT = ("cause", "is_like_a_norm")
 
 
@@ -77,6 +78,8 @@ class Report:
     # The layers that were equalized, before and after that.
     equalized: tuple[WeightRange, ...] = ()
     float16: Float16 | None = None
+    # For an ONNX file, what its `inputs`, `outputs` or `opset` are now, if they have changed.
+    interface: dict[str, str] = field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
         return describe_report(self)
@@ -89,42 +92,76 @@ class Report:
 
 
 def describe_report(
-    report: Report, *, every_layer: bool = False, paint: Callable[[str], str] = str
+    report: Report,
+    *,
+    every_layer: bool = False,
+    verbose: bool = False,
+    paint: Callable[[str], str] = str,
 ) -> str:
     """Kept layers are grouped by cause, unless `every_layer`. `paint` colours the verdict."""
+    is_idle = _is_idle(report) and not (verbose or every_layer)
     if every_layer:
         lines = [*each_layer(report.layers, report.arithmetic), *_totals(report)]
     else:
+        norms = [layer for layer in report.layers if verbose or layer.kind == "batch_norm"]
         decomposed = [layer for layer in report.arithmetic if layer.is_like_a_norm]
-        lines = [*_totals(report), *kept_by_cause([*report.layers, *decomposed])]
+        totals = [NOTHING_TO_FOLD] if is_idle else _totals(report)
+        lines = [*totals, *kept_by_cause([*norms, *decomposed])]
     lines += [f"warning: {warning}" for warning in report.warnings]
     lines = list(map(printable, lines))
-    if report.check is not None:
-        lines.append(describe_check(report.check, paint))
+    if report.check is not None and not is_idle:
+        lines.append(describe_check(report.check, paint, verbose=verbose))
     return "\n".join(lines)
 
 
-def describe_check(check: Check, paint: Callable[[str], str] = str) -> str:
+def describe_check(
+    check: Check, paint: Callable[[str], str] = str, *, verbose: bool = False
+) -> str:
+    """A check that has not passed gets all its details."""
+    verbose = verbose or not check
     outputs = [tensor for tensor in check.tensors if tensor.role == "output"]
-    details = [line for tensor in outputs for line in describe_output(tensor)]
-    if check.regions:
+    details = [line for tensor in outputs for line in describe_output(tensor, verbose=verbose)]
+    if check.regions and verbose:
         counts, *skipped = describe_regions(check.regions)
         details += [counts, *(f"  {line}" for line in skipped)]
-    if check.inputs:
+    if check.inputs and verbose:
         details.append(f"ran on {describe_runs(check)}")
+    elif not _is_on_cpu(check):
+        details.append(f"ran on {_providers(check)}")
     details += map(describe_runtime, check.runtimes)
     details += [f"note: {note}" for note in check.notes]
     verdict = paint(check.verdict) + (printable(f": {check.reason}") if check.reason else "")
     return "\n  ".join([verdict, *map(printable, details)])
 
 
+def _is_idle(report: Report) -> bool:
+    """The model is as it came, and the check has nothing to tell."""
+    before, after, check = report.before, report.after, report.check
+    if check is not None and not (check and _is_on_cpu(check) and not check.runtimes):
+        return False
+    layers = *report.layers, *report.arithmetic
+    has_folded = any(layer.status == "folded" or layer.form for layer in layers)
+    has_other_changes = report.interface or report.equalized or report.float16 or report.exporter
+    is_alike = before and after and before == dataclasses.replace(after, bytes=before.bytes)
+    return bool(is_alike) and not (has_folded or has_other_changes)
+
+
+def _is_on_cpu(check: Check) -> bool:
+    return all(
+        "cpu" in name.lower() for name in (check.provider, check.reference_provider or "cpu")
+    )
+
+
+def _providers(check: Check) -> str:
+    if check.reference_provider in (None, check.provider):
+        return check.provider
+    return f"{check.provider}, against {check.reference_provider}"
+
+
 def describe_runs(check: Check) -> str:
-    providers = check.provider
-    if check.reference_provider not in (None, check.provider):
-        providers += f", against {check.reference_provider}"
     unlisted = check.input_count - len(check.inputs)
     more = f"; and {unlisted:,} more" if unlisted > 0 else ""
-    return f"{providers}: {'; '.join(check.inputs)}{more}"
+    return f"{_providers(check)}: {'; '.join(check.inputs)}{more}"
 
 
 def _totals(report: Report) -> Iterator[str]:
@@ -138,6 +175,8 @@ def _totals(report: Report) -> Iterator[str]:
         if before.convolutions != after.convolutions:
             yield f"convs      {before.convolutions:,} -> {after.convolutions:,}"
         yield f"bytes      {before.bytes:,} -> {after.bytes:,}"
+    for topic, now in report.interface.items():
+        yield f"{topic:<11}{now}"
     if report.parts is not None:
         yield f"in parts   {some(report.parts) or 'none'}"
     if report.equalized:

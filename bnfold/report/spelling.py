@@ -13,6 +13,7 @@ _is_command_line = ContextVar("is_command_line", default=False)
 _IRREGULAR = {
     "runtimes": "--runtime",
     "keep_class=True": "an output that ends in .safetensors",
+    "outputs": "--only-output",
     "model_args": "--model-arg",
 }
 

@@ -71,8 +71,11 @@ def kept_by_cause(layers: Sequence[Layer]) -> Iterator[str]:
             yield " " * len(start) + some([layer.name for layer in group])
 
 
-def describe_output(tensor: TensorError) -> Iterator[str]:
+def describe_output(tensor: TensorError, *, verbose: bool) -> Iterator[str]:
     facts = [f"largest error {tensor.max_abs_error:.1e} ({tensor.max_rel_error:.1e} relative)"]
+    if not verbose:
+        yield f"{tensor.name}: {facts[0]}"
+        return
     if tensor.cosine is not None:
         facts.append(f"cosine {tensor.cosine:.6f}")
     if tensor.top1_agreement is not None:

@@ -1,14 +1,15 @@
-"""An ONNX model that takes other types than its reference, run on the reference's inputs."""
+"""An ONNX model that takes other types or sizes than its partner, run on the partner's inputs."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from bnfold.arrays import Arrays, InputSpec
+from bnfold.arrays import Array, Arrays, InputSpec
+from bnfold.errors import CannotRun
 from bnfold.inputs.raw import RawInput
 from bnfold.report.messages import Message
 from bnfold.runtime.onnx_runner import OnnxRunner
@@ -92,3 +93,39 @@ class Float16Runner(Adapted):
             return {n: y.astype("f") if y.dtype == np.float16 else y for n, y in results.items()}
 
         return in_float32
+
+
+class RowByRow(Adapted):
+    """It has a fixed batch, and is run on any other with each row by itself."""
+
+    def __init__(
+        self, inner: Runner, batch: int, inputs: Sequence[str], axes: Mapping[str, int]
+    ) -> None:
+        """`inputs` have the batch first, and `axes` says where each output has it."""
+        specs = [
+            replace(s, shape=("batch", *s.shape[1:])) if s.shape and s.name in inputs else s
+            for s in inner.inputs
+        ]
+        super().__init__(inner, specs)
+        self.logits = {name: x for name, x in inner.logits.items() if axes.get(name) == 0}
+        self._axes = {logits.name: 0 for logits in self.logits.values()} | dict(axes)
+        self._batch, self._batched = batch, inputs
+
+    def _adapted(self, run: Run) -> Run:
+        def each(feed: Arrays) -> Arrays:
+            rows = [
+                run(feed | {name: feed[name][[row] * self._batch] for name in self._batched})
+                for row in range(len(feed[self._batched[0]]))
+            ]
+            return {name: self._joined(name, [row[name] for row in rows]) for name in rows[0]}
+
+        return each
+
+    def _joined(self, name: str, results: list[Array]) -> Array:
+        axis = self._axes.get(name)
+        if axis is None and all(np.array_equal(y, results[0]) for y in results):
+            return results[0]
+        pieces = [np.array_split(np.atleast_1d(y), self._batch, axis or 0)[0] for y in results]
+        if len({np.delete(piece.shape, axis or 0).tobytes() for piece in pieces}) > 1:
+            raise CannotRun(f"the rows give {name} different shapes")
+        return np.concatenate(pieces, axis or 0)

@@ -47,7 +47,9 @@ def test_float_pixels_run_from_0_to_1(tmp_path):
 
 
 def test_the_check_sees_a_wrong_order_of_colours(monkeypatch, tmp_path):
-    monkeypatch.setattr("bnfold.exporter.preprocessing._reverse_channels", lambda *arguments: True)
+    monkeypatch.setattr(
+        "bnfold.onnx_model.deploy.preprocessing._reverse_channels", lambda *arguments: True
+    )
     with pytest.raises(bnfold.NotEquivalentError):
         bnfold.export(conv(3), PICTURE, tmp_path / "m.onnx", raw_input="bgr")
 

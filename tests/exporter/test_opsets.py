@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import bnfold
-from tests.modules import image, trained
+from tests.api.test_deploying import spoiled
+from tests.modules import Custom, bn, conv, image, trained
 from tests.nets import ops
 from tests.torch_model.examples import of
 
@@ -55,3 +56,21 @@ def test_two_pieces_of_a_dynamic_width_are_not_declared_alike(path):
 
     report = bnfold.export(of(forward), image(), path, dynamic=[0, 3], shape="3x4x8x11")
     assert (report.exporter, report.guards) == ("torch.export", ())
+
+
+def recognizer():
+    model = Custom(lambda m, x: m.rnn(m.cnn(x).mean(2).permute(2, 0, 1))[0])
+    model.cnn, model.rnn = nn.Sequential(conv(), bn()), nn.LSTM(4, 64, bidirectional=True)
+    return trained(model)
+
+
+def test_no_constant_is_left_to_run_time(tmp_path):
+    bnfold.export(recognizer(), image(), path := tmp_path / "m.onnx", dynamic=[0, 3])
+    graph = onnx.load(path).graph
+    stored = {tensor.name for tensor in graph.initializer}
+    assert not [node.op_type for node in graph.node if stored.issuperset(node.input)]
+
+
+def test_an_export_does_without_a_wrong_clean_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxslim.slim", spoiled)
+    assert bnfold.export(recognizer(), image(), tmp_path / "m.onnx").exporter == "torch.export"

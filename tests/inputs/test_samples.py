@@ -159,12 +159,32 @@ def test_deep_images_are_read_at_their_real_range(tmp_path):
         read("c.tif", 812.5, np.float32)
 
 
-def test_a_stray_image_beside_class_folders_is_asked_about(tmp_path):
+def test_a_folder_is_read_to_any_depth(tmp_path):
     (tmp_path / "cat").mkdir()
     for name in "cat/1.png", "preview.png":
         Image.new("RGB", (4, 4)).save(tmp_path / name)
-    with pytest.raises(bnfold.BnfoldError, match=r"preview.png, and also folders .* cat"):
-        read_samples(tmp_path, [], ImageFormat())[0].read()
+    (tmp_path / "cat/kittens/up").parent.mkdir()
+    (tmp_path / "cat/kittens/up").symlink_to(tmp_path)
+    Image.new("RGB", (4, 4)).save(tmp_path / "cat/kittens/2.png")
+    labels = [sample.label for sample in read_samples(tmp_path, [], ImageFormat())]
+    assert labels == ["1.png", "2.png", "preview.png"]
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (3, 1, 4)])
+def test_a_stack_is_one_sample_for_each_row_if_the_batch_is_one(shape, tmp_path):
+    stack, specs = np.arange(12.0).reshape(shape), [InputSpec("x", np.dtype("f"), (1, 4))]
+    np.save(tmp_path / "a.npy", stack)
+    np.savez(tmp_path / "b.npz", x=stack)
+    for given in stack, tmp_path / "a.npy", tmp_path / "b.npz":
+        rows = [sample.read()["x"] for sample in read_samples(given, specs, ImageFormat())]
+        np.testing.assert_array_equal(rows, stack.reshape(3, 1, 4))
+
+
+def test_a_torch_file_is_named_as_one(tmp_path):
+    (tmp_path / "x.pt").write_bytes(b"PK")
+    for given in tmp_path, tmp_path / "x.pt":
+        with pytest.raises(bnfold.BnfoldError, match="is a PyTorch file"):
+            read_samples(given, [], ImageFormat())[0].read()
 
 
 def test_a_mean_is_refused_for_an_input_of_bytes(tmp_path):

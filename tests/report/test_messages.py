@@ -57,7 +57,7 @@ def test_python_is_told_a_keyword_and_the_command_a_flag(cli):
     ("message", "keyword", "flag"),
     [
         (Refuse.UNDECIDED(reason=""), "pass verify=False", "pass --no-verify"),
-        (Refuse.LOWER_OPSET(current=17, opset=9), "and opset=9 can", "and --opset 9 can"),
+        (Warn.NO_HARD_SWISH(opset=9, nodes=""), "with opset=14 it", "with --opset 14 it"),
         (Warn.UNMATCHED_KEEP(pattern="<a={b}>"), "<a={b}> in keep=", "<a={b}> in --keep"),
     ],
 )

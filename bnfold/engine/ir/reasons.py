@@ -19,7 +19,7 @@ CauseKind = Literal[
     "not_finite", "zero_scale", "overflow", "underflow", "far_scale", "swamps", "cancels",
     "hurts_quantization", "fixed_scales", "no_opposite",
     # Tensors that are fixed, and folds that do not pay
-    "graph_end", "model_end", "captured", "joins", "adds_nodes",
+    "graph_end", "model_end", "captured", "joins", "adds_nodes", "copies_weight",
     # The user's choices
     "kept", "not_adjacent", "folding_off", "in_code", "called_again", "hooked", "recurrent",
     "shared", "as_a_whole", "read_only", "takes_no_bias",

@@ -51,6 +51,8 @@ class Weight:
     quantization: Quantization | None = None
     # Every run computes it from a stored tensor of its size, which nothing else needs.
     is_normalized: bool = False
+    # Other layers read it too, so a scale would need a copy.
+    is_shared: bool = False
 
     def view(self, stored: NDArray[Any]) -> NDArray[Any]:
         grouped = stored.reshape(self.groups, -1, self.shape[1], math.prod(self.shape[2:]))

@@ -7,6 +7,7 @@ from bnfold.engine.ir.graph import Blocked, Changes
 from bnfold.engine.ir.reasons import Cause, CauseKind, Direction, Move, Obstacle
 from bnfold.engine.ops.affine import Affine, Map
 from bnfold.engine.ops.casts import coarsest_met, is_wrapped_in
+from bnfold.engine.ops.linear import Linear
 from bnfold.engine.solver.transaction import Transaction, absorbers
 
 # Eight bits leave this much room: for a shift over the values that it is added to, and for one
@@ -29,6 +30,8 @@ def judge_move(node: Affine, whole: Map, move: Move, change: Array, changes: Cha
     # A coarser type would have to hold values that were only ever in the node's own.
     undone |= precision != node.precision and not is_wrapped_in(node, precision)
     if component is Component.SCALE:
+        if not whole.statistics:
+            _require_no_copy(node, changes)
         gains = np.abs(change)
         if undone and np.maximum(gains, 1 / gains).max() > precision.max_gain:
             raise Blocked(Obstacle(Cause("far_scale", precision.dtype)))
@@ -45,6 +48,13 @@ def judge_move(node: Affine, whole: Map, move: Move, change: Array, changes: Cha
         raise Blocked(Obstacle(Cause(kind, precision.dtype)))
     # Without statistics the size is a guess, which is too rough for so little room.
     return bool(whole.statistics and (np.abs(whole.shift) > INT8_ROOM * size).any())
+
+
+def _require_no_copy(node: Affine, changes: Changes) -> None:
+    """One Mul is not worth another copy of a weight, such as a filter bank for each octave."""
+    for layer in absorbers(changes, node):
+        if isinstance(layer, Linear) and layer.weight.is_shared and not layer.has_new_weight:
+            raise layer.blocked("copies_weight")
 
 
 def require_gain(transaction: Transaction) -> None:

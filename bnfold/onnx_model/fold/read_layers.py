@@ -178,9 +178,18 @@ def _weight(op: Op, index: int, layout: Layout) -> Weight:
     if 0 in header.shape:
         raise NoRule("unsupported", "weight")
     weight = Weight(lambda: constants[name], header.shape, layout)
+    weight.is_shared = len(header.shape) > 1 and _is_shared(op.scope, name)
     if not constants.is_stored(name):
         weight.is_normalized = is_normalized(name, header.byte_count, partial(_step, op.scope))
     return weight
+
+
+def _is_shared(scope: Scope, name: str) -> bool:
+    """Also by way of nodes that only lay it out for each layer."""
+    node = scope.use_def.producers.get(name)
+    is_laid_out = node and node.op_type in ("Reshape", "Squeeze", "Transpose", "Unsqueeze")
+    is_read_again = len(scope.use_def.readers(name)) > 1
+    return is_read_again or bool(node and is_laid_out and _is_shared(scope, node.input[0]))
 
 
 def _step(scope: Scope, name: str) -> Step:

@@ -45,12 +45,13 @@ def lowest_portable(model: OnnxModel) -> OnnxModel:
             return downgraded(model, opset)
         except InputError:
             continue
-    _lower_ir_version(model.proto)
+    lower_ir_version(model.proto)
     return model
 
 
 def downgraded(source: OnnxModel, opset: int) -> OnnxModel:
     model, current = source.inlined().copy(), protos.opset_of(source.proto)
+    model.had_data_file = source.needs_data_file
     middle, used = min(max(opset, PORTABLE_OPSET), current), used_names(model.proto.graph)
     try:
         if middle < current:
@@ -62,16 +63,14 @@ def downgraded(source: OnnxModel, opset: int) -> OnnxModel:
             if conflict := shapes.type_conflict(model):
                 raise _OutOfReach(conflict)
         if opset < middle:
-            model = OnnxModel(
-                _by_converter(model.native(), middle, opset), source_files=model.source_files
-            )
+            model.proto = _by_converter(model.native(), middle, opset)
     except _OutOfReach as error:
         raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=error)) from None
-    _lower_ir_version(model.proto)
+    lower_ir_version(model.proto)
     return model
 
 
-def _lower_ir_version(model: ModelProto) -> None:
+def lower_ir_version(model: ModelProto) -> None:
     """Runtimes that need an old opset refuse a new IR version too. Before 4, weights are inputs."""
     needed = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     model.ir_version = min(model.ir_version, max(needed, 8 if model.functions else 4))

@@ -1,9 +1,10 @@
 """Of two ways to write the same, the one that other runtimes read rightly."""
 
 import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.names import FreshNames
 
 
 def portable_slope(slope: float) -> float:
@@ -22,3 +23,18 @@ def drop_inner_shapes(model: ModelProto) -> None:
     """tract refuses a size under another name than its own, and onnxruntime trusts a wrong one."""
     for graph in protos.graphs(model.graph):
         graph.ClearField("value_info")
+
+
+def unshare_zero_points(model: ModelProto) -> None:
+    """With its exact INT8 kernels, onnxruntime cannot load weights that share their zero points."""
+    graph, fresh, used = model.graph, FreshNames(model), set[str]()
+    signed = (t for t in graph.initializer if t.data_type == TensorProto.INT8)
+    points = {tensor.name: tensor for tensor in signed if len(tensor.dims) < 2}
+    for node in graph.node:
+        if node.op_type == "QuantizeLinear":
+            continue
+        for index, name in enumerate(node.input):
+            if name in points and name in used:
+                graph.initializer.append(points[name])
+                graph.initializer[-1].name = node.input[index] = fresh(name)
+            used.add(name)

@@ -38,9 +38,7 @@ _LEFT_IN_OPSET_10 = {
 
 def raise_opset(model: OnnxModel, opset: int) -> None:
     current, newest = protos.opset_of(model.proto), defs.onnx_opset_version()
-    if opset < current:
-        raise InputError(Refuse.LOWER_OPSET(current=current, opset=opset))
-    if opset == current:
+    if opset <= current:
         return
     if opset > newest:
         cause = f"onnx {onnx.__version__} ends at {newest}"
@@ -60,10 +58,8 @@ def raise_opset(model: OnnxModel, opset: int) -> None:
         for entry in proto.opset_import:
             entry.version = opset if entry.domain in protos.STANDARD_DOMAINS else entry.version
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
-    # From IR version 4, an initializer that is listed as an input is no constant.
-    if proto.ir_version < 4 <= needed:
-        for graph in protos.graphs(proto.graph):
-            protos.remove_named(graph.input, {tensor.name for tensor in graph.initializer})
+    if needed >= 4:
+        protos.leave_ir_version_3(proto)
     proto.ir_version = max(proto.ir_version, needed)
 
 

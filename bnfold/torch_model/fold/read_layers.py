@@ -93,6 +93,7 @@ def _parameters(op: Op, layout: Layout) -> tuple[Weight, Array, Precision]:
         raise NoRule("unsupported", "weight")
     compute = op.scope.program.recipe(given["weight"])
     weight = Weight(lambda: to_numpy(compute()), shape, layout, given.get("groups", 1))
+    weight.is_shared = len(given["weight"].users) > 1
     weight.is_normalized = is_normalized(given["weight"], _bytes(given["weight"]), _step)
     bias = ZERO if given["bias"] is None else op.floats(given["bias"], "bias")
     return weight, bias, precision

@@ -3,12 +3,12 @@
 import argparse
 import json
 import pickle
-import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +20,7 @@ from bnfold.errors import (
     require_extra,
     reraise_own_bug,
 )
+from bnfold.files import is_torchscript
 from bnfold.report.messages import Refuse, some
 from bnfold.torch_model.compat.internals import COMPILED_CHILD, module_versions
 from bnfold.torch_model.compat.process import quietly
@@ -62,14 +63,24 @@ def _unpack(path: Path, start: bytes, trust: bool) -> Any:
         return safetensors.load_file(path)
     if not start.startswith((b"PK", b"\x80")):
         raise InputError("it cannot be read: it is neither safetensors nor a torch checkpoint")
-    if _is_torchscript(path):
+    if is_torchscript(path):
         if not trust:
             raise InputError(Refuse.NEEDS_TRUST(what="it is TorchScript"))
         with quietly(), path.open("rb") as stream:
             return torch.jit.load(stream, map_location="cpu")
-    # Training scripts often store their arguments, which are plain data.
-    with torch.serialization.safe_globals([argparse.Namespace]):
+    with torch.serialization.safe_globals(_plain_data()):
         return torch.load(path, map_location="cpu", weights_only=not trust)
+
+
+def _plain_data() -> list[Any]:
+    """Training scripts often store their arguments, and scores as NumPy's numbers or arrays."""
+    makers: list[Any] = [x.__reduce__()[0] for x in (np.float64(0), np.zeros(0))]
+    # NumPy 2 has moved them.
+    names = [
+        (x, f"numpy.{core}.multiarray.{x.__name__}") for x in makers for core in ("core", "_core")
+    ]
+    numbers = {type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + "efd"}
+    return [argparse.Namespace, np.dtype, np.ndarray, *names, *numbers]
 
 
 def _weights_in(folder: Path) -> Path:
@@ -102,13 +113,6 @@ def _read_shards(index: Path, trust: bool) -> State:
     if missing := [key for key in files if key not in state]:
         raise InputError(f"its shards lack {_some(missing)}")
     return state
-
-
-def _is_torchscript(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
 def choose(content: Any, key: str | None, path: Path, *, as_module: bool = False) -> Any:
@@ -225,6 +229,10 @@ def load_state(module: nn.Module, state: State, path: Path) -> None:
     tensors = module.state_dict(keep_vars=True)
     loaded = {id(tensors[key]) for key in expected - set(missing)}
     missing = [key for key in missing if id(tensors[key]) not in loaded]
+    # thop leaves its counters in each module that it has profiled.
+    unexpected = [
+        k for k in unexpected if k.rpartition(".")[2] not in ("total_ops", "total_params")
+    ]
     if missing:
         also = f"; unexpected keys {_some(unexpected)}" if unexpected else ""
         raise InputError(f"{path} does not fit the model: missing keys {_some(missing)}{also}")

@@ -24,7 +24,7 @@ def region_check_for(
 def _have_graphs_alike(reference: Runner, candidate: Runner) -> bool:
     runners = reference, candidate
     files = (runner.inner if isinstance(runner, RawInputRunner) else runner for runner in runners)
-    are_onnx = all(isinstance(file, OnnxRunner) for file in files)
+    are_onnx = type(reference) is type(candidate) and all(isinstance(f, OnnxRunner) for f in files)
     return are_onnx or all(getattr(runner, "trace", None) for runner in runners)
 
 

@@ -34,6 +34,8 @@ CHECKPOINTS = {
     "bare": STATE,
     "nested": {"state_dict": STATE, "epoch": 3},
     "with arguments": {"model": STATE, "optimizer": {"lr": 0.1}, "args": argparse.Namespace(lr=1)},
+    "with scores": {"model": STATE, "best": np.float64(0.9), "history": np.ones(3, "f")},
+    "profiled by thop": STATE | dict.fromkeys(["total_ops", "1.total_params"], torch.zeros(1)),
     "lightning": {"state_dict": prefixed("net."), "pytorch-lightning_version": "2.0"},
     "parallel": prefixed("module."),
     "compiled and parallel": {"weights": prefixed("module._orig_mod.")},
@@ -312,3 +314,11 @@ def test_a_shape_with_an_integer_type_gets_valid_values(cli, names):
     assert run("m.onnx", feed)[0].shape == (1, 6, 20)
     refused = cli("verify", "m.onnx", "m.onnx", "--shape=lengths=2:int32", status=2)
     assert "takes int64, not int32" in refused.output
+
+
+def test_torchscript_is_known_by_its_content(cli):
+    torch.jit.script(trained(network())).save("vad.jit")
+    assert "--trust" in cli("export", "vad.jit", SHAPE, status=2).stderr
+    cli("export", "vad.jit", SHAPE, "--trust")
+    with pytest.raises(bnfold.BnfoldError, match=r"torch\.jit\.load"):
+        bnfold.export("vad.jit", None, "m.onnx")

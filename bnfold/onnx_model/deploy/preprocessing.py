@@ -8,7 +8,9 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from bnfold.arrays import Array
 from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.names import ends
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.onnx_model.passes.pruning import prune, used_names
 
 # These treat every channel alike, unless one of their constants does not.
 _CHANNELWISE = ("Add", "Sub", "Mul", "Div", "Identity", "Cast")
@@ -22,12 +24,16 @@ class _Operation(NamedTuple):
 
 def prepend_preprocessing(model: OnnxModel, raw: RawInput) -> None:
     """As nodes, in place. A fold then takes from them what it can."""
-    graph, value = model.proto.graph, model.proto.graph.input[0]
+    protos.leave_ir_version_3(model.proto)
+    graph, model.content = model.proto.graph, None
+    value = next(value for value in graph.input if value.name == ends(graph)[0][0])
+    used = used_names(graph)
     operations = _normalization(raw)
     if raw.is_bgr and not _reverse_channels(model, value.name):
         operations.append(_Operation("Gather", np.array([2, 1, 0]), {"axis": 1}))
     if operations:
         _insert_after_input(graph, value.name, operations)
+    prune(model.proto, used)
     tensor = value.type.tensor_type
     tensor.elem_type = helper.np_dtype_to_tensor_dtype(raw.frame_dtype)
     if raw.is_channels_last:
@@ -66,7 +72,8 @@ def _insert_after_input(graph: GraphProto, x: str, operations: list[_Operation])
 def _reverse_channels(model: OnnxModel, name: str) -> bool:
     """Have the readers of a tensor take its channels in reverse, if their constants allow that."""
     graph = model.proto.graph
-    stored = {tensor.name: tensor for tensor in graph.initializer}
+    inputs = {value.name for value in graph.input}
+    stored = {name: x for name, x in protos.stored_tensors(graph).items() if name not in inputs}
     reversed_tensors = {name}
     flips: list[tuple[NodeProto, int]] = []
     for node in graph.node:
