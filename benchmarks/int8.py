@@ -40,7 +40,7 @@ class _Batches(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def _quantized(model: onnx.ModelProto, batch: np.ndarray, *, per_channel: bool) -> onnx.ModelProto:
+def quantized(model: onnx.ModelProto, batch: np.ndarray, *, per_channel: bool) -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, source := Path(folder) / "float.onnx")
         quantization.quantize_static(
@@ -61,7 +61,7 @@ def _decibels(
     feed = {original.graph.input[0].name: test}
     want, ratios = run(original, feed)[0], []
     for batch in np.array_split(calibration, _CALIBRATIONS):
-        got = run(_quantized(prepared, batch, per_channel=per_channel), feed)[0]
+        got = run(quantized(prepared, batch, per_channel=per_channel), feed)[0]
         ratios.append(np.square(want).sum() / np.square(want - got).sum())
     return float(np.mean(10 * np.log10(ratios)))
 
@@ -132,7 +132,7 @@ def _time_row(model: Model) -> list[object]:
         model.live_input(),
         (onnxslim.slim(onnx.load(model.path)), _folded(onnx.load(model.path))),
     )
-    pairs = ([_quantized(form, x, per_channel=each) for form in forms] for each in (True, False))
+    pairs = ([quantized(form, x, per_channel=each) for form in forms] for each in (True, False))
     return [model.name, *(_time_ratio(*pair, x) for pair in pairs)]
 
 

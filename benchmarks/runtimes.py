@@ -12,7 +12,8 @@ import onnx
 from numpy.typing import NDArray
 
 import bnfold
-from benchmarks.models.corpus import TRAINED, ZOO, Model
+from benchmarks.int8 import quantized
+from benchmarks.models.corpus import REROUTED, TRAINED, ZOO, Model
 from benchmarks.tools import in_onnxruntime, interleaved_speeds, print_table, run_tool
 from bnfold.onnx_model.protos import opset_of
 from bnfold.targets.adapters import TARGETS, Loading
@@ -74,9 +75,28 @@ def _row(model: Model) -> list[str]:
         return [model.name, *(_cells(start, paths, x, y) for start in RUNTIMES.values())]
 
 
+def _rerouted_row(model: Model) -> list[str]:
+    """With `--simplify`, since the file computes where `chunk` cuts at run time."""
+    x = model.live_input()
+    y = in_onnxruntime(model.path, x)()
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder) / f"{name}.onnx" for name in ("slim", "ours")]
+        assert run_tool("onnxslim", model.path, paths[0]).succeeded
+        bnfold.fold(model.path, simplify=True).save(paths[1])
+        cells = [_cells(start, paths, x, y) for start in RUNTIMES.values()]
+        int8 = (quantized(onnx.load(path), x, per_channel=True) for path in paths)
+        calls = [in_onnxruntime(each.SerializeToString(), x) for each in int8]
+    return [model.name, *cells, f"{interleaved_speeds(calls)[1].speedup:.2f}"]
+
+
+def rerouted() -> None:
+    print_table(["Shuffles and strides", *RUNTIMES, "INT8"], map(_rerouted_row, REROUTED))
+
+
 def main() -> None:
     models = (model for model in TRAINED + ZOO if model.name != "quantized")
     print_table(["Default / `--opset 14` (error)", *RUNTIMES], map(_row, models))
+    rerouted()
 
 
 if __name__ == "__main__":

@@ -60,7 +60,9 @@ def fold(model, tolerance=2e-5, sizes=(1, 3), verify=True, **options):
     assert folded.opset_import == model.opset_import
     # Inlining adds nodes, and so does a layer that is split over a Concat to go before a Resize.
     may_grow = model.functions or (ops(model)["Resize"] and options.get("merge", True))
-    assert may_grow or ops(folded).total() <= ops(model).total()
+    # A stride that passes a residual sum leaves a MaxPool.
+    pools = ops(folded)["MaxPool"] - ops(model)["MaxPool"]
+    assert may_grow or ops(folded).total() - pools <= ops(model).total()
     assert_same(model, folded, tolerance, sizes)
     assert all(layer.reason for layer in result.report.layers if layer.status == "kept")
     assert bnfold.fold(folded, verify=False, **options).model == folded

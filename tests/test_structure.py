@@ -171,6 +171,8 @@ TWINS = {
     "LSTM GRU RNN": r"lstm gru rnn_\w+",
     "Identity Cast Dropout": "alias clone contiguous detach to type_as (feature_)?dropout",
     "Relu LeakyRelu PRelu": "(leaky_|p)?relu",
+    "Elu Gelu HardSwish Mish": "elu gelu hardswish mish silu",
+    "Sigmoid Softplus Tanh": "sigmoid softplus tanh",
     "AveragePool MaxPool GlobalAveragePool GlobalMaxPool": r"(adaptive_)?(avg|max)_pool\dd",
     "ReduceMean ReduceMax ReduceMin ReduceSum Gather": "mean a?max a?min sum select embedding",
     "Resize Upsample": r"upsample_\w+",

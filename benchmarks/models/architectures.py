@@ -41,6 +41,14 @@ def _iresnet18() -> nn.Module:
     )
 
 
+def _caffe_resnet50() -> nn.Module:
+    """As in Caffe and Keras, a block's stride is in its first layer."""
+    network = torchvision.models.resnet50()
+    for stage in network.layer2, network.layer3, network.layer4:
+        stage[0].conv1.stride, stage[0].conv2.stride = (2, 2), (1, 1)
+    return network
+
+
 class _Segformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -54,6 +62,8 @@ class _Segformer(nn.Module):
 def _create(name: str) -> nn.Module:
     if name == "segformer_b0":
         return _Segformer()
+    if name == "caffe_resnet50":
+        return _caffe_resnet50()
     if name == "iresnet18":
         return _iresnet18()
     if not name.startswith("torchvision:"):

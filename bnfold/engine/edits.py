@@ -1,6 +1,7 @@
 """What a fold does to a model, in terms that need no knowledge of how it was planned."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from bnfold.engine.ir.graph import Graph, Node, Value
 from bnfold.engine.ops.activations import HardActivation
 from bnfold.engine.ops.affine import Affine
 from bnfold.engine.ops.linear import Geometry, Linear
-from bnfold.engine.ops.pass_through import Filter, Sum
+from bnfold.engine.ops.pass_through import Filter, Join, Subsample, Sum
 from bnfold.engine.ops.quantization import Quantization
 
 
@@ -35,7 +36,7 @@ class NewNode(NamedTuple):
 
     op: Literal[
         "BatchNorm", "Conv", "Dense", "Mul", "Add", "Sub", "HardSigmoid", "HardSwish", "Identity",
-        "Moved",
+        "Moved", "Concat", "Split", "Subsample",
     ]  # fmt: skip
     operands: tuple[TensorName | Parameter, ...] = ()
     epsilon: float = 0.0
@@ -48,6 +49,9 @@ class NewNode(NamedTuple):
     rank: int | None = None
     # Those that a moved node now has.
     channels: int = 0
+    # Of a Concat or a Split, and all results of that with their sizes.
+    axis: int = 0
+    pieces: tuple[tuple[TensorName, int], ...] = ()
 
 
 class Rename(NamedTuple):
@@ -158,10 +162,26 @@ def _plain_layer(layer: Linear) -> NewNode:
     return NewNode("Dense", operands, template=template, rank=None if shape is None else len(shape))
 
 
+def _join(node: Join, name_of: Callable[[Value], TensorName]) -> NewNode:
+    # Old opsets take no axis that counts from the end.
+    axis = node.axis + len(node.whole.shape or ())
+    if not node.splits:
+        return NewNode("Concat", tuple(map(name_of, node.inputs[1:])), axis=axis)
+    sizes = np.diff(node.borders or ()).tolist()
+    return NewNode(
+        "Split", axis=axis, pieces=tuple(zip(map(name_of, node.outputs), sizes, strict=True))
+    )
+
+
 def _new_nodes(node: Node, name_of: Callable[[Value], TensorName]) -> list[NewNode]:
     if isinstance(node, Sum):
         operands = zip(node.inputs[1:], node.signs[1:], strict=True)
         return [NewNode("Add" if sign > 0 else "Sub", (name_of(x),)) for x, sign in operands]
+    if isinstance(node, Join):
+        return [_join(node, name_of)]
+    if isinstance(node, Subsample):
+        geometry = replace(Geometry.plain(len(node.strides)), strides=node.strides)
+        return [NewNode("Subsample", geometry=geometry)]
     if isinstance(node, Linear):
         return [_plain_layer(node)]
     if isinstance(node, Filter) and node.template is not None:

@@ -7,6 +7,7 @@ Pickles name these classes, so each must stay where it is.
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from bnfold.errors import GuardError
+from bnfold.errors import GuardError, InputError
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.compat.internals import (
     hooks_of,
@@ -91,6 +92,19 @@ class RequireUnsealed:
                 leaf.refuse()
 
 
+class CheckedMethod:
+    """A method that could return a sealed result. It raises instead, if its user has called it."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name = module, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(type(self.module), self.name)(self.module, *args, **kwargs)
+        if not (torch.compiler.is_dynamo_compiling() or is_a_module_running()):
+            RequireUnsealed()(self.module, args, result)
+        return result
+
+
 class SealedWeights(dict[str, Any]):
     """The parameters or buffers of one of a pair."""
 
@@ -156,7 +170,14 @@ def _sealed_member(module: nn.Module, pair: Pair) -> nn.Module:
     return member
 
 
-def seal(model: nn.Module, pairs: Iterable[Pair]) -> None:
+def seal(model: nn.Module, pairs: Iterable[Pair], methods: Iterable[str]) -> None:
+    """`methods` are dotted paths."""
+    for method in methods:
+        path, _, name = method.rpartition(".")
+        owner = model.get_submodule(path)
+        if not inspect.isfunction(getattr(type(owner), name, None)):
+            raise InputError(f"it does not fit the model, which has no method {method}")
+        vars(owner)[name] = CheckedMethod(owner, name)
     for pair in pairs:
         first, second = (_sealed_member(model.get_submodule(path), pair) for path in pair)
         first.register_forward_hook(Seal(pair))
@@ -168,3 +189,12 @@ def seal(model: nn.Module, pairs: Iterable[Pair]) -> None:
 
 def sealed_pairs(model: nn.Module) -> list[Pair]:
     return [h.pair for module in model.modules() for h in hooks_of(module) if isinstance(h, Seal)]
+
+
+def checked_methods(model: nn.Module) -> list[str]:
+    return [
+        f"{path}.{name}".removeprefix(".")
+        for path, module in model.named_modules()
+        for name, member in vars(module).items()
+        if isinstance(member, CheckedMethod)
+    ]

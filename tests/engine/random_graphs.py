@@ -302,6 +302,36 @@ class RandomGraph:
             net.pointwise(net.Tanh(net.pointwise(y, wide, outs)), outs, 2): (n, 2, 2 * h, 3 * w)
         }
 
+    def shuffle(self):
+        x, (n, c, h, w) = self.operand(lambda shape: len(shape) == 4 and shape[1] % 2 == 0)
+        grouped = self.net.Reshape(x, [0, *self.pick((2, c // 2), (c // 2, 2)), h, w])
+        order = self.pick([0, 2, 1, 3, 4], [0, 2, 1, 3, 4], [0, 2, 1, 4, 3])
+        y = self.net.Reshape(self.net.Transpose(grouped, perm=order), [0, c, h, w])
+        return {y: (n, c, h, w)}
+
+    def shuffled_units(self):
+        """Other steps may read the tensors on the way."""
+        x, (n, c, h, w) = self.image()
+        net, half, found = self.net, self.pick(2, 3, 6), {}
+        passing, other = (net.Relu(net.pointwise(x, c, half)) for _ in range(2))
+        for _ in range(self.pick(1, 2, 3)):
+            y = net.Tanh(net.conv(other, half, half, group=self.pick(1, 1, 1, half)))
+            joined = net.Reshape(net.Concat(passing, y, axis=1), [0, 2, half, h * w])
+            x = net.Reshape(net.Transpose(joined, perm=[0, 2, 1, 3]), [0, 2 * half, h, w])
+            passing, other = net.Split(x, [half, half], axis=1, outputs=2)
+            found |= {y: (n, half, h, w), x: (n, 2 * half, h, w)}
+        return found | {net.pointwise(x, 2 * half): (n, 4, h, w)}
+
+    def strided(self):
+        x, (n, c, h, w) = self.image()
+        net, (down, across) = self.net, self.pick((2, 2), (1, 2), (3, 2))
+        if self.pick(True, False):
+            x = net.Relu(self.pick(net.Add, net.Sub, net.Mul)(net.conv(x, c, c), x))
+        readers = (
+            net.conv(x, c, 4, (1, 1), strides=(down, across)) for _ in range(self.pick(1, 2))
+        )
+        return dict.fromkeys(readers, (n, 4, -(-h // down), -(-w // across)))
+
     def tokens(self):
         """A dense layer, its result as an image, and a pointwise layer."""
         x, (n, steps, width) = self.operand(lambda shape: len(shape) == 3)
@@ -379,7 +409,7 @@ STEPS = (
     "branches", "recurrent", "unary", "concat", "cut", "pool", "reduce", "resize", "pad",
     "pixel_shuffle", "transpose", "reshape", "planted", "planted", "expanded",
     *["deformable"] * RUNS_DEFORM_CONV, "einsum", "embedding", "norm", "hard_swish",
-    "resampled", "tokens", "neighbours", "normalized",
+    "resampled", "tokens", "neighbours", "normalized", "shuffle", "shuffled_units", "strided",
 )  # fmt: skip
 
 

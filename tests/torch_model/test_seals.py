@@ -190,6 +190,23 @@ def test_a_norm_stays_if_a_method_returns_its_input(fold_all):
     torch.testing.assert_close(result.model.embed(image()), model.embed(image()))
 
 
+def test_a_submodules_method_raises_instead_of_returning_a_sealed_result(tmp_path):
+    result = fold(trained(nn.Sequential(WithEmbed())), keep_class=True)
+    assert not kept(result)
+    result.save(path := tmp_path / "m.safetensors")
+    for folded in (
+        pickle.loads(pickle.dumps(result.model)),
+        bnfold.load(nn.Sequential(WithEmbed()), path),
+    ):
+        with pytest.raises(bnfold.BnfoldError, match="uses them apart"):
+            folded[0].embed(image())
+
+
+def test_a_method_may_pass_a_sealed_result_on_to_forward():
+    block = torchvision.models.densenet._DenseBlock(1, 4, 2, 4, 0.0)
+    assert "denselayer1.norm2" not in kept(fold(trained(block), keep_class=True))
+
+
 def test_a_layers_own_padding_is_no_border():
     assert not kept(
         fold(trained(nn.Sequential(bn(), conv(padding_mode="reflect"))), keep_class=True)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from bnfold.engine.ir.change import Array, Component, Dim, Shape
 from bnfold.engine.ir.reasons import Cause, CauseKind, Obstacle
@@ -106,6 +106,10 @@ class Node:
     removed: bool = field(default=False, kw_only=True)
     # It has new parameters or operands, so its sources cannot stay as they are.
     rewritten: bool = field(default=False, kw_only=True)
+    # It stands for the tensors of that node which its rule does not carry.
+    part_of: Node | None = field(default=None, kw_only=True, repr=False)
+    # Each result comes from the values at the same position alone, in the same way everywhere.
+    is_elementwise: ClassVar[bool] = False
 
     def alternatives(self, changes: Changes) -> list[Alternative]:
         """The ways to make up for `changes`, best first: none if nothing more has to change."""
@@ -178,6 +182,14 @@ class Graph:
                     self.add(new)
             self.nodes.append(node)
         return len(self.nodes) > len(before)
+
+    def insert(self, new: Mapping[Node, Iterable[Node]]) -> None:
+        """Add nodes just ahead of old ones."""
+        before, self.nodes = self.nodes, []
+        for node in before:
+            for other in new.get(node, ()):
+                self.add(other)
+            self.nodes.append(node)
 
     def remaining(self, kind: type[NodeType]) -> Iterator[NodeType]:
         return (node for node in self.nodes if isinstance(node, kind) and not node.removed)

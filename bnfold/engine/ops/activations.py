@@ -1,4 +1,4 @@
-"""The activations that the hard-swish pass looks for, and those that it writes."""
+"""Activations, and what the hard-swish pass needs to know of those that it reads and writes."""
 
 import math
 from dataclasses import dataclass, field
@@ -17,10 +17,22 @@ ROUNDING = {"float16": 2**-10, "float32": 2**-21}
 class Relu(Filter):
     """One without a leak."""
 
+    is_elementwise = True
+
+
+class Leaky(Filter):
+    is_elementwise = True
+
+
+class Activation(Node):
+    """Like any node without a rule, it blocks every change."""
+
+    is_elementwise = True
+
 
 @dataclass(eq=False)
-class Clamp(Node):
-    """`clip(inner(x), low, high)`. Like any node without a rule, it blocks every change."""
+class Clamp(Activation):
+    """`clip(inner(x), low, high)`."""
 
     low: float
     high: float
@@ -35,7 +47,7 @@ class Clamp(Node):
 
 
 @dataclass(eq=False)
-class HardActivation(Node):
+class HardActivation(Activation):
     """A new HardSigmoid or HardSwish."""
 
     slope: float = SIXTH

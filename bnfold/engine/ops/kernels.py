@@ -245,8 +245,24 @@ def summed(kernels: list[Kernel], x: Value) -> Kernel | None:
 
 def as_layer(kernel: Kernel, x: Value, y: Value, *, keeps_weight: bool = False) -> Linear | None:
     """None if its numbers do not fit the type of the layers in it."""
+    layer = _layer(kernel, x, y, keeps_weight=keeps_weight)
+    try:
+        layer.check()
+    except Blocked:
+        return None
+    return layer
+
+
+def in_place_of(old: Linear, kernel: Kernel) -> Linear:
+    """For a kernel that has the old layer's numbers, in other places."""
+    layer = _layer(kernel, old.inputs[0], old.outputs[0], keeps_weight=False)
+    layer.sources = old.sources
+    return layer
+
+
+def _layer(kernel: Kernel, x: Value, y: Value, *, keeps_weight: bool) -> Linear:
     first = kernel.layers[0]
-    layer = Linear(
+    return Linear(
         name=first.name,
         op=first.op,
         inputs=[x],
@@ -266,11 +282,6 @@ def as_layer(kernel: Kernel, x: Value, y: Value, *, keeps_weight: bool = False) 
         before_merging=first.before_merging or first,
         rewritten=True,
     )
-    try:
-        layer.check()
-    except Blocked:
-        return None
-    return layer
 
 
 def padding_of(geometry: Geometry | None) -> Cause | None:

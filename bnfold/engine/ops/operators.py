@@ -13,7 +13,7 @@ from bnfold.engine.ir.graph import Node, NoRule, Observer, Value
 from bnfold.engine.ir.precision import Precision
 from bnfold.engine.ir.reasons import Cause
 from bnfold.engine.ops import pass_through
-from bnfold.engine.ops.activations import Clamp, Relu
+from bnfold.engine.ops.activations import Activation, Clamp, Leaky, Relu
 from bnfold.engine.ops.affine import Affine, Map, Origin, Statistics
 from bnfold.engine.ops.casts import Cast
 from bnfold.engine.ops.kernels import padding_of
@@ -46,9 +46,11 @@ def _quantizer(op: Site) -> Node:
 
 # Rules that need nothing but a node's tensors, for both readers' tables.
 PLAIN: dict[str, Callable[[Site], Node]] = {
-    "copy": lambda op: Filter(*op.head),
+    "copy": lambda op: pass_through.Copy(*op.head),
     "relu": lambda op: Relu(*op.head, compares=True, no_shift=Cause("not_linear")),
     "rectifier": lambda op: Filter(*op.head, compares=True, no_shift=Cause("not_linear")),
+    "leaky": lambda op: Leaky(*op.head, compares=True, no_shift=Cause("not_linear")),
+    "activation": lambda op: Activation(*op.head),
     "negation": lambda op: pass_through.Sum(*op.head, [-1]),
     "reshape": lambda op: pass_through.Reshape(*op.head),
     "observer": lambda op: Observer(*op.head),

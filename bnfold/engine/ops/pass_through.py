@@ -79,6 +79,17 @@ class Filter(PassThrough):
         return [self.forward(change, component)]
 
 
+class Copy(Filter):
+    is_elementwise = True
+
+
+@dataclass(eq=False)
+class Subsample(Node):
+    """A new node that takes every n-th pixel. Nothing needs to pass it."""
+
+    strides: tuple[int, ...]
+
+
 class SizedResize(Filter):
     """A Resize to given sizes: it leaves an axis alone if both ends are known to be equal."""
 
@@ -275,6 +286,7 @@ class Sum(Node):
     """Add, Sub, Sum or Neg of tensors. A scale goes to all of them, a shift to any one."""
 
     signs: list[int]
+    is_elementwise = True
 
     def alternatives(self, changes: Changes) -> list[Alternative]:
         (y,) = self.outputs
@@ -301,6 +313,8 @@ class Sum(Node):
 
 class Product(Node):
     """Mul of two different tensors, as in a gate. A scale goes to any one of the three."""
+
+    is_elementwise = True
 
     def alternatives(self, changes: Changes) -> list[Alternative]:
         (a, b), (y,) = self.inputs, self.outputs

@@ -22,6 +22,8 @@ from bnfold.engine.passes.hard_swish import fuse_hard_swish
 from bnfold.engine.passes.mixing import fold_square_layers
 from bnfold.engine.passes.resolution import move_pointwise_layers
 from bnfold.engine.passes.sequences import merge_sequences
+from bnfold.engine.passes.shuffles import absorb_shuffles
+from bnfold.engine.passes.strides import move_strides
 from bnfold.engine.passes.weights import store_normalized_weights
 from bnfold.options import FoldOptions
 
@@ -70,6 +72,9 @@ PASSES = (
     Pass(merge_sequences, _if_merging, rewires=True),
     Pass(fold_square_layers, _if_merging, rewires=True),
     Pass(move_pointwise_layers, _if_merging, rewires=True),
+    # Last of these, since they lay a layer out anew.
+    Pass(absorb_shuffles, _if_merging, rewires=True),
+    Pass(move_strides, _if_merging, rewires=True),
     Pass(equalize, _if_equalizing, starts_over=False),
     Pass(change_forms, _if_kept_as, starts_over=False),
 )

@@ -39,7 +39,9 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "ScatterND ScatterElements": read_pass_through.scatter,
     "Dropout": read_pass_through.dropout,
     "Relu": PLAIN["relu"],
-    "LeakyRelu PRelu": PLAIN["rectifier"],
+    "LeakyRelu": PLAIN["leaky"],
+    "PRelu": PLAIN["rectifier"],
+    "Elu Gelu HardSwish Mish Sigmoid Softplus Tanh": PLAIN["activation"],
     "Clip": read_pass_through.clip,
     "Min Max": read_pass_through.half_clamp,
     "HardSigmoid": read_pass_through.hard_sigmoid,
@@ -136,7 +138,9 @@ def _block_other_tensors(op: Op, node: Node) -> None:
     operands = node.uncarried(list(filter(None, map(scope.variable, op.proto.input))))
     results = [value for value in op.outputs if value not in node.outputs]
     if operands or results:
-        scope.view.add(Node(node.name, node.op, operands, results, locked=node.locked))
+        scope.view.add(
+            Node(node.name, node.op, operands, results, locked=node.locked, part_of=node)
+        )
 
 
 def _attach_biases(scope: Scope) -> None:

@@ -185,6 +185,8 @@ class _GraphWriter:
         x, y = self._name(edit.x), self._name(edit.y)
         if edit.nodes[0].op == "Moved":
             return self._moved(edit.nodes[0], x, y)
+        if edit.nodes[0].op == "Split":
+            return [self._split(edit.nodes[0], x, self._add.name(edit.name))]
         # The first node keeps the name of the one it stands for, and a BN that of its BN.
         old = [self._protos[index] for index in edit.sources]
         names = [p.name for p in sorted(old, key=lambda p: p.op_type != "BatchNormalization")]
@@ -202,6 +204,13 @@ class _GraphWriter:
             built.append(helper.make_node(op, [x, *operands], [output], name, **settings))
             x = output
         return built
+
+    def _split(self, new: NewNode, x: str, name: str) -> NodeProto:
+        results, sizes = [self._name(y) for y, _ in new.pieces], [size for _, size in new.pieces]
+        if self._opset < 13:
+            return helper.make_node("Split", [x], results, name, axis=new.axis, split=sizes)
+        listed = self._add.array(f"{name}.sizes", np.array(sizes, np.int64))
+        return helper.make_node("Split", [x, listed], results, name, axis=new.axis)
 
     def _moved(self, new: NewNode, x: str, y: str) -> list[NodeProto]:
         node = copy.deepcopy(self._protos[new.template])
@@ -240,7 +249,13 @@ class _GraphWriter:
                 shape=weight.shape[::-1], compute=lambda: weight.compute().T.copy()
             )
             return [("MatMul", [turned], {}), *(("Add", [b], {}) for b in bias)]
-        if new.op == "HardSigmoid":
+        if new.op == "Subsample" and new.geometry:
+            # Unlike a Slice, it stays in onnxruntime's blocked layout.
+            strides = new.geometry.strides
+            return [("MaxPool", (), {"kernel_shape": [1] * len(strides), "strides": strides})]
+        if new.op == "Concat":
+            settings = {"axis": new.axis}
+        elif new.op == "HardSigmoid":
             settings = {"alpha": portable_slope(new.slope), "beta": 0.5}
         elif geometry := new.geometry:
             settings = {

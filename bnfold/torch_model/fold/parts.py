@@ -23,7 +23,7 @@ from bnfold.torch_model.fold.whole import byte_count, fold_into_class, fold_into
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import Names
 from bnfold.torch_model.seals import seal
-from bnfold.torch_model.source.pairs import Source
+from bnfold.torch_model.source.pairs import Source, methods_of
 from bnfold.torch_model.trace.capture import NotTraceable
 from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.trace.recording import record
@@ -50,8 +50,8 @@ def fold_whole_or_in_parts(
         fold = _fold_in_parts(model, options, str(error))
     if hooked:
         fold.summary.warnings.append(Warn.KEPT_FOR_HOOKS(modules=some(hooked)))
-    for function in dict.fromkeys(fold.seals.values()):
-        layers = [pair[0] for pair, cause in fold.seals.items() if cause == function]
+    for function in dict.fromkeys(found.function for found in fold.seals.values()):
+        layers = [pair[0] for pair, found in fold.seals.items() if found.function == function]
         fold.summary.warnings.append(Warn.SEALED(function=function, layers=some(layers)))
     fold.summary.warnings[:0] = names.untrained_warnings()
     return fold
@@ -89,11 +89,11 @@ def _fold_in_parts(model: TorchModel, options: FoldOptions, cause: str) -> Modul
         for path in paths:
             module.set_submodule(path, part.result.flat.model.get_submodule(path))
     # The parts have sealed their own pairs.
-    seal(module, [])
+    seals = {pair: found for part in parts.values() for pair, found in part.seals.items()}
+    seal(module, [], methods_of(seals.values()))
     summaries = [part.summary for part in parts.values()]
     statuses = [status for summary in summaries for status in summary.statuses]
     statuses += finder.statuses_of_others({status.name for status in statuses})
-    seals = {pair: code for part in parts.values() for pair, code in part.seals.items()}
     by_path = {paths[-1]: part for paths, part in parts.items()}
     summary = Summary(
         outcome=Outcome([graph for each in summaries for graph in each.outcome.graphs]),

@@ -21,7 +21,7 @@ def copy(op: Op) -> Node:
     if op.arguments.get("train") or (old.dtype != new.dtype and old.device != new.device):
         raise NoRule
     if old.dtype == new.dtype:
-        return PLAIN["copy"](op)
+        return PLAIN["copy"](op) if old.device == new.device else pass_through.Filter(*op.head)
     return operators.cast(op.head, op.precision_of([source]), op.precision_of([op.node]))
 
 

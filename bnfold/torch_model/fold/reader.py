@@ -33,7 +33,9 @@ _TABLE: dict[str, Callable[[Op], Node]] = {
     "conv_transpose1d conv_transpose2d conv_transpose3d": layers.convolution,
     "alias clone contiguous detach to type_as dropout feature_dropout": read_pass_through.copy,
     "relu": PLAIN["relu"],
-    "leaky_relu prelu": PLAIN["rectifier"],
+    "leaky_relu": PLAIN["leaky"],
+    "prelu": PLAIN["rectifier"],
+    "elu gelu hardswish mish sigmoid silu softplus tanh": PLAIN["activation"],
     "clamp clip hardtanh relu6": read_pass_through.clamp,
     "hardsigmoid": read_pass_through.hard_sigmoid,
     "avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d": read_pass_through.pool,
@@ -105,7 +107,7 @@ def _add(op: Op) -> None:
         if op.kind in _LOOK_AT_OTHER and is_variable(operands[-1]):
             scope.view.add(Observer(node.name, node.op, [others.pop()], []))
         if others:
-            scope.view.add(Node(node.name, node.op, others, [], locked=node.locked))
+            scope.view.add(Node(node.name, node.op, others, [], locked=node.locked, part_of=node))
 
 
 def _report_inner_norms(attribute: object, scope: Scope) -> None:

@@ -10,6 +10,7 @@ from bnfold.engine.edits import Edit, TensorName
 from bnfold.engine.outcome import Summary
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.seals import Pair
+from bnfold.torch_model.source.pairs import Apart
 from bnfold.torch_model.trace.capture import Capture
 from bnfold.torch_model.trace.labels import Labels
 
@@ -26,8 +27,8 @@ class ModuleFold:
     graph_nodes: dict[TensorName, fx.Node] | None = None
     # Its code looks at types, so a trace holds for the example's alone.
     reads_types: bool = False
-    # For each sealed pair, the function that could use it apart.
-    seals: dict[Pair, str] = field(default_factory=dict)
+    # For each sealed pair, what could use it apart.
+    seals: dict[Pair, Apart] = field(default_factory=dict)
     # For a module that was folded in parts, each of those by its path.
     parts: dict[str, ModuleFold] = field(default_factory=dict)
 

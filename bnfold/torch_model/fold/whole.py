@@ -24,7 +24,7 @@ from bnfold.torch_model.fold.writer import write
 from bnfold.torch_model.folded_module import FoldedModule
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.seals import seal
-from bnfold.torch_model.source.pairs import Source
+from bnfold.torch_model.source.pairs import Source, methods_of
 from bnfold.torch_model.trace.aliasing import op_name
 from bnfold.torch_model.trace.capture import (
     Capture,
@@ -104,8 +104,9 @@ def fold_into_class(
     edits = fold_graph(scope.view, options)
     module = eval_copy(model.flat.model)
     writer.write(module, edits)
-    seals = {pair: found.function for pair, found in apart.items() if between[pair].altered}
-    seal(module, seals)
+    seals = {pair: found for pair, found in apart.items() if between[pair].altered}
+    # A part's methods are checked once it is back in the whole.
+    seal(module, seals, [] if whole else methods_of(seals.values()))
 
     removed = sum(len(edit.sources) for edit in edits if isinstance(edit, Remove | Replace))
     added = sum(isinstance(edit, Replace) for edit in edits)

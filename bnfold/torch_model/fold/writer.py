@@ -1,6 +1,7 @@
 """Apply edits to the captured graph."""
 
 import re
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,7 @@ class _Writer:
         renamed = {edit.old: edit.new for edit in edits if isinstance(edit, Rename)}
         tensors = {n: renamed.get(n.name, TensorName(n.name)) for n in self._graph.nodes}
         obsolete = {n: None for e in edits if isinstance(e, Remove | Replace) for n in e.sources}
+        obsolete |= {user: None for n in obsolete for user in n.users if user.target is getitem}
         self._nodes = {tensor: node for node, tensor in tensors.items() if node not in obsolete}
         for edit in edits:
             if isinstance(edit, Reweigh):
@@ -94,6 +96,12 @@ class _Writer:
             return self._graph.call_function(
                 new.template.target, (x, *new.template.args[1:]), new.template.kwargs
             )
+        if new.op == "Split":
+            return self._split(new, x)
+        if new.op == "Subsample" and new.geometry:
+            for axis, step in enumerate(new.geometry.strides, start=2):
+                x = self._call(aten.slice.Tensor, x, axis, None, None, step)
+            return x
         model = self._typical
         if new.template:
             model = self._program.evaluate(layer_arguments(new.template)["weight"])
@@ -103,6 +111,8 @@ class _Writer:
             else self._nodes[item]
             for item in new.operands
         ]
+        if new.op == "Concat":
+            return self._call(aten.cat.default, [x, *operands], new.axis)
         if new.op == "BatchNorm":
             return self._call(aten.batch_norm.default, x, *operands, False, 0.0, new.epsilon, True)
         if not (geometry := new.geometry):
@@ -114,6 +124,14 @@ class _Writer:
             padding = [0] * len(padding)
         settings = list(geometry.strides), padding, list(geometry.dilations), new.groups
         return self._call(getattr(aten, f"conv{len(padding)}d").default, x, *operands, *settings)
+
+    def _split(self, new: NewNode, x: fx.Node) -> fx.Node:
+        """Returns the first piece."""
+        sizes = [size for _, size in new.pieces]
+        split = self._call(aten.split_with_sizes.default, x, sizes, new.axis)
+        for index, (name, _) in enumerate(new.pieces):
+            self._nodes[name] = self._call(getitem, split, index)
+        return self._nodes[new.pieces[0][0]]
 
     def _reweigh(self, layer: Reweigh, node: fx.Node) -> None:
         given = layer_arguments(node)

@@ -15,7 +15,7 @@ from bnfold.errors import InputError, first_line, naming, reraise_own_bug
 from bnfold.files import replacing
 from bnfold.torch_model.compat.internals import OpOverload, unwrapped
 from bnfold.torch_model.fold.class_writer import replacement_for
-from bnfold.torch_model.seals import Pair, seal, sealed_pairs
+from bnfold.torch_model.seals import Pair, checked_methods, seal, sealed_pairs
 from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.write_back import Copy
 
@@ -45,7 +45,7 @@ def save_checkpoint(original: nn.Module, folded: nn.Module, path: Path) -> None:
     }
     described = {"format": FORMAT, "classes": classes, "stand_ins": replacements}
     if pairs := sealed_pairs(folded):
-        described["pairs"] = pairs
+        described |= {"pairs": pairs, "methods": checked_methods(folded)}
     with replacing(path) as stream:
         stream.write(save(tensors, {"format": "pt", _KEY: json.dumps(described)}))
 
@@ -59,19 +59,19 @@ def load_checkpoint(model: nn.Module, path: Path) -> None:
                 state = {name: file.get_tensor(name) for name in names}
         except SafetensorError as error:
             raise InputError(f"this is no safetensors file: {first_line(error)}") from error
-        classes, replacements, pairs = _read_metadata(text)
+        classes, replacements, pairs, methods = _read_metadata(text)
         _require_same_classes(_classes(unwrapped(model)), classes)
         # On a copy first, so that a failure leaves the caller's model as it was.
         trial = eval_copy(model)
         try:
             _apply(trial, replacements, state)
-            seal(trial, pairs)
+            seal(trial, pairs, methods)
         except (AttributeError, RuntimeError) as error:
             reraise_own_bug(error)
             causes = str(error).splitlines()[1:2] or [first_line(error)]
             raise InputError(f"it does not fit the model: {causes[0].strip()}") from error
     _apply(unwrapped(model), replacements, state)
-    seal(unwrapped(model), pairs)
+    seal(unwrapped(model), pairs, methods)
     model.eval()
 
 
@@ -84,7 +84,9 @@ class _Replacement:
     tail: fx.GraphModule | None
 
 
-def _read_metadata(text: str | None) -> tuple[dict[str, str], dict[str, _Replacement], list[Pair]]:
+def _read_metadata(
+    text: str | None,
+) -> tuple[dict[str, str], dict[str, _Replacement], list[Pair], list[str]]:
     if not text:
         raise InputError("this is no folded checkpoint: load it with load_state_dict")
     # Nothing but the file's own JSON is handled here, so these errors are the file's.
@@ -101,7 +103,12 @@ def _read_metadata(text: str | None) -> tuple[dict[str, str], dict[str, _Replace
             for name, entry in described["stand_ins"].items()
         }
         pairs = [(str(first), str(second)) for first, second in described.get("pairs", ())]
-        return dict(described["classes"]), replacements, pairs
+        return (
+            dict(described["classes"]),
+            replacements,
+            pairs,
+            list(map(str, described.get("methods", ()))),
+        )
     except InputError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -1,6 +1,7 @@
 """Which code of a model could use one module of a pair without the other."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from inspect import getattr_static
 from itertools import pairwise
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -15,13 +16,20 @@ from bnfold.torch_model.source.reading import Findings, Use
 
 class Apart(NamedTuple):
     function: str
-    # A method other than `forward` returns the first one's result, so no call is there to raise.
+    # One of the model's own methods returns the first one's result, which should stay right.
     is_returned: bool = False
+    # The dotted paths of the methods that could hand that result to their caller.
+    methods: tuple[str, ...] = ()
+
+
+def methods_of(found: Iterable[Apart]) -> list[str]:
+    return [method for each in found for method in each.methods]
 
 
 class Source:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._found = model, Findings()
+        self._paths = {module: path for path, module in model.named_modules()}
         for module in model.modules():
             if list(module.children()) and not is_batch_norm(module):
                 for method in _methods(module):
@@ -40,13 +48,23 @@ class Source:
             *(u for u in uses[second] if not u.reads_weights and u.source is not first),
             *(u for u in uses[layer] if u.reads_weights and u.function not in failing),
         ]
-        for use in uses[first]:
-            if use.is_returned and not use.function.endswith("forward"):
+        leaking = [
+            (use, f"{self._paths.get(owner)}.{name}".removeprefix("."))
+            for use in uses[first]
+            for owner in use.owners
+            if not use.reads_weights and use.target is not second and owner in self._paths
+            if (name := use.function.rpartition(".")[2]) != "forward"
+            and isinstance(getattr_static(owner, name, None), FunctionType)
+            and name not in vars(owner)
+        ]
+        for use, method in leaking:
+            if use.is_returned and "." not in method:
                 return Apart(use.function, is_returned=True)
         for holder, function in self._found.unread.items():
             if any(module in (first, second) for module in holder.modules()):
                 return Apart(f"{function}, which has no source,")
-        return Apart(apart[0].function) if apart else None
+        methods = tuple(dict.fromkeys(method for _, method in leaking))
+        return Apart(apart[0].function, methods=methods) if apart else None
 
     def _note_sequence(self, children: list[nn.Module]) -> None:
         for (source, child), (_, target) in pairwise(pairwise([None, *children, None])):

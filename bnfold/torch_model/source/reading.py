@@ -38,6 +38,8 @@ _MAX_DEPTH = 8
 @dataclass
 class Use:
     function: str
+    # The modules that this function's first parameter may be, as for one of their methods.
+    owners: list[nn.Module] = field(default_factory=list)
     # It reads the module's tensors, and does not call it.
     reads_weights: bool = False
     # The one module whose result it is called with, and the one that alone gets its own.
@@ -100,6 +102,8 @@ class _Reader(ast.NodeVisitor):
     ) -> None:
         self._found, self._function, self._syntax = found, function, syntax
         self._variables, self._returned = variables, Objects()
+        first = next(iter(inspect.signature(function).parameters), "")
+        self._owners = _modules(variables.get(first, []))
         self._sources: dict[ast.Call, nn.Module] = {}
 
     def body(self, definition: Definition) -> Objects:
@@ -196,6 +200,8 @@ class _Reader(ast.NodeVisitor):
         if name == "getattr" and len(args) > 1:
             patterns = [x for x in args[1] if isinstance(x, str)] or ["*"]
             return _joined(self._attribute(args[0], pattern, node) for pattern in patterns)
+        if name == "partial" and len(args) == 1 and not _modules(given):
+            return args[0]
         if name in _HARMLESS:
             return ["*"]
         results = [self._found.read(callee, args, kwargs) for callee in callees]
@@ -229,7 +235,7 @@ class _Reader(ast.NodeVisitor):
 
     def _note(self, modules: Iterable[nn.Module], **how: Any) -> None:
         for module in modules:
-            self._found.uses[module].append(Use(self._function.__qualname__, **how))
+            self._found.uses[module].append(Use(self._function.__qualname__, self._owners, **how))
 
     def _assign(self, target: ast.expr, objects: Objects) -> None:
         if isinstance(target, ast.Name):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.modules import bn, conv, fold, kept, trained
+from tests.modules import Custom, bn, conv, fold, kept, trained
 from tests.torch_model.examples import both_modes
 
 # Each keeps the shape. These let any scale and any shift pass both ways.
@@ -39,6 +39,15 @@ OTHERS = (
     lambda x: F.pixel_shuffle(F.pixel_unshuffle(x, 2), 2),
 )
 JOINS = (torch.add, torch.sub, lambda a, b: torch.cat([a[:, :1], b[:, 1:]], 1))
+
+
+def strided():
+    return nn.Sequential(conv(kernel=1, stride=2), nn.Upsample(8))
+
+
+def shuffled():
+    shuffle = Custom(lambda m, x: OPEN[4](x).chunk(2, 1)[1])
+    return nn.Sequential(conv(), nn.ReLU(), shuffle, conv(2))
 
 
 class RandomModule(nn.Module):
@@ -72,6 +81,8 @@ class RandomModule(nn.Module):
         layer = conv(kernel=pick([1, 3]), groups=pick([1, 2, 4]), bias=pick([True, False]))
         step = pick([layer, layer, bn(), bn(), pick(OPEN), pick(OTHERS), pick(JOINS)])
         self.add(step, *(self.operand() for _ in range(1 + (step in JOINS))))
+        if self.rng.random() < 0.2:
+            self.add(pick([strided, shuffled])(), len(self.steps))
 
     def plant(self, x):
         """A BN and a layer with nothing but open operations between them, in either order."""
