@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 
 import onnx
+import onnxslim
 import torch
+from torch.fx.experimental.optimization import fuse
 
 import bnfold
 from benchmarks.models.architectures import seeded
@@ -64,10 +66,35 @@ def _trained_row(name: str) -> list[object]:
     ]
 
 
+def _unchecked_row(model: Model) -> list[object]:
+    module, x = seeded(model.name, model.shape), torch.randn(2, *model.shape[1:])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "out.onnx"
+
+        def by_torchscript() -> None:
+            torch.onnx.export(
+                module, (x,), path, dynamo=False, dynamic_axes={"x": [0]}, input_names=["x"]
+            )
+            onnx.save(onnxslim.slim(onnx.load(path)), path)
+
+        pairs = [
+            (partial(bnfold.export, module, x, path), by_torchscript),
+            (partial(bnfold.fold, module, x), partial(fuse, module)),
+        ]
+        return [model.name, *(f"{time_interleaved(pair, 3)[1].speedup:.0f}" for pair in pairs)]
+
+
+def unchecked_peers() -> None:
+    """They check nothing, and are much faster."""
+    headings = ["bnfold's time over", "TorchScript's exporter and onnxslim", "torch.fx's fuser"]
+    print_table(headings, map(_unchecked_row, ZOO[:3]))
+
+
 def main() -> None:
     headings = ["BNs", "`fold`", "`keep_class`", "`export`", "ONNX nodes (torch's default)"]
     print_table(["Model", *headings, "Eager speed"], map(_zoo_row, ZOO))
     print_table(["Trained model", *headings], map(_trained_row, TRAINED))
+    unchecked_peers()
 
 
 if __name__ == "__main__":

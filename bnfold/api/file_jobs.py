@@ -54,7 +54,7 @@ def fold_file(model: OnnxModel, job: Job, options: OnnxOptions) -> OnnxResult:
     report = checked_report(summary, check, job)
     if job.test_data:
         write_data_sets(job.test_data, work.data_sets(), result)
-    return OnnxResult(report, summary.outcome, result)
+    return OnnxResult(report, summary.outcome, result, job.stage)
 
 
 def _simplified_if_right(original: OnnxModel, job: Job, options: OnnxOptions) -> _Folded:
@@ -86,4 +86,7 @@ def _folded(
         return _Folded(work.model, summary, None)
     # Other runtimes get the final file.
     checking = replace(job.checking_in_float32, runtimes=())
-    return _Folded(work.model, summary, check_pair(original, work.model, job.inputs, checking))
+    candidate = work.model
+    if job.stage and not (options.dynamic or options.raw_input or job.precision.is_float16):
+        candidate = job.stage.write(candidate, may_point_to_file=checking.provider == "cpu")
+    return _Folded(work.model, summary, check_pair(original, candidate, job.inputs, checking))

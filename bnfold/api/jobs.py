@@ -20,6 +20,7 @@ from bnfold.onnx_model.deploy.changes import changes_since, interface_of
 from bnfold.onnx_model.fold.reader import read
 from bnfold.onnx_model.folding import Folding, fold_onnx
 from bnfold.onnx_model.io.saving import require_binary_suffix
+from bnfold.onnx_model.io.staging import staging
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import CheckOptions, ExportOptions, InputOptions, OnnxOptions, PrecisionOptions
 from bnfold.report.messages import Refuse
@@ -28,7 +29,7 @@ from bnfold.report.records import Check
 if TYPE_CHECKING:
     from bnfold.api.timing import Timing
 
-__all__ = ["Job", "bench", "export", "fold", "require_destination", "verify"]
+__all__ = ["Job", "bench", "export", "fold", "require_destination", "staging", "verify"]
 
 
 def require_destination(path: Path) -> None:

@@ -7,6 +7,7 @@ from warnings import warn
 
 from bnfold.engine.outcome import Summary
 from bnfold.errors import BnfoldWarning, NotEquivalentError, UndecidedError
+from bnfold.onnx_model.io.staging import Stage
 from bnfold.options import CheckOptions, FoldOptions, InputOptions, PrecisionOptions
 from bnfold.report.messages import Message, Refuse, Warn
 from bnfold.report.reasons import as_layer
@@ -27,6 +28,8 @@ class Job:
     precision: PrecisionOptions = field(default_factory=PrecisionOptions)
     # The folder for some of the check's inputs, and the original's outputs.
     test_data: Path | None = None
+    # Where a folded file is written for its check, if its destination is known.
+    stage: Stage | None = None
 
     @property
     def checking_in_float32(self) -> CheckOptions:

@@ -15,6 +15,7 @@ from bnfold.engine.outcome import Outcome
 from bnfold.errors import InputError
 from bnfold.files import is_same_place
 from bnfold.onnx_model.io.saving import save
+from bnfold.onnx_model.io.staging import Stage
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.report.entries import WeightRange
 from bnfold.report.messages import Refuse
@@ -58,9 +59,11 @@ class FoldResult(ABC, Generic[Model]):
 
 
 class OnnxResult(FoldResult[ModelProto]):
-    def __init__(self, report: Report, outcome: Outcome, model: OnnxModel) -> None:
+    def __init__(
+        self, report: Report, outcome: Outcome, model: OnnxModel, stage: Stage | None = None
+    ) -> None:
         super().__init__(report, outcome)
-        self.file = model
+        self.file, self._stage = model, stage
 
     @property
     def model(self) -> ModelProto:
@@ -71,7 +74,8 @@ class OnnxResult(FoldResult[ModelProto]):
         if self.report.float16:
             require_other_than_sources(Path(path), self.file.source_files[:1])
         log.info("Writing %s", path)
-        save(self.file, Path(path))
+        staged = self._stage.file_of(self.file, Path(path)) if self._stage else None
+        save(self.file, Path(path), staged)
         return self.report
 
 

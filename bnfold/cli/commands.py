@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -115,7 +116,7 @@ def fold(
         raise InputError(f"{test_data} can hold the test data of one model")
     paths = destinations(sources, output, of_modules=".pt2")
 
-    def work(task: Task) -> FoldResult[Any]:
+    def work(task: Task, cleanup: ExitStack) -> FoldResult[Any]:
         assert task.path
         source, suffix = task.source, task.path.suffix.lower()
         _require_format(source, task.path, converting)
@@ -123,7 +124,8 @@ def fold(
             require_other_than_sources(task.path, [Path(source.text)])
         if source.is_pytorch and suffix == ".onnx":
             return jobs.export(source.open(), None, job, converting.of_export())
-        return jobs.fold(source.open(), None, job, converting, keep_class=suffix == ".safetensors")
+        own = dataclasses.replace(job, stage=cleanup.enter_context(jobs.staging(task.path)))
+        return jobs.fold(source.open(), None, own, converting, keep_class=suffix == ".safetensors")
 
     for_each(list(map(Task, sources, paths)), work, printing, inputs)
 
@@ -169,7 +171,7 @@ def export(
     )
     (path,) = destinations([source], output, of_modules=".onnx")
 
-    def work(task: Task) -> FoldResult[Any]:
+    def work(task: Task, cleanup: ExitStack) -> FoldResult[Any]:
         return jobs.export(task.source.open(), None, job, exporting)
 
     for_each([Task(source, path)], work, printing, inputs)
@@ -243,7 +245,7 @@ def inspect(
 
     job = jobs.Job(folding=folding, inputs=inputs, checking=None)
 
-    def work(task: Task) -> FoldResult[Any]:
+    def work(task: Task, cleanup: ExitStack) -> FoldResult[Any]:
         return jobs.fold(task.source.open(), None, job, converting)
 
     tasks = [Task(source, None) for source in _named_models(models, loading)]

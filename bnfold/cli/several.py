@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import json
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,19 +43,22 @@ class _Ending:
 
 def for_each(
     tasks: Sequence[Task],
-    work: Callable[[Task], FoldResult[Any]],
+    work: Callable[[Task, ExitStack], FoldResult[Any]],
     printing: Printing,
     inputs: InputOptions,
 ) -> None:
-    """With several, one that fails stops no other, and the exit status is the worst."""
+    """With several, one that fails stops no other, and the exit status is the worst.
+
+    What `work` puts on its stack lasts until the result has been saved.
+    """
     is_alone = len(tasks) == 1
     if printing.report and not is_alone:
         raise InputError(f"{printing.report} can hold one report; --json prints one for each model")
 
     def carry_out(task: Task) -> Report:
         out = Output(terminal, [task.source], inputs, task.path, prints_json=is_alone)
-        with out.working():
-            result = work(task)
+        with out.working(), ExitStack() as cleanup:
+            result = work(task, cleanup)
             out.deliver(result, every_layer=task.path is None)
         return result.report
 

@@ -1,5 +1,6 @@
 """Open an ONNX file, or say why it cannot be opened."""
 
+import mmap
 import os
 import re
 from pathlib import Path, PureWindowsPath
@@ -9,6 +10,7 @@ from onnx import ModelProto, TensorProto
 
 from bnfold.errors import InputError, naming, os_errors_as
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.io.streaming import without_weights
 from bnfold.onnx_model.io.validation import validate
 from bnfold.onnx_model.model import MIN_EXTERNAL_BYTES, OnnxModel, point_to
 from bnfold.onnx_model.passes.spatial import fix_spatial
@@ -32,6 +34,13 @@ def load(path: Path) -> OnnxModel:
         model.content = None if model.folder else content
         fix_spatial(model)
         return model
+
+
+def load_in_place(path: Path) -> OnnxModel:
+    """A valid file without a data file, whose large weights stay where they are."""
+    with path.open("rb") as stream:
+        content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    return OnnxModel(without_weights(memoryview(content), path.name), path.parent)
 
 
 def adopt(proto: ModelProto) -> OnnxModel:

@@ -4,6 +4,7 @@ import glob
 import hashlib
 import mmap
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from onnx import serialization
 
-from bnfold.errors import InputError
+from bnfold.errors import InputError, os_errors_as
 from bnfold.files import is_same_place, replacing, require_writable, scratch_beside, turn_in
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.io.loading import load
@@ -32,20 +33,24 @@ def require_binary_suffix(path: Path) -> None:
         raise InputError(Refuse.OTHER_ONNX_FORMAT(path=path, suffix=suffix))
 
 
-def save(model: OnnxModel, path: Path) -> None:
+def save(model: OnnxModel, path: Path, staged: Path | None = None) -> None:
+    """`staged` is where it has been saved already, under the same name in a folder of its own."""
     require_binary_suffix(path)
     if any(is_same_place(path, file) for file in model.source_files[1:]):
         raise InputError(f"cannot write {path}: it holds the weights of {model.source_files[0]}")
     require_writable(path)
     # Another writer must not take a new data file for an old one, before its model is in place.
     with turn_in(path.parent):
-        _replace(model, path)
+        _replace(model, path, staged)
 
 
-def _replace(model: OnnxModel, path: Path) -> None:
+def _replace(model: OnnxModel, path: Path, staged: Path | None) -> None:
     pattern = f"{glob.escape(_data_prefix(path))}.{'[0-9a-f]' * _DIGITS}.data"
     earlier = [file for file in path.parent.glob(pattern) if _mentions(path, file.name)]
-    if model.needs_data_file:
+    if staged:
+        moved = _move(staged, path)
+        earlier = [file for file in earlier if file not in moved]
+    elif model.needs_data_file:
         data_file = _write_with_data(model.copy(), path)
         earlier = [file for file in earlier if file != data_file]
     else:
@@ -59,6 +64,17 @@ def _replace(model: OnnxModel, path: Path) -> None:
             # The output is complete by now, so a file that cannot be removed is no failure.
             with suppress(OSError):
                 file.unlink()
+
+
+def _move(staged: Path, path: Path) -> list[Path]:
+    """Its data file goes first, and is returned."""
+    with os_errors_as(f"cannot write {path}"):
+        others = [file for file in staged.parent.iterdir() if file != staged]
+        moved = [file.replace(path.with_name(file.name)) for file in others]
+        if path.exists():
+            shutil.copymode(path, staged)
+        staged.replace(path)
+    return moved
 
 
 @contextmanager

@@ -70,7 +70,7 @@ def spliced_size(message: ModelProto | GraphProto, missing: Container[str]) -> i
     return total
 
 
-def without_weights(content: bytes, location: str) -> ModelProto:
+def without_weights(content: Chunk, location: str) -> ModelProto:
     """A serialized model whose large initializers point into its own file, as external data."""
 
     def pointer(offset: int, size: int) -> bytes:

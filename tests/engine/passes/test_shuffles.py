@@ -82,11 +82,12 @@ def test_left(make):
     assert ops(fold(model := build(make)).model)["Transpose"] == ops(model)["Transpose"]
 
 
-def test_each_unit_keeps_one_split_and_one_concat_of_a_multiple_of_four_channels():
+def test_each_unit_keeps_one_split_and_one_concat_and_is_padded():
     folded = fold(build(lambda n: n.pointwise(stage(n, half=58), 116))).model
     assert (ops(folded)["Split"], ops(folded)["Concat"]) == (4, 4)
-    weights = [t.dims for t in folded.graph.initializer if len(t.dims) == 4]
-    assert all(dims[1] % 4 == 0 or (dims[1] == 1 and dims[0] % 4 == 0) for dims in weights)
+    # The first branch's result is not split, so nothing in it changes.
+    depthwise = [t.dims[0] for t in folded.graph.initializer if t.dims[1:] == [1, 3, 3]]
+    assert depthwise == [58, 60, 60, 60, 60]
 
 
 def test_a_module_at_other_sizes():
