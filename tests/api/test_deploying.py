@@ -69,6 +69,25 @@ def test_simplify_heeds_keep_and_leaves_an_input_that_has_a_default():
     np.testing.assert_allclose(run(result, feed), run(model, feed), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda n, x: n.Gather(n.Shape(x), [2]),
+        lambda n, x: n.Gather(n.Shape(n.NonZero(n.Greater(x, np.float32(999)))), [1]),
+        lambda n, x: n.Gather(n.Shape(n.Slice(x, [-99], [2**40], [2])), [2]),
+    ],
+    ids=["a size", "a count of values", "the size of a tail"],
+)
+def test_simplify_keeps_a_test_that_holds_for_one_rare_size(count):
+    def make(n):
+        x = n.input(1, 1, "h", 1)
+        return n.Where(n.Equal(count(n, x), [77]), n.Neg(x), x)
+
+    result = bnfold.fold(build(make), simplify=True)
+    assert not result.report.warnings
+    assert (run(result.model, {"x": np.full((1, 1, 77, 1), 1000, "f")})[0] == -1000).all()
+
+
 def spoiled(model, **options):
     weight = max(model.graph.initializer, key=lambda tensor: tensor.ByteSize())
     weight.CopyFrom(numpy_helper.from_array(1.1 * numpy_helper.to_array(weight), weight.name))

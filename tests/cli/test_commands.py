@@ -27,10 +27,11 @@ def test_fold_prints_a_summary_and_writes_beside_the_source(cli, model):
         "nodes      3 -> 2",
         "bytes",
         "pads with zeros",
-        "limit",
+        "largest error",
         "wrote m.folded.onnx",
     ):
         assert part in text
+    assert "limit" not in text and "limit" in cli("fold", "m.onnx", "--verbose").stdout
     assert '<script>alert("x")</script>[bold]\\x1b[2J' in text
     assert ops(onnx.load("m.folded.onnx"))["BatchNormalization"] == 1
 

@@ -17,6 +17,7 @@ from PIL import Image
 import bnfold
 from bnfold.api import jobs
 from bnfold.cli import main
+from bnfold.report.records import describe_check
 from tests.nets import block, build
 
 BNFOLD = [sys.executable, "-m", "bnfold"]
@@ -188,7 +189,7 @@ def test_images_are_read_one_at_a_time_and_the_report_stays_short(dtype):
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 55 * 3 * 128 * 128
     assert (check.input_count, len(check.inputs)) == (60, 20)
-    assert "59.png 1x3x128x128; and 40 more" in str(check)
+    assert "59.png 1x3x128x128; and 40 more" in describe_check(check, verbose=True)
 
 
 @pytest.mark.parametrize("is_external", [False, True])

@@ -37,7 +37,8 @@ def test_small_integers_are_tried_over_their_whole_range(dtype):
 
 def test_a_hubs_image_model_gets_images_as_its_preprocessing_makes_them(cli):
     torch.save(timm.create_model("test_resnet").state_dict(), "weights.pt")
-    done = cli("export", "timm:test_resnet", "--weights", "weights.pt", "--dtype", "float16")
+    options = "--weights", "weights.pt", "--dtype", "float16", "--verbose"
+    done = cli("export", "timm:test_resnet", *options)
     assert "an image of text 1x3x160x160" in done.stdout
 
 

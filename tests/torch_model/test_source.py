@@ -132,6 +132,11 @@ def test_apart(pair, method):
     assert source_with(method).apart(pair)
 
 
+def test_a_method_that_a_library_adds_to_every_module_is_not_the_models(monkeypatch):
+    monkeypatch.setattr(nn.Module, "visit", taps_each_stage, raising=False)
+    assert not source_with(lambda m: None).apart(INDEXED)
+
+
 def test_code_without_source_may_do_anything_also_in_a_package_named_like_torch():
     file = f"{torch.__path__[0]}reid/net.py"
     method = eval(compile("lambda m, x: m.bn(m.conv(x))", file, "eval"))

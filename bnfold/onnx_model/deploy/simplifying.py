@@ -8,6 +8,8 @@ from onnx import ModelProto
 
 from bnfold.errors import InputError, first_line, reraise_own_bug
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.constants import Constants
+from bnfold.onnx_model.analysis.shapes import infer
 from bnfold.onnx_model.io.validation import validate
 from bnfold.onnx_model.model import MAX_INLINE_BYTES, OnnxModel
 from bnfold.onnx_model.passes.spelling import drop_inner_shapes, unshare_zero_points
@@ -34,22 +36,12 @@ def simplified(source: OnnxModel) -> OnnxModel:
     log.info("Simplifying")
     if source.tensor_bytes() > MAX_INLINE_BYTES:
         raise CannotSimplify("onnxslim needs all of it in one file, which holds 2 GiB")
-    import_onnxruntime()
-    import onnxslim
-
     result = source.inlined().copy()
     result.had_data_file = source.needs_data_file
     model = result.native()
     protos.leave_ir_version_3(model)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            slim = onnxslim.slim(
-                _without_claims(model),
-                skip_fusion_patterns=_LEFT_OUT,
-                size_threshold=_MAX_EXPANDED_BYTES,
-            )
-        _take_nodes(model, slim)
+        _take_nodes(model, _slimmed(model))
         unshare_zero_points(model)
         validate(model)
     except Exception as error:
@@ -72,19 +64,44 @@ def is_untidy(model: ModelProto) -> bool:
     return False
 
 
-def _without_claims(model: ModelProto) -> ModelProto:
-    """A copy without what may be false: shapes, "?" as a size, or an input's value."""
-    copy, numbers = OnnxModel(model).copy().proto, count()
-    graph = copy.graph
-    drop_inner_shapes(copy)
-    protos.remove_named(graph.initializer, {value.name for value in graph.input})
-    for value in graph.output:
+def _slimmed(source: ModelProto) -> ModelProto:
+    """With shapes from here: its own inference holds that a free size equals no number."""
+    import_onnxruntime()
+    import onnxslim
+
+    model = OnnxModel(source).copy().proto
+    # An input's stored value is only a default.
+    protos.remove_named(model.graph.initializer, {value.name for value in model.graph.input})
+    while True:
+        before = len(model.graph.node)
+        _declare_inferred_shapes(model)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model = onnxslim.slim(
+                model,
+                no_shape_infer=True,
+                skip_fusion_patterns=_LEFT_OUT,
+                size_threshold=_MAX_EXPANDED_BYTES,
+            )
+        # Sizes that have become constants may give further shapes.
+        if len(model.graph.node) >= before:
+            return model
+
+
+def _declare_inferred_shapes(model: ModelProto) -> None:
+    """In place of the file's own, which may be false. Each unknown size has its own name."""
+    graph, numbers, held = model.graph, count(), OnnxModel(model)
+    drop_inner_shapes(model)
+    inferred = infer(held, Constants(held, graph), trust_declared=False)
+    found = {value.name: value for value in (*inferred.value_info, *inferred.input)}
+    for value in (*graph.input, *graph.output):
+        value.type.tensor_type.ClearField("shape")
+        value.CopyFrom(found.pop(value.name, value))
+    graph.value_info.extend(found.values())
+    for value in (*graph.input, *graph.output, *graph.value_info):
         for dim in value.type.tensor_type.shape.dim:
-            dim.dim_param = f"size_{next(numbers)}"
-    for dim in (dim for value in graph.input for dim in value.type.tensor_type.shape.dim):
-        if dim.dim_value <= 0 and not dim.dim_param.isidentifier():
-            dim.dim_param = f"size_{next(numbers)}"
-    return copy
+            if not dim.WhichOneof("value"):
+                dim.dim_param = f"size_{next(numbers)}"
 
 
 def _take_nodes(model: ModelProto, slim: ModelProto) -> None:

@@ -34,7 +34,7 @@ class Source:
             if list(module.children()) and not is_batch_norm(module):
                 for method in _methods(module):
                     self._found.read(method, [], {})
-            if type(module).forward is nn.Sequential.forward:
+            if getattr_static(type(module), "forward") is nn.Sequential.forward:
                 self._note_sequence(list(module.children()))
 
     def apart(self, pair: Pair) -> Apart | None:
@@ -74,7 +74,8 @@ class Source:
 
 def _methods(module: nn.Module) -> Iterator[Any]:
     """All that can be called once it has been built, with the module as its first argument."""
-    for kind in type(module).__mro__:
+    # What a library adds to nn.Module itself, as transformers does, is no method of this model.
+    for kind in (each for each in type(module).__mro__ if each is not nn.Module):
         for name, member in vars(kind).items():
             function = member.fget if isinstance(member, property) else member
             if isinstance(function, FunctionType) and name != "__init__":

@@ -54,7 +54,10 @@ def test_a_folder_that_cannot_be_written(tmp_path, monkeypatch, mode):
 def test_a_temporary_folder_that_cannot_be_written(cli, monkeypatch):
     save_external(wide(), "m.onnx")
     monkeypatch.setattr(tempfile, "tempdir", "absent")
-    assert "TMPDIR" in cli("fold", "m.onnx", status=2).stderr
+    with pytest.raises(bnfold.BnfoldError, match="TMPDIR"):
+        bnfold.fold("m.onnx")
+    # The command checks the file beside its destination.
+    assert "wrote" in cli("fold", "m.onnx").stdout
 
 
 def test_neither_a_report_nor_the_default_output_replaces_the_source(cli):

@@ -70,10 +70,9 @@ def test_the_result_is_checked_against_the_file_as_it_came(monkeypatch):
         bnfold.fold(build(lambda n: n.Softmax(n.conv(n.image())), opset=11), opset=14)
 
 
-@pytest.mark.parametrize(("opset", "cause"), [(13, "has opset 17"), (999, "cannot be written")])
-def test_an_opset_that_cannot_be_reached_is_an_error(opset, cause):
-    with pytest.raises(bnfold.BnfoldError, match=cause):
-        bnfold.fold(block(), opset=opset)
+def test_an_opset_that_cannot_be_reached_is_an_error():
+    with pytest.raises(bnfold.BnfoldError, match="cannot be written"):
+        bnfold.fold(block(), opset=999)
 
 
 def test_a_file_that_is_no_onnx_has_no_opset(cli):

@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import bnfold
 from bnfold.engine.ops.linear import Linear
+from bnfold.report.records import describe_check
 from tests.nets import Net, block, build, ops
 from tests.verification.pairs import named
 
@@ -16,7 +17,7 @@ from tests.verification.pairs import named
 def test_the_report_counts_regions():
     check = bnfold.fold(block()).report.check
     assert (check.regions.total, check.regions.changed, check.regions.run) == (3, 2, 2)
-    assert "regions: 2 of 3 changed, 2 of them run" in str(check)
+    assert "regions: 2 of 3 changed, 2 of them run" in describe_check(check, verbose=True)
     assert bnfold.verify(block(), block()).regions.changed == 0
 
 
@@ -243,7 +244,7 @@ def test_other_names_are_matched_by_position(cli):
     onnx.save(make("a", "b", "y"), "a.onnx")
     onnx.save(make("b", "a", "z"), "b.onnx")
     assert "--by-position" in cli("verify", "a.onnx", "b.onnx", status=1).stdout
-    assert "0 of" in cli("verify", "a.onnx", "b.onnx", "--by-position").stdout
+    assert "0 of" in cli("verify", "a.onnx", "b.onnx", "--by-position", "--verbose").stdout
     assert bnfold.verify(make("a", "b", "y"), block(), by_position=True).verdict == "different"
 
 
