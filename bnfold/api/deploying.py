@@ -105,6 +105,7 @@ def deployed(work: Deployment, check: Check | None) -> tuple[Deployment, Check |
     """`check` is that of the fold. Each further change is checked end to end."""
     if work.options.dynamic == "none":
         sizes.fix_outputs(work.result)
+        work.result.content = None
     if work.options.dynamic == "batch" and sizes.fixed_batch(work.result)[0]:
         by_rows = _free_batch(work)
         check = check and combined([check, by_rows])

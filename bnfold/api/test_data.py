@@ -2,19 +2,19 @@
 
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import helper, numpy_helper
+from onnx import ValueInfoProto, helper, numpy_helper
 
 from bnfold.arrays import Arrays, shapes_of
 from bnfold.errors import CannotRun, InputError, os_errors_as
-from bnfold.files import replacing
 from bnfold.inputs.signals import USUAL_SIGNALS
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.report.messages import Refuse
@@ -70,22 +70,29 @@ def data_sets(whole: Comparison) -> list[DataSet]:
 
 def write_data_sets(folder: Path, sets: list[DataSet], file: OnnxModel) -> None:
     """In the order and in the types of the file's inputs and outputs."""
-    graph = file.proto.graph
     if not sets or has_draws(file.proto):
         raise InputError(Refuse.NO_TEST_DATA())
     require_own_folder(folder)
     with os_errors_as(f"cannot write {folder}"):
-        for old in folder.glob("test_data_set_*"):
-            shutil.rmtree(old)
-        for number, each in enumerate(sets):
-            (place := folder / f"test_data_set_{number}").mkdir(parents=True)
-            for kind, values, arrays in (
-                ("input", graph.input, each.inputs),
-                ("output", graph.output, each.outputs),
-            ):
-                for index, value in enumerate(v for v in values if v.name in arrays):
-                    dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-                    tensor = numpy_helper.from_array(arrays[value.name].astype(dtype), value.name)
-                    tensor.doc_string = _MARK
-                    with replacing(place / f"{kind}_{index}.pb") as stream:
-                        stream.write(tensor.SerializeToString())
+        folder.mkdir(exist_ok=True)
+        # The earlier sets go only once all new ones are written.
+        with TemporaryDirectory(".tmp", ".bnfold-", folder) as scratch:
+            places = [Path(scratch, f"test_data_set_{number}") for number in range(len(sets))]
+            for place, each in zip(places, sets, strict=True):
+                place.mkdir()
+                _write_tensors(place, "input", file.proto.graph.input, each.inputs)
+                _write_tensors(place, "output", file.proto.graph.output, each.outputs)
+            for old in folder.glob("test_data_set_*"):
+                shutil.rmtree(old)
+            for place in places:
+                place.rename(folder / place.name)
+
+
+def _write_tensors(
+    place: Path, kind: str, values: Iterable[ValueInfoProto], arrays: Arrays
+) -> None:
+    for index, value in enumerate(v for v in values if v.name in arrays):
+        dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        tensor = numpy_helper.from_array(arrays[value.name].astype(dtype), value.name)
+        tensor.doc_string = _MARK
+        (place / f"{kind}_{index}.pb").write_bytes(tensor.SerializeToString())

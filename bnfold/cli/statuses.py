@@ -78,18 +78,20 @@ def exiting_on_failure() -> Iterator[None]:
 
 @contextmanager
 def _noting_interrupts() -> Iterator[None]:
+    """`timeout` and `docker stop` get the clean-up that Ctrl-C gets."""
+
     def note(number: int, frame: object) -> None:
         _interrupted.set()
         raise KeyboardInterrupt
 
-    # A job in the background ignores the signal, and goes on doing so.
-    is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    is_ours &= threading.current_thread() is threading.main_thread()
-    if is_ours:
-        signal.signal(signal.SIGINT, note)
+    # A job in the background ignores a signal, and goes on doing so.
+    defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    is_main = threading.current_thread() is threading.main_thread()
+    ours = [n for n, default in defaults.items() if is_main and signal.getsignal(n) is default]
+    before = {number: signal.signal(number, note) for number in ours}
     try:
         yield
     finally:
         _interrupted.clear()
-        if is_ours:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -105,9 +105,10 @@ def test_a_wrong_clean_up_gives_the_plain_fold_and_a_warning(slim, cause, monkey
 
 
 @pytest.mark.parametrize("given", [{"shape": "3x3x6x8"}, {"inputs": X}])
-def test_sizes_are_fixed(given):
+def test_sizes_are_fixed(given, tmp_path):
     result = bnfold.fold(model := classifier(), dynamic="none", **given)
-    graph = result.model.graph
+    result.save(tmp_path / "m.onnx")
+    graph = onnx.load(tmp_path / "m.onnx").graph
     assert (sizes(graph.input[0]), sizes(graph.output[0])) == ([3, 3, 6, 8], [3, 5])
     assert "Shape" not in ops(result.model)
     assert "inputs     x 3x3x6x8 float32" in str(result.report)

@@ -1,6 +1,7 @@
 """`--save-test-data`: inputs and the original's outputs, for a check on another device."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -37,6 +38,15 @@ def test_a_fold_saves_what_verify_reads_and_replaces_only_its_own(cli):
     before = theirs.read_bytes()
     assert "did not write" in cli("fold", "m.onnx", "--save-test-data", "data", status=2).stderr
     assert theirs.read_bytes() == before
+
+
+def test_a_full_disk_leaves_the_earlier_sets(tmp_path, monkeypatch):
+    bnfold.fold(block(), save_test_data=tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    monkeypatch.setattr(Path, "write_bytes", Mock(side_effect=OSError("No space left on device")))
+    with pytest.raises(bnfold.BnfoldError, match="No space"):
+        bnfold.fold(block(), save_test_data=tmp_path)
+    assert sorted(tmp_path.rglob("*")) == before
 
 
 @pytest.mark.parametrize("options", [{"raw_input": "uint8,nhwc"}, {"dtype": "float16"}])

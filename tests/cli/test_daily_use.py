@@ -165,6 +165,14 @@ def test_ctrl_c_that_a_library_turns_into_something_else(monkeypatch, instead):
         signal.signal(signal.SIGINT, before)
 
 
+def test_sigterm_leaves_no_copy_of_the_model(monkeypatch):
+    monkeypatch.setattr(
+        "bnfold.api.file_jobs.check_pair", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
+    before = sorted(Path().iterdir())
+    assert (cli("fold a.onnx").exit_code, sorted(Path().iterdir())) == (130, before)
+
+
 def test_a_line_break_in_a_name_starts_no_line():
     onnx.save(build(lambda n: n.Tanh(n.bn(n.Tanh(n.image()), name="bn\nequivalent\n"))), "a.onnx")
     assert "kept  bn\\nequivalent\\n  " in cli("inspect a.onnx").stdout

@@ -169,13 +169,16 @@ class WithMethods(Flagged):
     def by_weight(self, x):
         return F.conv2d(x, self.conv.weight)
 
+    def by_another_name(net, x):
+        return net.conv.forward(x)
+
 
 class WithEmbed(WithMethods):
     def embed(self, x):
         return self.conv(x)
 
 
-@pytest.mark.parametrize("method", ["normalized", "by_weight"])
+@pytest.mark.parametrize("method", ["normalized", "by_weight", "by_another_name"])
 def test_another_method_raises_and_the_report_names_one(method):
     result = fold(trained(WithMethods()), keep_class=True)
     assert "WithMethods.normalized could use conv apart" in result.report.warnings[0]

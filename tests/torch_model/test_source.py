@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torchvision.models._utils import IntermediateLayerGetter
 
 from bnfold.torch_model.source.pairs import Source
 from tests.modules import bn, conv
@@ -87,6 +88,7 @@ TOGETHER = {
     "other names": by_names,
     "whole stages": lambda m, x: [checkpoint(stage, x) for _, stage in enumerate(m.stages[:1])],
     "a helper that runs stages": lambda m, x: run_each(m.stages, x),
+    "another path": lambda m, x: m.get_submodule("stages.0")(x),
     "a fusion": lambda m: m.conv.weight * m.bn.running_var,
 }
 APART = {
@@ -103,6 +105,10 @@ APART = {
     "a helper": (PLAIN, lambda m, x: tap(x=x, block=m)),
     "torch's helper": (PLAIN, lambda m, x: checkpoint(m.conv, x)),
     "the weight": (PLAIN, lambda m, x: x @ m.conv.weight.data.T),
+    "a path": (INDEXED, lambda m, x: m.get_submodule("stages.0.0")(x)),
+    "a hook": (PLAIN, lambda m, hook: m.conv.register_forward_hook(hook)),
+    "a stored forward": (PLAIN, lambda m, x: m.project(x)),
+    "a class that takes it apart": (PLAIN, lambda m, x: IntermediateLayerGetter(m, x)),
     "an index": (INDEXED, lambda m, x: m.stages[-1][0](x)),
     "a slice": (INDEXED, lambda m, x: m.stages[0][:1](x)),
     "a loop": (INDEXED, taps_each_stage),
@@ -117,6 +123,7 @@ def source_with(method):
     model.conv, model.bn, model.head = conv(), bn(), conv()
     model.norms, model.taps = nn.ModuleList([bn(), bn()]), [model.conv]
     model.stages = nn.ModuleList([nn.Sequential(conv(), bn())])
+    model.project = model.conv.forward
     model.method = MethodType(method, model)
     return Source(model)
 

@@ -22,7 +22,8 @@ def cut_at(model: OnnxModel, names: Sequence[str]) -> None:
     for name in names:
         if name not in written and name not in old:
             of_node = [y for node in graph.node if node.name == name for y in node.output]
-            alike = of_node or get_close_matches(name, written) or list(old)
+            longer = [other for other in written if name.lower() in other.lower()]
+            alike = of_node or get_close_matches(name, written) or longer or list(old)
             raise InputError(Refuse.NO_SUCH_TENSOR(name=name, alike=some(alike)))
     known = types_in(graph)
     outputs = [

@@ -1,6 +1,6 @@
 """Write a model in an older opset, which more runtimes read.
 
-onnx's converter lacks most steps down to opset 17, so those are here. It takes the older ones.
+onnx's converter lacks most steps down to opset 11, so those are here. It takes the older ones.
 """
 
 import copy
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property, partial
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs, helper, numpy_helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs, helper
 
 from bnfold.errors import InputError
 from bnfold.onnx_model import protos
@@ -18,16 +18,23 @@ from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.building import Builder, store_constants
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.pruning import prune, used_names
+from bnfold.onnx_model.passes.spelling import portable_slope
 from bnfold.onnx_model.passes.upgrading import converted
 from bnfold.report.messages import Refuse
 
 PORTABLE_OPSET = 17
+# A step writes its nodes as for the opset that it ends at, and the next one lowers those too.
+_STEPS = (PORTABLE_OPSET, 13, 11)
 # The values of attributes that came later than the attributes, and the opset of each.
 _NEWER_VALUES = {
     ("Pad", b"wrap"): 19,
     ("Resize", b"half_pixel_symmetric"): 19,
     **{(op, how): 18 for op in ("ScatterElements", "ScatterND") for how in (b"max", b"min")},
 }
+# The opset that brought each. Below that, it is spelled out.
+_ACTIVATIONS = {"Gelu": 20, "Mish": 18, "HardSwish": 14}
+# The operands that were attributes before opset 13.
+_LATE_OPERANDS = {"ReduceSum": "axes", "Split": "split", "Squeeze": "axes", "Unsqueeze": "axes"}
 _OLD_SAMPLING = {b"linear": "bilinear", b"cubic": "bicubic", b"nearest": "nearest"}
 
 
@@ -50,20 +57,14 @@ def lowest_portable(model: OnnxModel) -> OnnxModel:
 
 
 def downgraded(source: OnnxModel, opset: int) -> OnnxModel:
-    model, current = source.inlined().copy(), protos.opset_of(source.proto)
+    model = source.inlined().copy()
     model.had_data_file = source.needs_data_file
-    middle, used = min(max(opset, PORTABLE_OPSET), current), used_names(model.proto.graph)
     try:
-        if middle < current:
-            _Downgrader(model, middle).lower(model.proto.graph, None)
-            prune(model.proto, used)
-            store_constants(model.proto, kept=protos.defined_names(source.proto.graph))
-            for entry in model.proto.opset_import:
-                entry.version = middle if entry.domain in protos.STANDARD_DOMAINS else entry.version
-            if conflict := shapes.type_conflict(model):
-                raise _OutOfReach(conflict)
-        if opset < middle:
-            model.proto = _by_converter(model.native(), middle, opset)
+        for step in _STEPS:
+            if max(step, opset) < protos.opset_of(model.proto):
+                _lower(model, max(step, opset))
+        if opset < (current := protos.opset_of(model.proto)):
+            model.proto = _by_converter(model.native(), current, opset)
     except _OutOfReach as error:
         raise InputError(Refuse.OPSET_OUT_OF_REACH(opset=opset, cause=error)) from None
     lower_ir_version(model.proto)
@@ -76,12 +77,19 @@ def lower_ir_version(model: ModelProto) -> None:
     model.ir_version = min(model.ir_version, max(needed, 8 if model.functions else 4))
 
 
+def _lower(model: OnnxModel, opset: int) -> None:
+    proto = model.proto
+    used, names = used_names(proto.graph), protos.defined_names(proto.graph)
+    _Downgrader(model, opset).lower(proto.graph, None)
+    prune(proto, used)
+    store_constants(proto, kept=names)
+    for entry in proto.opset_import:
+        entry.version = opset if entry.domain in protos.STANDARD_DOMAINS else entry.version
+    if conflict := shapes.type_conflict(model):
+        raise _OutOfReach(conflict)
+
+
 def _by_converter(model: ModelProto, current: int, opset: int) -> ModelProto:
-    # onnx 1.19's converter finds no axes in raw data.
-    for tensor in protos.tensors(model):
-        if tensor.data_type == tensor.INT64 and len(tensor.dims) == 1 and tensor.raw_data:
-            tensor.int64_data[:] = numpy_helper.to_array(tensor).tolist()
-            tensor.ClearField("raw_data")
     for node in _standard_nodes(model):
         _drop_newer_defaults(node, current, opset)
     lowered = converted(model, opset)
@@ -142,27 +150,68 @@ class _Downgrader:
         graph.node.extend(nodes)
 
     def _lowered(self, node: NodeProto, constants: Constants) -> list[NodeProto]:
-        op = node.op_type
-        if (op == "Gelu" and self._crosses(20)) or (op == "Mish" and self._crosses(18)):
+        op, given = node.op_type, protos.attributes(node)
+        if op in _ACTIVATIONS and self._crosses(_ACTIVATIONS[op]):
             return self._activation(node)
-        if op.startswith("Reduce") and op != "ReduceSum" and self._crosses(18):
+        if op == "Split" and self._crosses(18) and "num_outputs" in given:
+            return self._split(node)
+        if op == "Shape" and self._crosses(15) and (given.get("start") or "end" in given):
+            add = Builder(self._fresh, f"{node.output[0]}_whole")
+            ends = (add.constant([n]) for n in (given.get("start", 0), given.get("end", 2**31)))
+            add("Slice", add("Shape", node.input[0]), *ends, name=node.name)
+            return add.ending_in(node.output[0])
+        if op in ("Softmax", "LogSoftmax", "Hardmax") and self._crosses(13):
+            return self._over_last_axis(node, given.get("axis", -1))
+        self._respell(node, constants)
+        _drop_newer_defaults(node, self._current, self._opset)
+        _require_known(node, self._opset)
+        if op == "Resize" and self._crosses(13):
+            # Its region and its scales were not optional.
+            add, operands = Builder(self._fresh, f"{node.output[0]}_none"), [*node.input, "", ""]
+            node.input[1:3] = [name or add.constant([], np.float32) for name in operands[1:3]]
+            return [*add.nodes, node]
+        return [node]
+
+    def _respell(self, node: NodeProto, constants: Constants) -> None:
+        op, given = node.op_type, protos.attributes(node)
+        if op in _LATE_OPERANDS and self._crosses(13):
+            _operand_to_attribute(node, 1, _LATE_OPERANDS[op], constants)
+        elif op.startswith("Reduce") and op != "ReduceSum" and self._crosses(18):
             _operand_to_attribute(node, 1, "axes", constants)
         elif op == "DFT" and self._crosses(20):
             _operand_to_attribute(node, 2, "axis", constants, default=-2)
         elif op == "GridSample" and self._crosses(20):
             if len(self._shape(node.input[0]) or ()) != 4:
                 raise _OutOfReach("its GridSample is for images alone")
-            _set(node, "mode", _OLD_SAMPLING[protos.attributes(node).get("mode", b"linear")])
-        elif op == "GroupNormalization" and self._crosses(21):
-            raise _OutOfReach("its GroupNormalization has no scale for each channel")
-        elif op == "Split" and self._crosses(18) and "num_outputs" in protos.attributes(node):
-            return self._split(node)
-        _drop_newer_defaults(node, self._current, self._opset)
-        _require_known(node, self._opset)
-        return [node]
+            _set(node, "mode", _OLD_SAMPLING[given.get("mode", b"linear")])
+        elif op == "RoiAlign" and self._crosses(16):
+            if given.get("coordinate_transformation_mode") != b"output_half_pixel":
+                raise _OutOfReach("its RoiAlign has no half_pixel")
+            protos.remove_named(node.attribute, {"coordinate_transformation_mode"})
+        elif (op == "GroupNormalization" and self._crosses(21)) or (
+            op.endswith("uantizeLinear") and self._crosses(13) and self._has_scales(node, constants)
+        ):
+            raise _OutOfReach(f"its {op} has no scale for each channel")
 
     def _crosses(self, opset: int) -> bool:
         return self._opset < opset <= self._current
+
+    def _has_scales(self, node: NodeProto, constants: Constants) -> bool:
+        return any(x in constants and constants[x].size > 1 for x in node.input[1:2])
+
+    def _over_last_axis(self, node: NodeProto, axis: int) -> list[NodeProto]:
+        """An older Softmax takes all axes from its own on as one."""
+        rank = len(self._shape(node.input[0]) or ())
+        _set(node, "axis", rank - 1)
+        if axis in (-1, rank - 1):
+            return [node]
+        if not rank:
+            raise _OutOfReach(f"its {node.op_type} needs the rank of {node.input[0]}")
+        order, add = list(range(rank)), Builder(self._fresh, f"{node.output[0]}_part")
+        order[axis], order[-1] = order[-1], order[axis]
+        swapped = add("Transpose", node.input[0], perm=order)
+        add("Transpose", add(node.op_type, swapped, axis=rank - 1, name=node.name), perm=order)
+        return add.ending_in(node.output[0])
 
     def _split(self, node: NodeProto) -> list[NodeProto]:
         """The last piece may be the smaller one, which an older Split has to be told."""
@@ -184,6 +233,10 @@ class _Downgrader:
     def _activation(self, node: NodeProto) -> list[NodeProto]:
         """As torch writes it for an older opset."""
         (x,), add = node.input, Builder(self._fresh, f"{node.output[0]}_part")
+        if node.op_type == "HardSwish":
+            gate = add("HardSigmoid", x, alpha=portable_slope(1 / 6), beta=0.5)
+            add("Mul", x, gate, name=node.name)
+            return add.ending_in(node.output[0])
         if not (elem_type := self._types.get(x, shapes.TensorType()).elem_type):
             raise _OutOfReach(f"it has no {node.op_type}")
         number = partial(add.constant, dtype=helper.tensor_dtype_to_np_dtype(elem_type))

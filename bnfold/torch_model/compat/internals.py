@@ -52,9 +52,13 @@ def is_a_module_running() -> bool:
     """This thread has called one, or a method of one's own class, and that has not returned."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         code = frame.f_code
-        is_method = code.co_varnames[:1] == ("self",) and is_models_own(code.co_filename)
-        if code is _CALL_CODE or (is_method and isinstance(frame.f_locals.get("self"), nn.Module)):
+        if code is _CALL_CODE:
             return True
+        if code.co_argcount and is_models_own(code.co_filename):
+            owner = frame.f_locals.get(name := code.co_varnames[0])
+            is_method = name == "self" or hasattr(type(owner), code.co_name)
+            if is_method and isinstance(owner, nn.Module):
+                return True
     return False
 
 

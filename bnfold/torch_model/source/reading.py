@@ -32,6 +32,8 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # They yield tuples.
 _ZIPPING = ("enumerate", "zip", "items", "named_children", "named_modules")
 _HARMLESS = ("hasattr", "id", "isinstance", "len", "super", "type")
+# With these, code gets at what a module takes or returns.
+_CALLING = ("forward", "__call__", "register_forward_hook", "register_forward_pre_hook")
 _MAX_DEPTH = 8
 
 
@@ -63,6 +65,9 @@ class Findings:
             return self.read(callee.__func__, [[callee.__self__], *args], kwargs)
         if isinstance(callee, partial):
             return self.read(callee.func, [*map(_held, callee.args), *args], kwargs)
+        if isinstance(callee, type):
+            # It may take apart what it is given, and keep that.
+            self.read(inspect.getattr_static(callee, "__init__"), [["*"], *args], kwargs)
         if not isinstance(callee, FunctionType):
             return None
         if not is_models_own((function := inspect.unwrap(callee)).__code__.co_filename):
@@ -197,9 +202,12 @@ class _Reader(ast.NodeVisitor):
             self._note_call(node, modules)
             self._note(_modules(given))
             return []
+        holders = self.visit(node.func.value) if isinstance(node.func, ast.Attribute) else []
         if name == "getattr" and len(args) > 1:
-            patterns = [x for x in args[1] if isinstance(x, str)] or ["*"]
-            return _joined(self._attribute(args[0], pattern, node) for pattern in patterns)
+            return _joined(self._attribute(args[0], each, node) for each in _patterns(args[1]))
+        if name == "get_submodule":
+            inner = (each for module in _modules(holders) for each in module.named_modules())
+            return [x for path, x in inner if any(fnmatchcase(path, p) for p in _patterns(given))]
         if name == "partial" and len(args) == 1 and not _modules(given):
             return args[0]
         if name in _HARMLESS:
@@ -210,7 +218,6 @@ class _Reader(ast.NodeVisitor):
         if name in ("map", "append") or name not in vars(builtins):
             # Other code may call what it is given.
             self._note(_modules(given))
-        holders = self.visit(node.func.value) if isinstance(node.func, ast.Attribute) else []
         elements: Objects
         if name.endswith("children"):
             elements = [child for module in _modules(holders) for child in module.children()]
@@ -260,7 +267,7 @@ class _Reader(ast.NodeVisitor):
             if pattern in slots(module, "parameters") | slots(module, "buffers"):
                 if self._is_computed_with(node):
                     self._note([module], reads_weights=True)
-            elif pattern in ("forward", "__call__"):
+            elif pattern in _CALLING:
                 self._note([module])
             elif pattern in vars(module):
                 found += _held(vars(module)[pattern])
@@ -286,11 +293,17 @@ def _called_name(call: ast.Call) -> str:
     return getattr(call.func, "attr", getattr(call.func, "id", ""))
 
 
+def _patterns(objects: Objects) -> list[str]:
+    return [x for x in objects if isinstance(x, str)] or ["*"]
+
+
 def _held(value: Any) -> Objects:
     """An object of the running program. Its text or number may be another one tomorrow."""
+    if isinstance(value, MethodType) and value.__name__ == "forward":
+        return _held(value.__self__)
     if isinstance(value, list | tuple | set | dict):
         return [[x for x in items(value) if isinstance(x, nn.Module)] or ["*"]]
-    kinds = nn.Module, FunctionType, MethodType, ModuleType, partial
+    kinds = nn.Module, FunctionType, MethodType, ModuleType, partial, type
     return [value] if isinstance(value, kinds) else ["*"]
 
 
