@@ -20,7 +20,7 @@ from benchmarks.tools import COMMANDS, print_table, run_tool
 from bnfold.onnx_model.model import point_to
 from models.graphs import Net
 
-_TURNS = 5
+_TURNS = 15
 _DEPTH_TURNS = 3
 
 

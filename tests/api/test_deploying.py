@@ -88,6 +88,16 @@ def test_simplify_keeps_a_test_that_holds_for_one_rare_size(count):
     assert (run(result.model, {"x": np.full((1, 1, 77, 1), 1000, "f")})[0] == -1000).all()
 
 
+def test_simplify_neither_stores_a_random_draw_nor_takes_two_for_one():
+    def make(n):
+        x = n.Identity(n.image())
+        noisy = n.Add(n.Mul(x, n.RandomNormalLike(x)), n.RandomNormalLike(x))
+        return n.Add(noisy, n.RandomUniform(shape=[4, 1, 1]))
+
+    left = ops(bnfold.fold(build(make), simplify=True).model)
+    assert (left["Identity"], left["RandomNormalLike"], left["RandomUniform"]) == (0, 2, 1)
+
+
 def spoiled(model, **options):
     weight = max(model.graph.initializer, key=lambda tensor: tensor.ByteSize())
     weight.CopyFrom(numpy_helper.from_array(1.1 * numpy_helper.to_array(weight), weight.name))

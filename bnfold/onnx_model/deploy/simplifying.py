@@ -4,11 +4,12 @@ import logging
 import warnings
 from itertools import count
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto, helper
 
 from bnfold.errors import InputError, first_line, reraise_own_bug
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.constants import Constants
+from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.analysis.shapes import infer
 from bnfold.onnx_model.io.validation import validate
 from bnfold.onnx_model.model import MAX_INLINE_BYTES, OnnxModel
@@ -26,6 +27,7 @@ _LEFT_OUT = [
 ]
 # A fill or a Tile of more bytes is still computed at run time.
 _MAX_EXPANDED_BYTES = 2**20
+_DRAW = "bnfold.Draw"
 
 
 class CannotSimplify(Exception):
@@ -75,6 +77,7 @@ def _slimmed(source: ModelProto) -> ModelProto:
     while True:
         before = len(model.graph.node)
         _declare_inferred_shapes(model)
+        draws = _hide_draws(model)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             model = onnxslim.slim(
@@ -83,6 +86,7 @@ def _slimmed(source: ModelProto) -> ModelProto:
                 skip_fusion_patterns=_LEFT_OUT,
                 size_threshold=_MAX_EXPANDED_BYTES,
             )
+        _restore_draws(model, draws)
         # Sizes that have become constants may give further shapes.
         if len(model.graph.node) >= before:
             return model
@@ -102,6 +106,25 @@ def _declare_inferred_shapes(model: ModelProto) -> None:
         for dim in value.type.tensor_type.shape.dim:
             if not dim.WhichOneof("value"):
                 dim.dim_param = f"size_{next(numbers)}"
+
+
+def _hide_draws(model: ModelProto) -> dict[str, str]:
+    """onnxslim would store a random draw, or take two for one. Each gets an input of its own."""
+    fresh, draws = FreshNames(model), {}
+    for node in protos.nodes(model):
+        is_training = node.op_type == "Dropout" and any(node.input[2:])
+        if node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) or is_training:
+            draws[name := fresh("draw")], node.op_type = node.op_type, _DRAW
+            node.input.append(name)
+            model.graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, []))
+    return draws
+
+
+def _restore_draws(model: ModelProto, draws: dict[str, str]) -> None:
+    for node in protos.nodes(model):
+        if node.op_type == _DRAW:
+            node.op_type = draws[node.input.pop()]
+    protos.remove_named(model.graph.input, set(draws))
 
 
 def _take_nodes(model: ModelProto, slim: ModelProto) -> None:
