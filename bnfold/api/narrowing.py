@@ -25,7 +25,7 @@ from bnfold.onnx_model.analysis.names import FreshNames, ends
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.transposes import transpose_after_products
 from bnfold.options import CheckOptions
-from bnfold.report.messages import Refuse
+from bnfold.report.messages import Refuse, Stays
 from bnfold.report.records import Check
 from bnfold.runtime.float32 import FLOAT_NAMES, float_types
 from bnfold.runtime.pairing import onnx_runner
@@ -121,5 +121,6 @@ def _require_gain(result: OnnxModel, conversion: Conversion) -> None:
     """A model whose weights stay for their range may still be wanted with float16 ends."""
     has_weights = any(len(tensor.dims) > 1 for tensor in protos.tensors(result.proto))
     if not conversion.half_peaks or (has_weights and not conversion.has_plain_weight):
-        reasons = (node.reason for node in conversion.wide_nodes)
+        # A node that saves a cast only follows the one that has a cause.
+        reasons = (n.reason for n in conversion.wide_nodes if n.reason != str(Stays.SAVES_A_CAST()))
         raise InputError(Refuse.NOTHING_CONVERTED(reason=next(reasons, "it has no float32 node")))

@@ -94,6 +94,12 @@ def test_a_tensor_past_the_range_stays_in_float32_between_two_casts():
     assert ops(result.model)["Cast"] == 2
 
 
+def test_a_model_that_would_stay_in_float32_is_refused_with_the_cause():
+    x = np.random.default_rng(0).standard_normal((8, 16), "f")
+    with pytest.raises(bnfold.BnfoldError, match=r"can go to float16, since matmul_4 reaches"):
+        bnfold.fold(overflowing(), x, dtype="float16", keep_io_types=True)
+
+
 def overflowing_on_pixels(dtype=np.float32):
     n = Net(dtype=dtype)
     wide = n.MatMul(n.input("n", 16), np.abs(n.signed(16, 32)) * 60)

@@ -61,7 +61,9 @@ def test_a_conversion_to_float16_is_checked_there(reference, keep_io_types):
         "keep_io_types": keep_io_types,
     }
     x = np.random.default_rng(0).standard_normal((8, 16), "f")
-    for model, given in ("models/digits.onnx", x.reshape(2, 1, 8, 8)), (overflowing(), x):
+    cases = [("models/digits.onnx", x.reshape(2, 1, 8, 8)), (overflowing(), x)]
+    # With float32 ends, nothing of the second can be converted.
+    for model, given in cases[:1] if keep_io_types else cases:
         check = bnfold.fold(model, given, dtype="float16", **options).report.check
         assert (check.provider, "CPU" in str(check.notes)) == (PROVIDER, False)
 
