@@ -299,7 +299,7 @@ def _patterns(objects: Objects) -> list[str]:
 
 def _held(value: Any) -> Objects:
     """An object of the running program. Its text or number may be another one tomorrow."""
-    if isinstance(value, MethodType) and value.__name__ == "forward":
+    if isinstance(value, MethodType) and getattr(value, "__name__", "") == "forward":
         return _held(value.__self__)
     if isinstance(value, list | tuple | set | dict):
         return [[x for x in items(value) if isinstance(x, nn.Module)] or ["*"]]
