@@ -1,9 +1,11 @@
 """Small ONNX models with BN statistics far from the defaults, and a judge of their folds."""
 
 from collections import Counter
+from importlib.metadata import version
 
 import numpy as np
 import onnx
+import pytest
 from onnx import helper
 
 import bnfold
@@ -72,3 +74,9 @@ def fold(model, tolerance=2e-5, sizes=(1, 3), verify=True, **options):
 
 def reasons(result):
     return [layer.reason for layer in result.report.layers if layer.status == "kept"]
+
+
+needs_opencv_5 = pytest.mark.skipif(
+    version("opencv-python-headless") < "5",
+    reason="OpenCV 4 loads few guards, and no Conv without a kernel_shape",
+)

@@ -24,6 +24,7 @@ from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.downgrading import downgraded, lowest_portable
 from bnfold.onnx_model.passes.spelling import (
     drop_inner_shapes,
+    name_kernel_shapes,
     respell_hard_sigmoids,
     unshare_zero_points,
 )
@@ -160,6 +161,7 @@ def lower_opset(work: Exporting) -> None:
 
 def respell_for_other_runtimes(work: Exporting) -> None:
     respell_hard_sigmoids(work.proto)
+    name_kernel_shapes(work.proto)
     unshare_zero_points(work.proto)
     drop_inner_shapes(work.proto)
 

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import bnfold
 from models.graphs import run
-from tests.nets import assert_same, block, build, ops
+from tests.nets import assert_same, block, build, needs_opencv_5, ops
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((3, 3, 6, 8), "f")
@@ -175,6 +175,7 @@ def test_a_cut_drops_what_cannot_even_be_loaded():
     np.testing.assert_allclose(run(result, {"x": X})[0], run(whole, {"x": X})[1], atol=1e-4)
 
 
+@needs_opencv_5
 def test_all_at_once(tmp_path):
     model = classifier(1, 6, opset=20, ir_version=10)
     options = {"raw_input": "uint8,nhwc,bgr", "mean": MEAN, "std": STD, "opset": 13}

@@ -56,4 +56,6 @@ def test_an_exports_data_is_in_the_files_own_types(tmp_path, options):
     sets = list((tmp_path / "data").iterdir())
     assert len(sets) == 3
     for x, y in map(read, sets):
-        np.testing.assert_allclose(run(str(path), {"input": x})[0], y, atol=5e-3, strict=True)
+        (found,) = run(str(path), {"input": x})
+        assert (found.dtype, found.shape) == (y.dtype, y.shape)
+        np.testing.assert_allclose(found, y, atol=5e-3)

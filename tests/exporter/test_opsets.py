@@ -9,7 +9,7 @@ from torch import nn
 
 import bnfold
 from tests.api.test_deploying import spoiled
-from tests.modules import Custom, bn, conv, image, trained
+from tests.modules import Custom, bn, conv, image, needs_newer_torch, trained
 from tests.nets import ops
 from tests.torch_model.examples import of
 
@@ -31,6 +31,7 @@ LAST = {
 
 
 @pytest.mark.parametrize(("opset", "last"), LAST.values(), ids=LAST)
+@needs_newer_torch
 def test_the_default_is_the_lowest_that_works(path, opset, last):
     report = bnfold.export(trained(of(lambda m, x: last(m.bn(m.conv(x))))), image(), path)
     model = onnx.load(path)
@@ -38,6 +39,8 @@ def test_the_default_is_the_lowest_that_works(path, opset, last):
     found = report.exporter, model.opset_import[0].version, model.ir_version
     assert found == ("torch.export", opset, 8 if opset < 19 else 9)
     assert not model.graph.value_info
+    layer = next(node for node in model.graph.node if node.op_type == "Conv")
+    assert onnx.helper.get_node_attr_value(layer, "kernel_shape") == [3, 3]
 
 
 @pytest.mark.parametrize("form", ["none", "tanh"])
@@ -49,6 +52,7 @@ def test_onnxruntime_fuses_a_gelu_again(path, form):
     assert ops(onnx.load(f"{path}.fused")).total() == 2
 
 
+@needs_newer_torch
 def test_two_pieces_of_a_dynamic_width_are_not_declared_alike(path):
     def forward(m, x):
         left, right = m.conv(x).split((x.shape[3] + 1) // 2, 3)

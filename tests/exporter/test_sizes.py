@@ -138,6 +138,7 @@ def test_the_words_of_a_guard_are_its_whole_condition(export, is_usual, words):
     assert export(forward, image(size=60), dynamic="all", verify=False)[1].guards == (words,)
 
 
+@needs_newer_torch
 def test_a_short_cut_at_the_examples_size_does_not_pin_the_file(export, tmp_path):
     positions = torch.randn(1, 4, 4, 4)
 

@@ -14,12 +14,13 @@ from bnfold import errors
 from bnfold.targets import process
 from tests import modules
 from tests.exporter.test_guards import ON_SIZES, model_of
-from tests.nets import block, build
+from tests.nets import block, build, needs_opencv_5
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 ALL = ["opencv", "openvino", "ncnn"]
 
 
+@needs_opencv_5
 def test_a_fold_is_checked_in_each_and_leaves_no_files(cli, tmp_path, monkeypatch):
     onnx.save(block(), "m.onnx")
     (scratch := tmp_path / "scratch").mkdir()
@@ -49,6 +50,7 @@ def gated(n, slope):
 @pytest.mark.parametrize(
     ("slope", "words"), [(1 / 6, "fails there too"), (0.1666667, "is right there")]
 )
+@needs_opencv_5
 def test_a_wrong_result_names_the_runtime_the_tensor_and_the_originals_state(slope, words):
     original, wrong = build(lambda n: gated(n, slope)), build(lambda n: gated(n, 1 / 6))
     check = bnfold.verify(original, wrong, runtimes="opencv")
@@ -102,6 +104,7 @@ def test_a_runtime_that_would_not_run_is_refused(call, words):
         call()
 
 
+@needs_opencv_5
 def test_bench_times_each_model_in_each_runtime(cli):
     onnx.save(block(), "m.onnx")
     done = cli("bench", "m.onnx", "m.onnx", "--runs=3", "--json", *(f"--runtime={n}" for n in ALL))

@@ -15,7 +15,7 @@ from bnfold.targets.adapters import TARGETS, Loading
 from tests import modules
 from tests.engine.kinds import KINDS
 from tests.exporter.test_guards import ON_SIZES, model_of, rescales
-from tests.nets import build, noise, run
+from tests.nets import build, needs_opencv_5, noise, run
 
 both = pytest.mark.parametrize("runtime", ["opencv", "openvino"])
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -74,6 +74,7 @@ OUTPUTS = {
 
 @pytest.mark.parametrize("last", OUTPUTS.values(), ids=OUTPUTS)
 @pytest.mark.parametrize("forward", [rescales, ON_SIZES["bound"][0]], ids=["values", "sizes"])
+@needs_opencv_5
 def test_a_guarded_file_runs_inside_its_guards_and_gives_nothing_plausible_outside(
     tmp_path, forward, last
 ):

@@ -16,7 +16,7 @@ from torch import nn
 
 import bnfold
 from bnfold.api.result import weight_ranges
-from tests.modules import bn, conv, fold, image, trained
+from tests.modules import bn, conv, fold, image, needs_newer_torch, trained
 from tests.onnx_model.files import python
 from tests.torch_model.examples import Rich, WithTanh, both_modes, of
 
@@ -205,6 +205,7 @@ def test_a_graph_follows_half_where_the_code_reads_a_type_and_a_value():
     torch.testing.assert_close(folded(image().half()).float(), model(image()), rtol=0.02, atol=0.02)
 
 
+@needs_newer_torch
 def test_a_graph_takes_the_sizes_that_its_trace_is_right_for():
     def forward(m, x):
         y = m.bn(m.conv(x))[..., :20]

@@ -1,7 +1,7 @@
 """Of two ways to write the same, the one that other runtimes read rightly."""
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, helper
 
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
@@ -17,6 +17,15 @@ def respell_hard_sigmoids(model: ModelProto) -> None:
         for item in node.attribute if protos.op_of(node) == "HardSigmoid" else ():
             if item.name == "alpha":
                 item.f = portable_slope(item.f)
+
+
+def name_kernel_shapes(model: ModelProto) -> None:
+    """OpenCV 4 does not take them from the weights."""
+    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    for node in protos.nodes(model):
+        is_layer = protos.op_of(node) in ("Conv", "ConvTranspose") and node.input[1] in shapes
+        if is_layer and "kernel_shape" not in protos.attributes(node):
+            node.attribute.append(helper.make_attribute("kernel_shape", shapes[node.input[1]][2:]))
 
 
 def drop_inner_shapes(model: ModelProto) -> None:
