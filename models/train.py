@@ -59,6 +59,8 @@ def joined_ranks(device: str) -> Iterator[int]:
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     try:
         yield dist.get_rank()
+        # A process can abort if it exits while gloo's threads still hold its last tensors.
+        dist.barrier()
     finally:
         dist.destroy_process_group()
 
