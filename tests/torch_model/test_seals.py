@@ -186,6 +186,13 @@ def test_another_method_raises_and_the_report_names_one(method):
         getattr(result.model, method)(image())
 
 
+def test_a_function_that_is_named_like_one_of_torchs_methods_may_read_sealed_weights():
+    def train(model):
+        return model.conv.weight
+
+    assert isinstance(train(fold(trained(WithMethods()), keep_class=True).model), nn.Parameter)
+
+
 @pytest.mark.parametrize("fold_all", [False, True])
 def test_a_norm_stays_if_a_method_returns_its_input(fold_all):
     result = fold(model := trained(WithEmbed()), keep_class=True, fold_all=fold_all)

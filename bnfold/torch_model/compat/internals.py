@@ -56,8 +56,9 @@ def is_a_module_running() -> bool:
             return True
         if code.co_argcount and is_models_own(code.co_filename):
             owner = frame.f_locals.get(name := code.co_varnames[0])
-            is_method = name == "self" or hasattr(type(owner), code.co_name)
-            if is_method and isinstance(owner, nn.Module):
+            # A user's `train(model)` only shares its name with one of torch's methods.
+            own, torchs = (getattr(kind, code.co_name, None) for kind in (type(owner), nn.Module))
+            if (name == "self" or own is not torchs) and isinstance(owner, nn.Module):
                 return True
     return False
 
