@@ -200,6 +200,17 @@ def test_a_norm_stays_if_a_method_returns_its_input(fold_all):
     torch.testing.assert_close(result.model.embed(image()), model.embed(image()))
 
 
+class WithListing(Flagged):
+    def by_key(self, x):
+        return F.conv2d(x, self.state_dict()["conv.weight"])
+
+
+def test_a_norm_stays_if_a_method_computes_with_the_state_dict():
+    result = fold(model := trained(WithListing()), keep_class=True)
+    assert "WithListing.by_key computes with weights" in kept(result)["bn"]
+    torch.testing.assert_close(result.model.by_key(image()), model.by_key(image()))
+
+
 def test_a_submodules_method_raises_instead_of_returning_a_sealed_result(tmp_path):
     result = fold(trained(nn.Sequential(WithEmbed())), keep_class=True)
     assert not kept(result)

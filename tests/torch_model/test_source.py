@@ -79,6 +79,23 @@ def taps_each_stage(m, x):
         x = stage[0](x)
 
 
+def freezes_and_counts(m, x):
+    for name, weight in m.named_parameters():
+        weight.requires_grad = name.startswith("head")
+    torch.save(m.state_dict(), x)
+    return torch.optim.SGD(m.parameters()), sum(p.numel() + p.norm() for p in m.parameters())
+
+
+def imitates(m, x):
+    weight = next(m.parameters())
+    state = weight.data.new_zeros(2) + torch.ones_like(weight)
+    return x.to(weight.device).type_as(weight) @ state
+
+
+def convolve(x, weights):
+    return F.conv2d(x, weights["conv.weight"])
+
+
 PLAIN, INDEXED = ("conv", "bn"), ("stages.0.0", "stages.0.1")
 TOGETHER = {
     "nested": lambda m, x: m.bn(m.conv(x.to(m.conv.weight.dtype))) * m.conv.out_channels,
@@ -89,6 +106,9 @@ TOGETHER = {
     "whole stages": lambda m, x: [checkpoint(stage, x) for _, stage in enumerate(m.stages[:1])],
     "a helper that runs stages": lambda m, x: run_each(m.stages, x),
     "another path": lambda m, x: m.get_submodule("stages.0")(x),
+    "all weights, as in training": freezes_and_counts,
+    "the type of a weight": imitates,
+    "the weights of another layer": lambda m, x: x @ next(m.head.parameters()),
     "a fusion": lambda m: m.conv.weight * m.bn.running_var,
 }
 APART = {
@@ -137,6 +157,20 @@ def test_together(method, pair):
 @pytest.mark.parametrize(("pair", "method"), APART.values(), ids=APART)
 def test_apart(pair, method):
     assert source_with(method).apart(pair)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda m, x: F.conv2d(x, m.state_dict()["conv.weight"]),
+        lambda m, x: x @ F.normalize(next(m.conv.parameters()).flatten(1)).T,
+        lambda m, x: [p.to(x.device).matmul(x) for _, p in m.conv.named_parameters()],
+        lambda m, x: F.conv2d(x, m.get_parameter("conv.weight")),
+        lambda m, x: convolve(x, dict(m.named_parameters())),
+    ],
+)
+def test_a_product_with_weights_that_pass_any_seal_keeps_the_norm(method):
+    assert source_with(method).apart(PLAIN).stays == "listed"
 
 
 def test_a_method_that_a_library_adds_to_every_module_is_not_the_models(monkeypatch):

@@ -23,7 +23,7 @@ CauseKind = Literal[
     # The user's choices
     "kept", "not_adjacent", "folding_off", "in_code", "called_again", "hooked", "recurrent",
     "shared", "as_a_whole", "read_only", "takes_no_bias",
-    "crosses_modules", "crosses_branches", "returned",
+    "crosses_modules", "crosses_branches", "returned", "listed",
 ]  # fmt: skip
 
 

@@ -94,12 +94,8 @@ def fold_into_class(
     apart = {pair: found for pair in between if (found := source.apart(pair))}
     if not may_cross:
         writer.fix_borders(between.values())
-    returned = {
-        between[pair].name: Cause("returned", found.function)
-        for pair, found in apart.items()
-        if found.is_returned
-    }
-    _fix(scope, returned)
+    fixed = {between[p].name: Cause(x.stays, x.function) for p, x in apart.items() if x.stays}
+    _fix(scope, fixed)
     writer.restrict()
     edits = fold_graph(scope.view, options)
     module = eval_copy(model.flat.model)
@@ -114,7 +110,7 @@ def fold_into_class(
     summary = _summary(scope, before, after)
     if not may_cross and any(status.reason for status in summary.statuses):
         cause = Cause("crosses_branches" if has_branches else "crosses_modules")
-        summary.statuses = _with_true_reasons(summary.statuses, captured, options, cause, returned)
+        summary.statuses = _with_true_reasons(summary.statuses, captured, options, cause, fixed)
     if may_cross and (changed := writer.changed_returns(edits)):
         summary.warnings.append(Warn.CHANGED_RETURNS(modules=", ".join(changed)))
     result = _result(model, module, captured, summary)
@@ -141,11 +137,11 @@ def _with_true_reasons(
     captured: Capture,
     options: FoldOptions,
     cause: Cause,
-    returned: dict[str, Cause],
+    fixed: dict[str, Cause],
 ) -> list[LayerStatus]:
     """A border is only the reason where a fold across borders would have done better."""
     scope = read(Program(captured))
-    _fix(scope, returned)
+    _fix(scope, fixed)
     ClassWriter(scope).restrict()
     fold_graph(scope.view, options)
     freely = scope.names.by_module(Outcome([scope.view]).statuses)

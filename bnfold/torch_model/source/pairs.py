@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from inspect import getattr_static
 from itertools import pairwise
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
@@ -16,8 +16,9 @@ from bnfold.torch_model.source.reading import Findings, Use
 
 class Apart(NamedTuple):
     function: str
-    # One of the model's own methods returns the first one's result, which should stay right.
-    is_returned: bool = False
+    # Why the BN stays: a method of the model's own returns the first one's result, which should
+    # stay right, or one computes with weights that no seal covers.
+    stays: Literal["returned", "listed"] | None = None
     # The dotted paths of the methods that could hand that result to their caller.
     methods: tuple[str, ...] = ()
 
@@ -59,7 +60,10 @@ class Source:
         ]
         for use, method in leaking:
             if use.is_returned and "." not in method:
-                return Apart(use.function, is_returned=True)
+                return Apart(use.function, stays="returned")
+        for holder, function in self._found.multiplied.items():
+            if layer in holder.modules():
+                return Apart(function, stays="listed")
         for holder, function in self._found.unread.items():
             if any(module in (first, second) for module in holder.modules()):
                 return Apart(f"{function}, which has no source,")

@@ -1,8 +1,8 @@
 """List each place in a function that could call a layer, or compute with its weights.
 
 The function is read, not run. Each expression stands for a list of the objects that it may be:
-modules, functions, literal names, and lists of these. So `self.blocks[i].conv` stands for the
-`conv` of every block. "*" stands for anything else, and as a name it matches all.
+modules, their weights, functions, literal names, and lists of these. So `self.blocks[i].conv`
+stands for the `conv` of every block. "*" stands for anything else, and as a name it matches all.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -34,7 +35,20 @@ _ZIPPING = ("enumerate", "zip", "items", "named_children", "named_modules")
 _HARMLESS = ("hasattr", "id", "isinstance", "len", "super", "type")
 # With these, code gets at what a module takes or returns.
 _CALLING = ("forward", "__call__", "register_forward_hook", "register_forward_pre_hook")
+# These hand out weights past any seal.
+_LISTING = ("state_dict", "parameters", "named_parameters", "get_parameter", "_parameters")
+# What a layer does with its weight. Saving, counting or optimizing it stays right after a fold.
+_PRODUCT = r"conv(_transpose)?\dd|linear|matmul|(add|b)?mm|einsum|embedding|functional_call"
+# They take nothing but a type and a device from a tensor.
+_IMITATING = r"new(_\w+)?|\w+_like|to|type_as"
 _MAX_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Any weight within a module, or what is computed from it."""
+
+    module: nn.Module
 
 
 @dataclass
@@ -56,6 +70,8 @@ class Findings:
     uses: dict[nn.Module, list[Use]] = field(default_factory=lambda: defaultdict(list))
     # The modules that a function without source gets hold of, and its name.
     unread: dict[nn.Module, str] = field(default_factory=dict)
+    # Likewise, those whose listed weights a function multiplies by.
+    multiplied: dict[nn.Module, str] = field(default_factory=dict)
     _results: dict[object, Objects] = field(default_factory=dict)
     _depth: int = 0
 
@@ -73,9 +89,13 @@ class Findings:
         if not is_models_own((function := inspect.unwrap(callee)).__code__.co_filename):
             return None
         variables = _bound(function, args, kwargs)
-        known = [(name, tuple(_modules(objects))) for name, objects in variables.items()]
-        given, key = [m for _, modules in known for m in modules], (function, *known)
-        if given and key not in self._results and self._depth < _MAX_DEPTH:
+        known = [(name, *_modules(x), *_among(x, Listed)) for name, x in variables.items()]
+        given, key = _modules(list(variables.values())), (function, *known)
+        if (
+            any(each[1:] for each in known)
+            and key not in self._results
+            and self._depth < _MAX_DEPTH
+        ):
             self._results[key], self._depth = [], self._depth + 1
             reader = _Reader(self, function, syntax := syntax_of(function), variables)
             for definition in (definitions := syntax.definitions_of(function)):
@@ -138,7 +158,10 @@ class _Reader(ast.NodeVisitor):
         return self.visit(node.body) + self.visit(node.orelse)
 
     def visit_BinOp(self, node: ast.BinOp) -> Objects:
-        return ["*" if isinstance(x, str) else x for x in self.generic_visit(node)]
+        operands = self.generic_visit(node)
+        if isinstance(node.op, ast.MatMult):
+            self._note_product(operands)
+        return ["*" if isinstance(x, str) else x for x in operands]
 
     def visit_Name(self, node: ast.Name) -> Objects:
         if node.id in self._variables:
@@ -212,6 +235,8 @@ class _Reader(ast.NodeVisitor):
             return args[0]
         if name in _HARMLESS:
             return ["*"]
+        if re.fullmatch(_PRODUCT, name):
+            self._note_product([*callees, *given])
         results = [self._found.read(callee, args, kwargs) for callee in callees]
         if results and None not in results:
             return _joined(result or [] for result in results) or ["*"]
@@ -226,6 +251,9 @@ class _Reader(ast.NodeVisitor):
         else:
             elements = _elements(holders if name in ("items", "values", "get") else given)
         elements = ["*" if isinstance(x, str) else x for x in elements]
+        if re.fullmatch(_IMITATING, name):
+            elements = [x for x in elements if not _among([x], Listed)]
+        elements += _among(callees, Listed)
         return [[elements]] if name in _ZIPPING else [elements]
 
     def _note_call(self, call: ast.Call, modules: list[nn.Module]) -> None:
@@ -239,6 +267,10 @@ class _Reader(ast.NodeVisitor):
                     target, self._sources[outer] = takers[0], modules[0]
         is_returned = len(modules) == 1 and self._syntax.is_returned(call)
         self._note(modules, source=source, target=target, is_returned=is_returned)
+
+    def _note_product(self, operands: Objects) -> None:
+        for listed in _among(operands, Listed):
+            self._found.multiplied[listed.module] = self._function.__qualname__
 
     def _note(self, modules: Iterable[nn.Module], **how: Any) -> None:
         for module in modules:
@@ -259,7 +291,11 @@ class _Reader(ast.NodeVisitor):
 
     def _attribute(self, holders: Objects, pattern: str, node: ast.expr) -> Objects:
         found = _joined(_held(vars(x).get(pattern)) for x in holders if isinstance(x, ModuleType))
+        if pattern not in METADATA and not pattern.startswith("new"):
+            found += _among(holders, Listed)
         for module in _modules(holders):
+            if pattern in _LISTING:
+                found.append(Listed(module))
             children = slots(module, "modules")
             found += [
                 x for name, x in children.items() if x is not None and fnmatchcase(name, pattern)
@@ -315,9 +351,14 @@ def _elements(objects: Objects) -> Objects:
 
 
 def _modules(objects: Objects) -> list[nn.Module]:
-    nested = (_modules(x) if isinstance(x, list) else [x] for x in objects)
-    return [x for x in _joined(nested) if isinstance(x, nn.Module)]
+    return _among(objects, nn.Module)
+
+
+def _among(objects: Objects, kind: type) -> Objects:
+    nested = (_among(x, kind) if isinstance(x, list) else [x] for x in objects)
+    return [x for x in _joined(nested) if isinstance(x, kind)]
 
 
 def _joined(lists: Iterable[Objects]) -> Objects:
-    return list({x if isinstance(x, str) else id(x): x for each in lists for x in each}.values())
+    found = {x if isinstance(x, str | Listed) else id(x): x for each in lists for x in each}
+    return list(found.values())
