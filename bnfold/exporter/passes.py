@@ -108,8 +108,7 @@ def name_dimensions(work: Exporting) -> None:
                     dim.dim_param, "batch" if is_batch else _dim_name(value.name, axis)
                 )
     outputs = {value.name for value in graph.output}
-    values = (v for g in protos.graphs(graph) for v in (*g.input, *g.output, *g.value_info))
-    for value in values:
+    for value in protos.declared_values(work.proto):
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
             if dim.dim_param.isdecimal():
                 dim.dim_value = int(dim.dim_param)

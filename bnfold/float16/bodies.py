@@ -8,6 +8,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 from bnfold.arrays import Arrays
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
+from bnfold.onnx_model.building import store
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.runtime.runner import Run
 
@@ -23,8 +24,7 @@ def as_model(outer: OnnxModel, body: GraphProto, types: dict[str, int]) -> OnnxM
     stored = protos.stored_tensors(source.graph)
     for name in dict.fromkeys(protos.captured_by(body)):
         if name in stored:
-            proto.graph.initializer.append(stored[name])
-            proto.graph.initializer[-1].name = name
+            store(proto.graph, name, stored[name])
         else:
             proto.graph.input.add(name=name)
     for value in (*proto.graph.input, *proto.graph.output):
@@ -63,9 +63,7 @@ def put_back(outer: OnnxModel, body: GraphProto, converted: OnnxModel, fresh: Fr
     for tensor in graph.initializer:
         name = tensor.name
         if name not in shared or shared[name].data_type != tensor.data_type:
-            names[name] = fresh(name)
-            outer.proto.graph.initializer.append(tensor)
-            outer.proto.graph.initializer[-1].name = names[name]
+            names[name] = store(outer.proto.graph, fresh(name), tensor)
             if name in converted.pending:
                 outer.pending[names[name]] = converted.pending[name]
     protos.rename(graph.node, names)

@@ -8,6 +8,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from bnfold.float16.layout import Layout, Wide
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
+from bnfold.onnx_model.building import list_as_input, set_attributes
 from bnfold.onnx_model.model import OnnxModel
 
 _TYPES = {True: TensorProto.FLOAT16, False: TensorProto.FLOAT}
@@ -43,7 +44,6 @@ class _Converter:
             for is_half, name in self._versions.get(value.name, {}).items():
                 if name == value.name:
                     value.type.tensor_type.elem_type = _TYPES[is_half]
-        self._list_new_initializers()
         return self._result
 
     def _convert_constant(self, name: str) -> None:
@@ -59,6 +59,7 @@ class _Converter:
             tensor = self._graph.initializer.add()
             tensor.CopyFrom(source)
             self._result.retype(tensor, layout.model, _TYPES[is_half], new)
+            list_as_input(self._result.proto, tensor)
 
     def _convert_node(self, position: int, source: NodeProto) -> None:
         layout, node = self._layout, self._graph.node.add()
@@ -103,23 +104,12 @@ class _Converter:
             )
             self._graph.node.append(cast)
 
-    def _list_new_initializers(self) -> None:
-        """Before IR version 4, every initializer is an input too."""
-        listed = {value.name for value in self._graph.input}
-        for tensor in self._graph.initializer if self._result.proto.ir_version < 4 else ():
-            if tensor.name not in listed:
-                info = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-                self._graph.input.append(info)
-
 
 def _make_half(node: NodeProto) -> None:
     """For the operators whose type is an attribute."""
     given = protos.attributes(node)
     if node.op_type == "Cast":
-        protos.remove_named(node.attribute, {"to"})
-        node.attribute.append(helper.make_attribute("to", TensorProto.FLOAT16))
+        set_attributes(node, to=TensorProto.FLOAT16)
     elif node.op_type == "ConstantOfShape":
         value = numpy_helper.to_array(given["value"]) if "value" in given else [0]
-        protos.remove_named(node.attribute, {"value"})
-        tensor = helper.make_tensor("value", TensorProto.FLOAT16, [1], value)
-        node.attribute.append(helper.make_attribute("value", tensor))
+        set_attributes(node, value=helper.make_tensor("value", TensorProto.FLOAT16, [1], value))

@@ -13,6 +13,7 @@ from onnx import (
     NodeProto,
     SparseTensorProto,
     TensorProto,
+    ValueInfoProto,
     defs,
     helper,
 )
@@ -79,6 +80,11 @@ def nodes(model: ModelProto) -> Iterator[NodeProto]:
         yield from body
         for graph in nested_graphs(body):
             yield from graph.node
+
+
+def declared_values(model: ModelProto) -> Iterator[ValueInfoProto]:
+    for graph in graphs(model.graph):
+        yield from (*graph.input, *graph.output, *graph.value_info)
 
 
 def tensors(model: ModelProto) -> Iterator[TensorProto]:

@@ -1,14 +1,12 @@
 """Float32 copies of models in the types that onnxruntime cannot run."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-import numpy as np
 from google.protobuf.message import EncodeError
-from onnx import AttributeProto, ModelProto, TensorProto, numpy_helper
+from onnx import AttributeProto, ModelProto, TensorProto
 
 from bnfold.errors import CannotRun
 from bnfold.onnx_model import protos
-from bnfold.onnx_model.analysis import shapes
 from bnfold.onnx_model.model import OnnxModel
 
 FLOAT_NAMES: dict[int, str] = {
@@ -28,25 +26,25 @@ def float_types(model: ModelProto) -> set[str]:
     return {FLOAT_NAMES[elem_type] for elem_type in used if elem_type in FLOAT_NAMES}
 
 
-def has_sound_types(model: OnnxModel) -> bool:
-    return shapes.type_conflict(model) is None
+def in_float32(source: OnnxModel, types: Collection[int]) -> OnnxModel:
+    """A copy that has float32 wherever the model has one of these types."""
+    copy = source.copy()
+    for tensor in protos.tensors(copy.proto):
+        if tensor.data_type in types:
+            copy.retype(tensor, source, TensorProto.FLOAT, tensor.name)
+    for value in protos.declared_values(copy.proto):
+        if value.type.tensor_type.elem_type in types:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    for item in _type_attributes(copy.proto):
+        if item.i in types:
+            item.i = TensorProto.FLOAT
+    return copy
 
 
 def float32_copy(model: OnnxModel) -> bytes:
-    copy = model.copy().native()
-    for tensor in protos.tensors(copy):
-        if tensor.data_type in FLOAT_NAMES:
-            values = numpy_helper.to_array(tensor).astype(np.float32)
-            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-    for graph in protos.graphs(copy.graph):
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            if value.type.tensor_type.elem_type in FLOAT_NAMES:
-                value.type.tensor_type.elem_type = TensorProto.FLOAT
-    for item in _type_attributes(copy):
-        if item.i in FLOAT_NAMES:
-            item.i = TensorProto.FLOAT
+    copy = in_float32(model, FLOAT_NAMES.keys() - {TensorProto.FLOAT})
     try:
-        return copy.SerializeToString()
+        return copy.native().SerializeToString()
     except EncodeError as error:
         raise CannotRun("its type needs a float32 copy, which would be over 2 GB") from error
 

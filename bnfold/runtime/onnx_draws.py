@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
-from bnfold.onnx_model.building import Builder
+from bnfold.onnx_model.building import Builder, replace_nodes
 from bnfold.onnx_model.model import OnnxModel
 
 STEP, PERIOD = 37, 101
@@ -36,9 +36,8 @@ def with_fixed_draws(model: OnnxModel) -> OnnxModel:
     copy = replace(model.copy(), warnings=model.warnings)
     fresh = FreshNames(copy.proto)
     for graph in reversed(list(protos.graphs(copy.proto.graph))):
-        pieces = [_pattern_for(n, fresh, opset) if _is_draw(n) else [n] for n in graph.node]
-        del graph.node[:]
-        graph.node.extend(node for piece in pieces for node in piece)
+        draws = {index: node for index, node in enumerate(graph.node) if _is_draw(node)}
+        replace_nodes(graph, {i: _pattern_for(node, fresh, opset) for i, node in draws.items()})
     return copy
 
 

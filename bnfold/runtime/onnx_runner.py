@@ -18,10 +18,11 @@ from bnfold.arrays import Array, Arrays, InputSpec, coarsest
 from bnfold.errors import GUARD_PREFIX, CannotRun, first_line
 from bnfold.inputs.perturbations import jittered
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.shapes import type_conflict
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.transposes import transposed_products
 from bnfold.report.messages import Differs, Message, Note, some
-from bnfold.runtime.float32 import FLOAT_NAMES, float32_copy, float_types, has_sound_types
+from bnfold.runtime.float32 import FLOAT_NAMES, float32_copy, float_types
 from bnfold.runtime.onnx_draws import has_fixed_draws
 from bnfold.runtime.onnx_lineage import output_lineages, output_logits
 from bnfold.runtime.providers import (
@@ -226,7 +227,7 @@ class OnnxRunner(Runner):
                     return session
             except CannotRun:
                 # A copy would hide that the model's own types do not fit together.
-                is_sound = self._is_subgraph or has_sound_types(self.model)
+                is_sound = self._is_subgraph or not type_conflict(self.model)
                 if self._float_types <= {"float32"} or not is_sound:
                     raise
             self._float32_copy = float32_copy(self.model)

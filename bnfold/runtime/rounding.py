@@ -5,6 +5,8 @@ neither the rounding nor an overflow that a GPU would.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
@@ -13,6 +15,7 @@ from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.analysis.shapes import element_types
 from bnfold.onnx_model.building import Builder
 from bnfold.onnx_model.model import OnnxModel
+from bnfold.runtime.float32 import in_float32
 
 # With this factor, three operations round a float32 to the 11 bits of a float16.
 _SPLIT = 2**13 + 1
@@ -33,35 +36,34 @@ def with_real_rounding(model: OnnxModel) -> OnnxModel:
     """A float16 model in float32, with the rounding and the overflows that it has on a GPU."""
     source = model.inlined()
     halves = {name for name, kind in element_types(source).items() if kind == HALF}
-    copy = source.copy()
+    copy = in_float32(source, [HALF])
+    fresh = FreshNames(copy.proto)
     for graph in reversed(list(protos.graphs(copy.proto.graph))):
-        _widen(graph, halves, source, copy)
+        stored = protos.stored_tensors(graph)
+        inputs = [v.name for v in graph.input if v.name in halves and v.name not in stored]
+        _round(graph, inputs, halves, _rounding, partial(_overflowing_sum, fresh=fresh))
     return copy
 
 
-def _widen(graph: GraphProto, halves: set[str], source: OnnxModel, copy: OnnxModel) -> None:
-    stored, fresh = protos.stored_tensors(graph), FreshNames(copy.proto)
-    given = [v.name for v in graph.input if v.name in halves and v.name not in stored]
+def _round(
+    graph: GraphProto,
+    given: list[str],
+    results: set[str],
+    rounding: Callable[[str, str], list[NodeProto]],
+    after: Callable[[NodeProto], list[NodeProto]] = lambda node: [],
+) -> None:
+    """The `given` tensors before any node reads them, and the `results` as they are written."""
+    stored = protos.stored_tensors(graph)
     protos.rename(graph.node, {name: rounded(name) for name in given})
-    nodes = [cast for name in given for cast in _rounding(name, rounded(name))]
-    for node in graph.node:
-        for item in node.attribute:
-            if item.name in ("to", "dtype") and item.i == HALF:
-                item.i = SINGLE
-            elif item.t.data_type == HALF:
-                copy.retype(item.t, source, SINGLE, item.t.name)
-        results = [name for name in node.output if name in halves and name not in stored]
-        node.output[:] = [unrounded(name) if name in results else name for name in node.output]
-        nodes += [node, *(_overflowing_sum(node, fresh) if results else ())]
-        nodes += [cast for name in results for cast in _rounding(unrounded(name), name)]
+    nodes = [node for node in graph.node if not stored.keys().isdisjoint(node.output)]
+    nodes += [each for name in given for each in rounding(name, rounded(name))]
+    for node in (node for node in graph.node if stored.keys().isdisjoint(node.output)):
+        own = [name for name in node.output if name in results]
+        node.output[:] = [unrounded(name) if name in own else name for name in node.output]
+        nodes += [node, *(after(node) if own else ())]
+        nodes += [each for name in own for each in rounding(unrounded(name), name)]
     del graph.node[:]
     graph.node.extend(nodes)
-    for tensor in graph.initializer:
-        if tensor.data_type == HALF:
-            copy.retype(tensor, source, SINGLE, tensor.name)
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        if value.type.tensor_type.elem_type == HALF:
-            value.type.tensor_type.elem_type = SINGLE
 
 
 def _rounding(x: str, y: str) -> list[NodeProto]:
@@ -100,20 +102,8 @@ def with_digits_of_float16(model: OnnxModel) -> OnnxModel:
     floats = {name for name, kind in element_types(copy).items() if kind == SINGLE}
     exact, fresh = read_exactly(copy.proto), FreshNames(copy.proto)
     for graph in reversed(list(protos.graphs(copy.proto.graph))):
-        stored = protos.stored_tensors(graph)
-        weights = [name for name in stored if name in floats and name not in exact]
-        protos.rename(graph.node, {name: rounded(name) for name in weights})
-        nodes = [node for node in graph.node if not stored.keys().isdisjoint(node.output)]
-        nodes += [each for name in weights for each in _fewer_digits(name, rounded(name), fresh)]
-        for node in (node for node in graph.node if stored.keys().isdisjoint(node.output)):
-            results = [name for name in node.output if name in floats]
-            node.output[:] = [unrounded(name) if name in results else name for name in node.output]
-            nodes += [
-                node,
-                *(each for y in results for each in _fewer_digits(unrounded(y), y, fresh)),
-            ]
-        del graph.node[:]
-        graph.node.extend(nodes)
+        weights = [n for n in protos.stored_tensors(graph) if n in floats and n not in exact]
+        _round(graph, weights, floats, partial(_fewer_digits, fresh=fresh))
     return copy
 
 

@@ -1,10 +1,11 @@
 """Attention gives zeros for a query whose keys are all masked. This exporter writes NaN."""
 
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto
 
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.analysis.use_def import UseDef
+from bnfold.onnx_model.building import Builder, replace_nodes
 
 
 def zero_fully_masked_weights(model: ModelProto) -> None:
@@ -16,16 +17,11 @@ def zero_fully_masked_weights(model: ModelProto) -> None:
         for index, node in reversed(list(enumerate(graph.node))):
             scale = _scale_of_masked_attention(node, producers)
             if scale and (weights := node.output[0]) not in tested:
-                raw, is_nan, zero = (fresh(f"{weights}_{part}") for part in ("raw", "nan", "zero"))
-                node.output[0] = raw
-                added = [
-                    helper.make_node("IsNaN", [raw], [is_nan]),
-                    # The scale has the type that this needs.
-                    helper.make_node("Sub", [scale, scale], [zero]),
-                    helper.make_node("Where", [is_nan, zero, raw], [weights]),
-                ]
-                for offset, new in enumerate(added, 1):
-                    graph.node.insert(index + offset, new)
+                add = Builder(fresh, f"{weights}_masked")
+                raw = node.output[0] = fresh(f"{weights}_raw")
+                # The scale has the type that the zero needs.
+                add("Where", add("IsNaN", raw), add("Sub", scale, scale), raw)
+                replace_nodes(graph, {index: [node, *add.ending_in(weights)]})
 
 
 def _scale_of_masked_attention(node: NodeProto, producers: dict[str, NodeProto]) -> str | None:

@@ -32,7 +32,7 @@ def dependences(proto: ModelProto) -> dict[str, Dependence]:
     """For the values of each tensor of the main graph."""
     model = OnnxModel(proto)
     constants = Constants(model, proto.graph)
-    types = shapes.types_in(shapes.infer(model, constants, trust_declared=False))
+    types = shapes.types_in(shapes.infer(model, constants))
     producers = UseDef(proto.graph).producers
 
     def is_fixed(name: str, axis: int | None = None) -> bool:

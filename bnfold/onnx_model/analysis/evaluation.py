@@ -2,7 +2,6 @@
 
 import copy
 import math
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -38,18 +37,6 @@ def _run(model: ModelProto, operands: Arrays) -> Any:
 
     Both are slow to import, and most models need neither.
     """
-    with suppress(_OnnxruntimeRefuses):
-        return _run_in_onnxruntime(model, operands)
-    from onnx.reference import ReferenceEvaluator
-
-    return ReferenceEvaluator(model).run(None, operands)
-
-
-class _OnnxruntimeRefuses(Exception):
-    pass
-
-
-def _run_in_onnxruntime(model: ModelProto, operands: Arrays) -> list[Array]:
     ort = import_onnxruntime()
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -60,7 +47,9 @@ def _run_in_onnxruntime(model: ModelProto, operands: Arrays) -> list[Array]:
         return session.run(None, operands)
     except Exception as error:
         reraise_own_bug(error)
-        raise _OnnxruntimeRefuses from error
+    from onnx.reference import ReferenceEvaluator
+
+    return ReferenceEvaluator(model).run(None, operands)
 
 
 def _model_of(node: NodeProto, operands: Arrays, opset: int) -> ModelProto:

@@ -16,6 +16,7 @@ from bnfold.errors import BadGraph, first_line
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.reshapes import solve_sizes
+from bnfold.onnx_model.building import set_attributes
 from bnfold.onnx_model.model import OnnxModel
 
 _REJECTIONS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
@@ -34,7 +35,9 @@ class TensorType:
     shape: tuple[int | str | None, ...] | None = None
 
 
-def infer(model: OnnxModel, constants: Constants, *, trust_declared: bool) -> GraphProto:
+def infer(
+    model: OnnxModel, constants: Constants | None = None, *, trust_declared: bool = False
+) -> GraphProto:
     """A graph with the model's structure, and with the inferred types in its value_info."""
     skeleton = _skeleton(model, constants, trust_declared=trust_declared)
     try:
@@ -45,9 +48,15 @@ def infer(model: OnnxModel, constants: Constants, *, trust_declared: bool) -> Gr
     return inferred
 
 
+def inferred_types(model: OnnxModel) -> dict[str, TensorType]:
+    """Of the tensors in all of its graphs."""
+    graphs = reversed(list(protos.graphs(infer(model))))
+    return {name: kind for graph in graphs for name, kind in types_in(graph).items()}
+
+
 def usual_shapes(model: OnnxModel, constants: Constants) -> dict[str, TensorType]:
     """Those that an input of an ordinary size would give. They serve only to estimate costs."""
-    skeleton = _skeleton(model, constants, trust_declared=False)
+    skeleton = _skeleton(model, constants)
     for value in skeleton.graph.input:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
             dim.dim_value = dim.dim_value or (_USUAL_SIZE if axis else 1)
@@ -59,9 +68,8 @@ def usual_shapes(model: OnnxModel, constants: Constants) -> dict[str, TensorType
 
 def element_types(model: OnnxModel) -> dict[str, int]:
     """Of the tensors in all of its graphs, where they are known."""
-    inferred = infer(model, Constants(model, model.proto.graph), trust_declared=False)
     found: dict[str, int] = {}
-    for graph in (*protos.graphs(model.proto.graph), *protos.graphs(inferred)):
+    for graph in (*protos.graphs(model.proto.graph), *protos.graphs(infer(model))):
         found |= {name: kind.elem_type for name, kind in types_in(graph).items() if kind.elem_type}
         found |= {name: t.data_type for name, t in protos.stored_tensors(graph).items()}
     return found
@@ -69,8 +77,7 @@ def element_types(model: OnnxModel) -> dict[str, int]:
 
 def type_conflict(model: OnnxModel) -> str | None:
     """What onnx has against the types that the model's nodes are given, if anything."""
-    constants = Constants(model, model.proto.graph)
-    skeleton = _skeleton(model, constants, trust_declared=False, checks_types=True)
+    skeleton = _skeleton(model, None, checks_types=True)
     try:
         onnx.shape_inference.infer_shapes(skeleton, check_type=True)
     except _REJECTIONS as error:
@@ -105,9 +112,13 @@ def node_flaw(
 
 
 def _skeleton(
-    model: OnnxModel, constants: Constants, *, trust_declared: bool, checks_types: bool = False
+    model: OnnxModel,
+    constants: Constants | None,
+    trust_declared: bool = False,
+    *,
+    checks_types: bool = False,
 ) -> onnx.ModelProto:
-    source = model.proto
+    source, constants = model.proto, constants or Constants(model, model.proto.graph)
     skeleton = onnx.ModelProto(
         ir_version=max(source.ir_version, 4),
         opset_import=source.opset_import,
@@ -207,8 +218,8 @@ def _round_down_instead(pool: NodeProto) -> None:
     for axis, taps in enumerate(given["kernel_shape"]):
         end = count + axis
         pads[end] = min(pads[end] + strides[axis] - 1, (taps - 1) * dilations[axis])
-    protos.remove_named(pool.attribute, {"auto_pad", "ceil_mode", "pads"})
-    pool.attribute.append(helper.make_attribute("pads", pads))
+    protos.remove_named(pool.attribute, {"auto_pad", "ceil_mode"})
+    set_attributes(pool, pads=pads)
 
 
 def _light(tensor: TensorProto) -> TensorProto:

@@ -7,8 +7,7 @@ from onnx import ValueInfoProto, helper
 
 from bnfold.errors import InputError
 from bnfold.onnx_model import protos
-from bnfold.onnx_model.analysis.constants import Constants
-from bnfold.onnx_model.analysis.shapes import TensorType, infer, types_in
+from bnfold.onnx_model.analysis.shapes import TensorType, inferred_types, types_in
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.pruning import prune, used_names
 from bnfold.report.messages import Refuse, some
@@ -37,10 +36,6 @@ def cut_at(model: OnnxModel, names: Sequence[str]) -> None:
     protos.remove_named(graph.input, unused)
     protos.remove_named(graph.initializer, unused)
     protos.remove_named(graph.value_info, set(names))
-
-
-def inferred_types(model: OnnxModel) -> dict[str, TensorType]:
-    return types_in(infer(model, Constants(model, model.proto.graph), trust_declared=False))
 
 
 def _declaration(name: str, known: TensorType | None) -> ValueInfoProto:

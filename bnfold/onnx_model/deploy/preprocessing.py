@@ -1,14 +1,12 @@
 """Put the preparation of an image into the model, so that a camera's frame goes straight in."""
 
-from typing import Any, NamedTuple
-
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from bnfold.arrays import Array
 from bnfold.inputs.raw import RawInput
 from bnfold.onnx_model import protos
-from bnfold.onnx_model.analysis.names import ends
+from bnfold.onnx_model.analysis.names import FreshNames, ends
+from bnfold.onnx_model.building import Builder, replace_nodes, store, store_constants
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.pruning import prune, used_names
 
@@ -16,23 +14,17 @@ from bnfold.onnx_model.passes.pruning import prune, used_names
 _CHANNELWISE = ("Add", "Sub", "Mul", "Div", "Identity", "Cast")
 
 
-class _Operation(NamedTuple):
-    op: str
-    constant: Array | None
-    attributes: dict[str, Any]
-
-
 def prepend_preprocessing(model: OnnxModel, raw: RawInput) -> None:
     """As nodes, in place. A fold then takes from them what it can."""
     protos.leave_ir_version_3(model.proto)
     graph, model.content = model.proto.graph, None
     value = next(value for value in graph.input if value.name == ends(graph)[0][0])
-    used = used_names(graph)
-    operations = _normalization(raw)
-    if raw.is_bgr and not _reverse_channels(model, value.name):
-        operations.append(_Operation("Gather", np.array([2, 1, 0]), {"axis": 1}))
-    if operations:
-        _insert_after_input(graph, value.name, operations)
+    used, names = used_names(graph), protos.defined_names(graph)
+    reorders = raw.is_bgr and not _reverse_channels(model, value.name)
+    add = Builder(FreshNames(model.proto), f"{value.name}_prepared")
+    protos.rename(graph.node, {value.name: _prepared(value.name, raw, add, reorders=reorders)})
+    replace_nodes(graph, {0: [*add.nodes, *graph.node[:1]]})
+    store_constants(model.proto, kept=names)
     prune(model.proto, used)
     tensor = value.type.tensor_type
     tensor.elem_type = helper.np_dtype_to_tensor_dtype(raw.frame_dtype)
@@ -40,33 +32,22 @@ def prepend_preprocessing(model: OnnxModel, raw: RawInput) -> None:
         tensor.shape.dim.append(tensor.shape.dim.pop(1))
 
 
-def _normalization(raw: RawInput) -> list[_Operation]:
+def _prepared(x: str, raw: RawInput, add: Builder, *, reorders: bool) -> str:
     mean, std = (raw.mean[::-1], raw.std[::-1]) if raw.is_bgr else (raw.mean, raw.std)
     scale, shift = 1 / (raw.white * std), -mean / std
-    operations = []
     # TensorRT takes bytes only as the operand of a Cast.
     if raw.frame_dtype != raw.model_dtype:
         elem_type = helper.np_dtype_to_tensor_dtype(raw.model_dtype)
-        operations.append(_Operation("Cast", None, {"to": elem_type}))
+        x = add("Cast", x, to=elem_type, name="raw_input.cast")
     if raw.is_channels_last:
-        operations.append(_Operation("Transpose", None, {"perm": [0, 3, 1, 2]}))
+        x = add("Transpose", x, perm=[0, 3, 1, 2], name="raw_input.transpose")
     if (scale != 1).any():
-        operations.append(_Operation("Mul", scale.astype(raw.model_dtype), {}))
+        x = add("Mul", x, add.constant(scale, raw.model_dtype), name="raw_input.mul")
     if shift.any():
-        operations.append(_Operation("Add", shift.astype(raw.model_dtype), {}))
-    return operations
-
-
-def _insert_after_input(graph: GraphProto, x: str, operations: list[_Operation]) -> None:
-    prepared = f"{x}_prepared"
-    protos.rename(graph.node, {x: prepared})
-    for index, (op, constant, attributes) in enumerate(operations):
-        name, operands = f"raw_input.{op.lower()}", [x]
-        if constant is not None:
-            operands.append(f"{name}.constant")
-            graph.initializer.append(numpy_helper.from_array(constant, operands[-1]))
-        x = prepared if index == len(operations) - 1 else f"{name}.output"
-        graph.node.insert(index, helper.make_node(op, operands, [x], name, **attributes))
+        x = add("Add", x, add.constant(shift, raw.model_dtype), name="raw_input.add")
+    if reorders:
+        x = add("Gather", x, add.constant([2, 1, 0]), axis=1, name="raw_input.gather")
+    return x
 
 
 def _reverse_channels(model: OnnxModel, name: str) -> bool:
@@ -93,7 +74,7 @@ def _reverse_channels(model: OnnxModel, name: str) -> bool:
     for node, index in flips:
         values = np.flip(model.array(stored[node.input[index]]), -3)
         node.input[index] += f"_bgr{len(graph.initializer)}"
-        graph.initializer.append(numpy_helper.from_array(values, node.input[index]))
+        store(graph, node.input[index], values)
     return True
 
 

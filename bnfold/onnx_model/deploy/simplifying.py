@@ -8,7 +8,6 @@ from onnx import ModelProto, TensorProto, helper
 
 from bnfold.errors import InputError, first_line, reraise_own_bug
 from bnfold.onnx_model import protos
-from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.analysis.shapes import infer
 from bnfold.onnx_model.io.validation import validate
@@ -94,9 +93,9 @@ def _slimmed(source: ModelProto) -> ModelProto:
 
 def _declare_inferred_shapes(model: ModelProto) -> None:
     """In place of the file's own, which may be false. Each unknown size has its own name."""
-    graph, numbers, held = model.graph, count(), OnnxModel(model)
+    graph, numbers = model.graph, count()
     drop_inner_shapes(model)
-    inferred = infer(held, Constants(held, graph), trust_declared=False)
+    inferred = infer(OnnxModel(model))
     found = {value.name: value for value in (*inferred.value_info, *inferred.input)}
     for value in (*graph.input, *graph.output):
         value.type.tensor_type.ClearField("shape")

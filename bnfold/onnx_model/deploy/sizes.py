@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 
 import numpy as np
-from onnx import NodeProto, TensorShapeProto, numpy_helper
+from onnx import TensorShapeProto
 
 from bnfold.arrays import Shapes
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.names import FreshNames, ends
-from bnfold.onnx_model.analysis.shapes import TensorType
-from bnfold.onnx_model.building import Builder
-from bnfold.onnx_model.deploy.outputs import inferred_types
+from bnfold.onnx_model.analysis.shapes import TensorType, inferred_types
+from bnfold.onnx_model.building import Builder, replace_nodes, store
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.pruning import prune, used_names
 from bnfold.onnx_model.passes.spelling import drop_inner_shapes
@@ -52,24 +51,21 @@ def free_batch(model: OnnxModel) -> None:
     protos.leave_ir_version_3(model.proto)
     graph, (batch, inputs) = model.proto.graph, fixed_batch(model)
     types, constants, used = inferred_types(model), Constants(model, graph), used_names(graph)
-    fresh, nodes = FreshNames(model.proto), list[NodeProto]()
-    for node in graph.node:
+    fresh, new = FreshNames(model.proto), {}
+    for index, node in enumerate(graph.node):
         op, operands = protos.op_of(node), [*node.input, "", "", ""]
         if op == "Reshape" and operands[1] in constants:
             result = types.get(node.output[0], TensorType()).shape
             source = types.get(operands[0], TensorType()).shape or ()
             target = _freed(constants[operands[1]].tolist(), result, batch, source[:1] == (batch,))
-            node.input[1] = fresh(operands[1])
-            graph.initializer.append(numpy_helper.from_array(np.array(target, "i8"), node.input[1]))
+            node.input[1] = store(graph, fresh(operands[1]), np.array(target, np.int64))
             protos.remove_named(node.attribute, {"allowzero"})
         elif op == "Resize" and operands[3] in constants and "axes" not in protos.attributes(node):
             add = Builder(fresh, f"{node.output[0]}_sizes")
             first = add("Gather", add("Shape", operands[0]), add.constant([0]))
             node.input[3] = add("Concat", first, add.constant(constants[operands[3]][1:]), axis=0)
-            nodes += add.nodes
-        nodes.append(node)
-    del graph.node[:]
-    graph.node.extend(nodes)
+            new[index] = [*add.nodes, node]
+    replace_nodes(graph, new)
     prune(model.proto, used)
     drop_inner_shapes(model.proto)
     for value in (value for value in graph.input if value.name in inputs):

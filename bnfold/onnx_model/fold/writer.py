@@ -13,6 +13,7 @@ from bnfold.engine.edits import Edit, NewNode, Parameter, Rename, Replace, Rewei
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.analysis.quantized import requantized
+from bnfold.onnx_model.building import list_as_input, replace_nodes
 from bnfold.onnx_model.fold.context import WITHOUT_BIAS, Scope
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.pruning import prune, used_names
@@ -50,12 +51,8 @@ class _Additions:
         return self._listed(tensor)
 
     def _listed(self, tensor: TensorProto) -> str:
-        graph = self._model.proto.graph
-        graph.initializer.append(tensor)
-        if self._model.proto.ir_version < 4:
-            graph.input.append(
-                helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-            )
+        self._model.proto.graph.initializer.append(tensor)
+        list_as_input(self._model.proto, tensor)
         return tensor.name
 
 
@@ -82,10 +79,7 @@ class _GraphWriter:
                     self._placed.setdefault(index, [])
                 if isinstance(edit, Replace):
                     self._placed.setdefault(edit.place, []).extend(self._build(edit))
-        for index in sorted(self._placed, reverse=True):
-            del self._graph.node[index]
-            for node in reversed(self._placed[index]):
-                self._graph.node.insert(index, node)
+        replace_nodes(self._graph, self._placed)
         protos.rename(self._graph.node, self._renamed, writes=True)
 
     def _name(self, tensor: TensorName) -> str:

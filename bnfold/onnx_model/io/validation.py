@@ -5,7 +5,7 @@ from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, defs, helper
+from onnx import GraphProto, ModelProto, NodeProto, defs, helper
 
 from bnfold.errors import InputError
 from bnfold.onnx_model import protos
@@ -36,15 +36,10 @@ def _names(model: ModelProto) -> Iterator[str | bytes]:
     for node in protos.nodes(model):
         yield from (node.name, node.op_type, node.domain, node.overload, *node.input, *node.output)
         yield from (item.name for item in node.attribute)
-    for value in _declared_values(model):
+    for value in protos.declared_values(model):
         yield from (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim))
     for tensor in protos.tensors(model):
         yield from (tensor.name, *(entry.value for entry in tensor.external_data))
-
-
-def _declared_values(model: ModelProto) -> Iterator[ValueInfoProto]:
-    for graph in protos.graphs(model.graph):
-        yield from (*graph.input, *graph.output, *graph.value_info)
 
 
 def _check_types(model: ModelProto) -> None:
@@ -52,7 +47,7 @@ def _check_types(model: ModelProto) -> None:
     for tensor in protos.tensors(model):
         if tensor.data_type not in known or min(tensor.dims, default=0) < 0:
             raise InputError(f"tensor {tensor.name} has an unknown type or a negative size")
-    for value in _declared_values(model):
+    for value in protos.declared_values(model):
         if (declared := value.type.tensor_type.elem_type) and declared not in known:
             raise InputError(f"tensor {value.name} has an unknown type")
 

@@ -15,7 +15,7 @@ from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis import shapes
 from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.names import FreshNames
-from bnfold.onnx_model.building import Builder, store_constants
+from bnfold.onnx_model.building import Builder, replace_nodes, set_attributes, store_constants
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.pruning import prune, used_names
 from bnfold.onnx_model.passes.spelling import portable_slope
@@ -140,14 +140,13 @@ class _Downgrader:
         self._source, self._fresh = model.copy(), FreshNames(model.proto)
 
     def lower(self, graph: GraphProto, outer: Constants | None) -> None:
-        constants, nodes = Constants(self._model, graph, outer), []
-        for node in graph.node:
+        constants, new = Constants(self._model, graph, outer), {}
+        for index, node in enumerate(graph.node):
             for body in protos.bodies(node):
                 self.lower(body, constants)
-            is_standard = node.domain in protos.STANDARD_DOMAINS
-            nodes += self._lowered(copy.deepcopy(node), constants) if is_standard else [node]
-        del graph.node[:]
-        graph.node.extend(nodes)
+            if node.domain in protos.STANDARD_DOMAINS:
+                new[index] = self._lowered(copy.deepcopy(node), constants)
+        replace_nodes(graph, new)
 
     def _lowered(self, node: NodeProto, constants: Constants) -> list[NodeProto]:
         op, given = node.op_type, protos.attributes(node)
@@ -183,7 +182,7 @@ class _Downgrader:
         elif op == "GridSample" and self._crosses(20):
             if len(self._shape(node.input[0]) or ()) != 4:
                 raise _OutOfReach("its GridSample is for images alone")
-            _set(node, "mode", _OLD_SAMPLING[given.get("mode", b"linear")])
+            set_attributes(node, mode=_OLD_SAMPLING[given.get("mode", b"linear")])
         elif op == "RoiAlign" and self._crosses(16):
             if given.get("coordinate_transformation_mode") != b"output_half_pixel":
                 raise _OutOfReach("its RoiAlign has no half_pixel")
@@ -202,7 +201,7 @@ class _Downgrader:
     def _over_last_axis(self, node: NodeProto, axis: int) -> list[NodeProto]:
         """An older Softmax takes all axes from its own on as one."""
         rank = len(self._shape(node.input[0]) or ())
-        _set(node, "axis", rank - 1)
+        set_attributes(node, axis=rank - 1)
         if axis in (-1, rank - 1):
             return [node]
         if not rank:
@@ -256,11 +255,7 @@ class _Downgrader:
 
     @cached_property
     def _types(self) -> dict[str, shapes.TensorType]:
-        source = self._source
-        inferred = shapes.infer(source, Constants(source, source.proto.graph), trust_declared=False)
-        return {
-            n: t for graph in protos.graphs(inferred) for n, t in shapes.types_in(graph).items()
-        }
+        return shapes.inferred_types(self._source)
 
 
 def _operand_to_attribute(
@@ -272,10 +267,5 @@ def _operand_to_attribute(
     value = constants[operand].tolist() if operand else default
     if value not in (None, []):
         protos.remove_named(node.attribute, {"noop_with_empty_axes"})
-        _set(node, name, value)
+        set_attributes(node, **{name: value})
     del node.input[index:]
-
-
-def _set(node: NodeProto, name: str, value: object) -> None:
-    protos.remove_named(node.attribute, {name})
-    node.attribute.append(helper.make_attribute(name, value))

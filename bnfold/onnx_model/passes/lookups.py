@@ -8,12 +8,13 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
-from onnx import NodeProto, numpy_helper
+from onnx import NodeProto
 
 from bnfold.engine.passes.schedule import matches
 from bnfold.errors import InputError
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.constants import Constants
+from bnfold.onnx_model.building import store
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.pruning import prune, used_names
 
@@ -36,7 +37,7 @@ def store_lookups(model: OnnxModel, keep: Sequence[str]) -> None:
         # What cannot be computed here is left to the runtime.
         with suppress(InputError):
             if name in constants and name in used and _is_small_float(node, constants):
-                graph.initializer.append(numpy_helper.from_array(constants[name], name))
+                store(graph, name, constants[name])
                 del graph.node[index]
     prune(model.proto, used)
 

@@ -1,17 +1,18 @@
 """The old operators whose opset onnx's converter raises wrongly, or not at all."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper
 
 from bnfold.errors import InputError
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.constants import Constants
+from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.analysis.shapes import TensorType
+from bnfold.onnx_model.building import Builder, set_attributes
 
 # Attributes that opset 11 has made operands, in their order.
 _NOW_OPERANDS = {"Clip": ("min", "max"), "Pad": ("pads", "value")}
@@ -21,7 +22,7 @@ _NOW_OPERANDS = {"Clip": ("min", "max"), "Pad": ("pads", "value")}
 class Rewriter:
     types: dict[str, TensorType]
     constants: Constants
-    fresh: Callable[[str], str]
+    fresh: FreshNames
     current: int
     opset: int
 
@@ -48,12 +49,8 @@ class Rewriter:
         scales = self.constants[old.input[1]] if may_shrink else np.ones(1)
         if scales.min() < 1 < scales.max():
             raise _unreachable(old, "it shrinks one axis and enlarges another, which round apart")
-        settings = {
-            "coordinate_transformation_mode": "asymmetric",
-            "nearest_mode": "ceil" if scales.min() < 1 else "floor",
-        }
-        protos.remove_named(new.attribute, set(settings))
-        new.attribute.extend(helper.make_attribute(*item) for item in settings.items())
+        rounding = "ceil" if scales.min() < 1 else "floor"
+        set_attributes(new, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
 
     def _crosses(self, opset: int) -> bool:
         return self.current < opset <= self.opset
@@ -84,16 +81,11 @@ class Rewriter:
 
     def _reading(self, node: NodeProto, operands: list[Any]) -> list[NodeProto]:
         """A copy that reads these after its first input, with a Constant for each but None."""
-        new, answer = copy.deepcopy(node), []
-        del new.input[1:]
-        for values in operands:
-            new.input.append("" if values is None else self.fresh(f"opset{self.opset}"))
-            if values is not None:
-                tensor = numpy_helper.from_array(values)
-                answer.append(helper.make_node("Constant", [], new.input[-1:], value=tensor))
+        new, add = copy.deepcopy(node), Builder(self.fresh, f"opset{self.opset}")
+        new.input[1:] = ["" if x is None else add.constant(x, x.dtype) for x in operands]
         while not new.input[-1]:
             new.input.pop()
-        return [*answer, new]
+        return [*add.nodes, new]
 
 
 def _unreachable(node: NodeProto, cause: str) -> InputError:

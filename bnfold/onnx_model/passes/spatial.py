@@ -2,7 +2,6 @@
 
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis import shapes
-from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.report.messages import Warn, some
 
@@ -13,8 +12,7 @@ def fix_spatial(model: OnnxModel) -> None:
     norms = (node for node in graph.node if protos.op_of(node) == "BatchNormalization")
     if not (suspects := [node for node in norms if protos.attributes(node).get("spatial") == 0]):
         return
-    inferred = shapes.infer(model, Constants(model, graph), trust_declared=False)
-    known = {name: found.shape for name, found in shapes.types_in(inferred).items()}
+    known = {name: found.shape for name, found in shapes.inferred_types(model).items()}
     known |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
     fixed = []
     for node in suspects:

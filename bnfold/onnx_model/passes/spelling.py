@@ -1,10 +1,11 @@
 """Of two ways to write the same, the one that other runtimes read rightly."""
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto
 
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
+from bnfold.onnx_model.building import set_attributes, store
 
 
 def portable_slope(slope: float) -> float:
@@ -25,7 +26,7 @@ def name_kernel_shapes(model: ModelProto) -> None:
     for node in protos.nodes(model):
         is_layer = protos.op_of(node) in ("Conv", "ConvTranspose") and node.input[1] in shapes
         if is_layer and "kernel_shape" not in protos.attributes(node):
-            node.attribute.append(helper.make_attribute("kernel_shape", shapes[node.input[1]][2:]))
+            set_attributes(node, kernel_shape=shapes[node.input[1]][2:])
 
 
 def drop_inner_shapes(model: ModelProto) -> None:
@@ -44,6 +45,5 @@ def unshare_zero_points(model: ModelProto) -> None:
             continue
         for index, name in enumerate(node.input):
             if name in points and name in used:
-                graph.initializer.append(points[name])
-                graph.initializer[-1].name = node.input[index] = fresh(name)
+                node.input[index] = store(graph, fresh(name), points[name])
             used.add(name)

@@ -9,11 +9,12 @@ torch's MultiheadAttention has this pair.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.analysis.use_def import UseDef
+from bnfold.onnx_model.building import Builder, replace_nodes
 from bnfold.onnx_model.passes.pruning import prune, used_names
 
 
@@ -58,10 +59,7 @@ def transpose_after_products(model: ModelProto) -> None:
     used, fresh = used_names(model.graph), FreshNames(model)
     for graph, transpose, product, _, _ in pairs:
         position = list(graph.node).index(product)
-        before, after = _transposed_afterwards(transpose, product, fresh)
-        graph.node.insert(position + 1, after)
-        for node in before:
-            graph.node.insert(position, node)
+        replace_nodes(graph, {position: _transposed_afterwards(transpose, product, fresh)})
     prune(model, used)
 
 
@@ -72,17 +70,14 @@ def _moves_batch(node: NodeProto, other_rank: int) -> bool:
 
 def _transposed_afterwards(
     transpose: NodeProto, product: NodeProto, fresh: FreshNames
-) -> tuple[list[NodeProto], NodeProto]:
-    """The nodes that go before the product, which is changed in place, and the one after it."""
+) -> list[NodeProto]:
     order = list(protos.attributes(transpose)["perm"])
     x, y, summed = transpose.input[0], product.output[0], order[-1]
     # Ahead of the product, the axis that it sums over only changes places with the last one.
     swap = list(range(len(order)))
     swap[summed], swap[-1] = swap[-1], swap[summed]
-    before = []
-    if swap != sorted(swap):
-        before = [helper.make_node("Transpose", [x], [fresh(f"{x}_swapped")], perm=swap)]
-        x = before[0].output[0]
-    product.input[0], product.output[0] = x, fresh(f"{y}_untransposed")
-    rest = [swap.index(axis) for axis in order]
-    return before, helper.make_node("Transpose", product.output, [y], perm=rest)
+    add = Builder(fresh, f"{y}_untransposed")
+    x = x if swap == sorted(swap) else add("Transpose", x, perm=swap)
+    result = add("MatMul", x, product.input[1], name=product.name)
+    add("Transpose", result, perm=[swap.index(axis) for axis in order])
+    return add.ending_in(y)

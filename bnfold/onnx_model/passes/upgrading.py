@@ -23,6 +23,7 @@ from bnfold.onnx_model.analysis import shapes
 from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.functions import Functions
 from bnfold.onnx_model.analysis.names import FreshNames
+from bnfold.onnx_model.building import replace_nodes
 from bnfold.onnx_model.io.validation import validate
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.old_operators import Rewriter
@@ -53,7 +54,7 @@ def raise_opset(model: OnnxModel, opset: int) -> None:
     # A Softmax of unknown rank gets reshapes around it. Newer opsets know more ranks, so it waits.
     for of_softmax in (False, True):
         constants = Constants(model, proto.graph)
-        inferred = shapes.infer(model, constants, trust_declared=False)
+        inferred = shapes.infer(model, constants)
         _Upgrader(model, current, opset, of_softmax).upgrade(proto.graph, inferred, constants, {})
         for entry in proto.opset_import:
             entry.version = opset if entry.domain in protos.STANDARD_DOMAINS else entry.version
@@ -96,15 +97,14 @@ class _Upgrader:
         answers = {i: own for i in places if (own := rewriter.instead_of_converter(graph.node[i]))}
         shown = [index for index in places if index not in answers]
         answers |= zip(shown, self._convert([graph.node[i] for i in shown], types), strict=True)
-        for index in reversed(places):
+        for index in places:
             old, answer = graph.node[index], answers[index]
             rewriter.after_converter(answer[-1], old)
-            if list(map(_meaning, answer)) != [_meaning(old)]:
-                if all(node.name != old.name for node in answer):
-                    answer[-1].name = old.name
-                del graph.node[index]
-                for node in reversed(answer):
-                    graph.node.insert(index, node)
+            if list(map(_meaning, answer)) == [_meaning(old)]:
+                del answers[index]
+            elif all(node.name != old.name for node in answer):
+                answer[-1].name = old.name
+        replace_nodes(graph, answers)
 
     def _has_changed(self, node: NodeProto) -> bool:
         op = protos.op_of(node)

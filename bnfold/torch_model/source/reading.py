@@ -91,11 +91,8 @@ class Findings:
         variables = _bound(function, args, kwargs)
         known = [(name, *_modules(x), *_among(x, Listed)) for name, x in variables.items()]
         given, key = _modules(list(variables.values())), (function, *known)
-        if (
-            any(each[1:] for each in known)
-            and key not in self._results
-            and self._depth < _MAX_DEPTH
-        ):
+        is_due = any(objects for _, *objects in known) and key not in self._results
+        if is_due and self._depth < _MAX_DEPTH:
             self._results[key], self._depth = [], self._depth + 1
             reader = _Reader(self, function, syntax := syntax_of(function), variables)
             for definition in (definitions := syntax.definitions_of(function)):

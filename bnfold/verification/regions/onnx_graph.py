@@ -17,9 +17,9 @@ from bnfold.arrays import Array, Arrays
 from bnfold.errors import InputError
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis import shapes
-from bnfold.onnx_model.analysis.constants import Constants
 from bnfold.onnx_model.analysis.functions import Functions
 from bnfold.onnx_model.analysis.names import ends, rename_ends
+from bnfold.onnx_model.building import store
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.runtime.onnx_lineage import effect_of
 from bnfold.runtime.onnx_runner import OnnxRunner
@@ -127,8 +127,7 @@ class OnnxGraph(GraphAdapter):
         for name in dict.fromkeys([*(name for node in nodes for name in node.reads), *writes]):
             tensor = self._stored.get(name)
             if isinstance(tensor, TensorProto):
-                graph.initializer.add().CopyFrom(tensor)
-                graph.initializer[-1].name = name
+                store(graph, name, tensor)
             elif tensor is not None:
                 graph.sparse_initializer.append(tensor)
         graph.output.extend(ValueInfoProto(name=name) for name in writes)
@@ -234,8 +233,7 @@ class OnnxGraph(GraphAdapter):
         """This graph with the types of its tensors, if they can be inferred."""
         if not self._parent:
             try:
-                constants = Constants(self._model, self._proto)
-                return shapes.infer(self._model, constants, trust_declared=False)
+                return shapes.infer(self._model)
             except InputError:
                 return None
         outer = self._parent.graph._inferred

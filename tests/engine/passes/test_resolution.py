@@ -5,8 +5,7 @@ import pytest
 
 import bnfold
 from bnfold.onnx_model import protos
-from bnfold.onnx_model.analysis.constants import Constants
-from bnfold.onnx_model.analysis.shapes import infer, types_in
+from bnfold.onnx_model.analysis.shapes import inferred_types
 from bnfold.onnx_model.model import OnnxModel
 from tests.nets import build, fold, ops
 
@@ -99,7 +98,7 @@ def test_free_sizes_cancel_in_a_reshape_only_if_they_are_the_same(height, is_kno
 
     model = OnnxModel(build(make))
     reshaped = model.proto.graph.node[-2].input[0]
-    types = types_in(infer(model, Constants(model, model.proto.graph), trust_declared=False))
+    types = inferred_types(model)
     assert (types[reshaped].shape[1] == 4) == is_known
 
 
