@@ -50,8 +50,8 @@ def openvino(file: Loading) -> Call:
     from openvino import Core
 
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": file.threads or 0}
-    if file.threads == 1:
-        # It would otherwise drop every error, and return its last result.
+    if file.threads in (None, 1):
+        # With one thread, it would otherwise drop every error, and return its last result.
         settings["NUM_STREAMS"] = 0
 
     @cache

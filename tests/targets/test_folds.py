@@ -89,3 +89,13 @@ def test_a_guarded_file_runs_inside_its_guards_and_gives_nothing_plausible_outsi
         except Exception:
             continue
         assert np.isnan(outside).all() or outside.max() < -(2**30)
+
+
+@pytest.mark.parametrize("threads", [None, 1])
+def test_openvino_raises_for_a_guarded_mask_also_with_one_thread(tmp_path, threads):
+    model, path = model_of(lambda f, x: OUTPUTS["uint8"](rescales(f, x))), tmp_path / "m.onnx"
+    bnfold.export(model, x := modules.image(), path, verify=False)
+    run = TARGETS["openvino"].load(Loading(path, ["output"], threads))
+    run({"x": x.numpy()})
+    with pytest.raises(RuntimeError):
+        run({"x": 100 * x.numpy()})
