@@ -24,14 +24,17 @@ LAST = {
     "spectrum": (17, lambda y: torch.fft.rfft(y).abs()),
     "activations": (17, lambda y: F.mish(F.gelu(y))),
     "bits": (18, lambda y: y + (y.long() & 3)),
-    "antialias": (18, lambda y: F.interpolate(y, (4, 4), mode="bilinear", antialias=True)),
+    "antialias": pytest.param(
+        18,
+        lambda y: F.interpolate(y, (4, 4), mode="bilinear", antialias=True),
+        marks=needs_newer_torch,
+    ),
     "wrap": (19, lambda y: F.pad(y, [1] * 4, mode="circular")),
     "slower if spelled out": (20, lambda y: F.gelu(y, approximate="tanh")),
 }
 
 
 @pytest.mark.parametrize(("opset", "last"), LAST.values(), ids=LAST)
-@needs_newer_torch
 def test_the_default_is_the_lowest_that_works(path, opset, last):
     report = bnfold.export(trained(of(lambda m, x: last(m.bn(m.conv(x))))), image(), path)
     model = onnx.load(path)
