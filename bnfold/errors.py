@@ -81,6 +81,18 @@ def reraise_own_bug(error: Exception) -> None:
         raise error
 
 
+@contextmanager
+def failing_with(reword: Callable[[Exception], Exception], *passing: type) -> Iterator[None]:
+    """Around a library or the user's code. Errors of the `passing` types stay as they are."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, passing):
+            raise
+        reraise_own_bug(error)
+        raise reword(error) from error
+
+
 def pass_on(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
     """Make a call that a torch function mode has intercepted. What it raises is the model's."""
     return func(*args, **(kwargs or {}))

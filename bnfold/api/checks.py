@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -20,9 +20,7 @@ from bnfold.report.records import Check
 from bnfold.runtime.adapted import Float16Runner
 from bnfold.runtime.float32 import float_types
 from bnfold.runtime.pairing import Model, onnx_runner, paired_runners
-from bnfold.runtime.providers import SessionSettings, resolve_provider
 from bnfold.runtime.rounding import with_real_rounding
-from bnfold.targets.runner import require_runtimes
 from bnfold.verification.comparison import Comparison
 from bnfold.verification.judge import combined, judge
 from bnfold.verification.numerics.float16 import Float16Tolerance
@@ -35,16 +33,18 @@ if TYPE_CHECKING:
 _OLDEST_OPSET = 7
 
 
-def require_onnx_providers(options: CheckOptions) -> None:
-    """Fail before the work starts."""
-    resolve_provider(options.provider_of_reference)
-    resolve_provider(options.provider)
-    SessionSettings.of(options)
-    require_runtimes(options.runtimes)
-
-
-def tolerance_of(options: CheckOptions, kind: type[Tolerance] = Tolerance) -> Tolerance:
-    return kind(options.rtol, options.atol)
+@contextmanager
+def compared(
+    models: Sequence[Model],
+    inputs: InputOptions,
+    options: CheckOptions,
+    kind: type[Tolerance] = Tolerance,
+    *,
+    by_position: bool = False,
+) -> Iterator[Comparison]:
+    """Of a reference and a candidate."""
+    with paired_runners(models, inputs, options, by_position=by_position) as (runners, plan):
+        yield Comparison(runners[0], runners[1], plan, kind(options.rtol, options.atol))
 
 
 def check_pair(
@@ -58,30 +58,24 @@ def check_pair(
 ) -> Check:
     """Any two models, such as an ONNX file and its fold."""
     if by_position and isinstance(reference, OnnxModel) and isinstance(candidate, OnnxModel):
-        rename_ends(candidate.proto.graph, *ends(reference.proto.graph))
-        candidate.content = None
-    tolerance = tolerance_of(options, kind)
+        rename_ends(candidate.edit(), *ends(reference.proto.graph))
     if isinstance(candidate, OnnxModel) and _has_float16(candidate) and not _has_float16(reference):
-        models = [reference, with_real_rounding(candidate)]
-        with paired_runners(models, inputs, options, by_position=by_position) as (runners, plan):
-            rounded = Comparison(runners[0], runners[1], plan, tolerance)
+        models = reference, with_real_rounding(candidate)
+        with compared(models, inputs, options, kind, by_position=by_position) as rounded:
             return _judge_float16(rounded, candidate, options)
-    models = [reference, candidate]
-    with paired_runners(models, inputs, options, by_position=by_position) as (runners, plan):
-        whole = Comparison(runners[0], runners[1], plan, tolerance)
+    with compared([reference, candidate], inputs, options, kind, by_position=by_position) as whole:
         check = with_runtimes(judge(whole), whole, options.runtimes)
-    return _with_old_opset_named(check, models)
+    return _with_old_opset_named(check, [reference, candidate])
 
 
 def check_float16(
     source: OnnxModel, result: OnnxModel, samples: Sequence[Sample], options: CheckOptions
 ) -> Check:
     """A float32 model against its conversion, on the inputs that the conversion was made for."""
-    with paired_runners([source, with_real_rounding(result)], InputOptions(), options) as opened:
-        (reference, rounded), plan = opened
-        tolerance = tolerance_of(options, Float16Tolerance)
-        comparison = Comparison(reference, rounded, replace(plan, samples=samples), tolerance)
-        return _judge_float16(comparison, result, options)
+    models = source, with_real_rounding(result)
+    with compared(models, InputOptions(), options, Float16Tolerance) as rounded:
+        cases = replace(rounded.cases, samples=samples)
+        return _judge_float16(replace(rounded, cases=cases), result, options)
 
 
 def _judge_float16(rounded: Comparison, file: OnnxModel, options: CheckOptions) -> Check:
@@ -131,9 +125,9 @@ def check_module_fold(fold: ModuleFold, inputs: InputOptions, options: CheckOpti
     with ExitStack() as stack:
 
         def comparison_of(one: ModuleFold, given: InputOptions) -> Comparison:
-            runners, plan = stack.enter_context(paired_runners(one.with_traces(), given, options))
-            cases = replace(plan, other_sizes=[plan.second_shapes()], may_refuse=True)
-            return Comparison(runners[0], runners[1], cases, tolerance_of(options))
+            each = stack.enter_context(compared(one.with_traces(), given, options))
+            cases = replace(each.cases, other_sizes=[each.cases.second_shapes()], may_refuse=True)
+            return replace(each, cases=cases)
 
         parts = [
             replace(comparison_of(part, InputOptions()), part=path)

@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 
-from bnfold.api.checks import tolerance_of, verdicts_at
-from bnfold.api.targets import with_runtimes
-from bnfold.api.test_data import DataSet, data_sets
-from bnfold.arrays import Arrays, shapes_of
+from bnfold.api.checks import verdicts_at
+from bnfold.arrays import shapes_of
 from bnfold.errors import GUARD_PREFIX
 from bnfold.exporter.stages import Export
 from bnfold.guards.sizes import InputShapes
 from bnfold.inputs.plan import InputPlan
-from bnfold.inputs.samples import Sample
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import CheckOptions, InputOptions
 from bnfold.report.entries import Verdict
@@ -28,6 +24,7 @@ from bnfold.runtime.torch_runner import TorchRunner
 from bnfold.verification.comparing import differing_input
 from bnfold.verification.comparison import Comparison
 from bnfold.verification.judge import judge
+from bnfold.verification.numerics.limits import Tolerance
 from bnfold.verification.origin import first_unmatched
 
 
@@ -44,7 +41,7 @@ class ExportChecker:
         with (
             self._opened(export, export.unfolded, self.options.provider_of_reference) as unfolded,
             self._opened(export, export.folded, self.options.provider) as folded,
-            self._against_module(export, None if export.guards else folded) as whole,
+            self.against_module(export, None if export.guards else folded) as whole,
         ):
             second = list(whole.cases.other_sizes or ())[:1]
             cases = replace(whole.cases, other_sizes=second, may_refuse=False)
@@ -53,7 +50,7 @@ class ExportChecker:
     def verdicts(
         self, export: Export, sizes: Sequence[Sequence[InputShapes]]
     ) -> dict[Verdict, list[InputShapes]]:
-        with replace(self, inputs=InputOptions())._against_module(export) as whole:
+        with replace(self, inputs=InputOptions()).against_module(export) as whole:
             return verdicts_at(whole, sizes)
 
     def explained(self, export: Export, check: Check) -> Check:
@@ -67,7 +64,7 @@ class ExportChecker:
                 )
         with (
             self._opened(export, export.unfolded, self.options.provider) as unfolded,
-            self._against_module(export) as whole,
+            self.against_module(export) as whole,
         ):
             if not (feed := differing_input(whole)):
                 return check
@@ -84,26 +81,6 @@ class ExportChecker:
             )
         return replace(check, reason=reason)
 
-    def in_runtimes(self, export: Export, check: Check) -> Check:
-        if not self.options.runtimes:
-            return check
-        with self._against_module(export) as whole:
-            return with_runtimes(check, whole, self.options.runtimes)
-
-    def data_sets(self, export: Export) -> list[DataSet]:
-        with self._against_module(export) as whole:
-            return data_sets(whole)
-
-    def samples(self, export: Export) -> list[Sample]:
-        """The user's inputs, or else the example, as the file takes them."""
-        with self._against_module(export) as whole:
-            samples = whole.cases.only_requested().samples
-
-        def read(sample: Sample) -> Arrays:
-            return whole.candidate.graph_feed(sample.read())
-
-        return [Sample(sample.label, partial(read, sample)) for sample in samples]
-
     @contextmanager
     def _opened(self, export: Export, model: OnnxModel, provider: str) -> Iterator[Runner]:
         raw_input = export.request.raw_input
@@ -111,7 +88,7 @@ class ExportChecker:
             yield RawInputRunner(runner, raw_input) if raw_input else runner
 
     @contextmanager
-    def _against_module(self, export: Export, file: Runner | None = None) -> Iterator[Comparison]:
+    def against_module(self, export: Export, file: Runner | None = None) -> Iterator[Comparison]:
         """`file` is the file's runner, if one is open already."""
         options = self.options
         with (
@@ -125,7 +102,9 @@ class ExportChecker:
             # State has been refused by now, unless the user wants it frozen.
             module.shows_state = False
             plan = InputPlan.of(module.in_own_terms(self.inputs), module.inputs, module.example)
-            yield Comparison(module, file, _cases(export, plan), tolerance_of(options))
+            yield Comparison(
+                module, file, _cases(export, plan), Tolerance(options.rtol, options.atol)
+            )
 
 
 def _cases(export: Export, plan: InputPlan) -> InputPlan:

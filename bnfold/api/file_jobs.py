@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from bnfold.api.checks import check_pair, require_onnx_providers
+from bnfold.api.checks import check_pair
 from bnfold.api.deploying import Deployment, deployed, with_wanted_ends
-from bnfold.api.narrowing import narrowed, require_known_range
-from bnfold.api.reporting import Job, checked_report
+from bnfold.api.finishing import finished, require_can_finish
+from bnfold.api.narrowing import require_known_range
+from bnfold.api.reporting import Job
 from bnfold.api.result import OnnxResult
-from bnfold.api.test_data import require_own_folder, write_data_sets
 from bnfold.engine.outcome import Summary
 from bnfold.onnx_model.deploy.simplifying import CannotSimplify
 from bnfold.onnx_model.folding import Folding, fold_onnx
@@ -18,6 +18,7 @@ from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import OnnxOptions
 from bnfold.report.messages import Warn
 from bnfold.report.records import Check
+from bnfold.runtime.providers import SessionSettings, resolve_provider
 
 
 class _Folded(NamedTuple):
@@ -27,9 +28,11 @@ class _Folded(NamedTuple):
 
 
 def fold_file(model: OnnxModel, job: Job, options: OnnxOptions) -> OnnxResult:
-    require_onnx_providers(job.checking or job.checking_in_float32)
-    if job.test_data:
-        require_own_folder(job.test_data)
+    # Fail before the work starts.
+    resolve_provider(job.check_options.provider_of_reference)
+    resolve_provider(job.check_options.provider)
+    SessionSettings.of(job.check_options)
+    require_can_finish(job)
     before = model.size(as_read=True)
     with model.named():
         with_wanted_ends(model, job.inputs, options)
@@ -40,7 +43,7 @@ def fold_file(model: OnnxModel, job: Job, options: OnnxOptions) -> OnnxResult:
         original, folded = model, _simplified_if_right(model, job, options)
     else:
         # Not every provider reads external data for a model that comes as bytes.
-        is_on_cpu = job.checking_in_float32.provider_of_reference == "cpu"
+        is_on_cpu = job.check_options.provider_of_reference == "cpu"
         original = model.snapshot(may_point_to_file=is_on_cpu and not options.raw_input)
         folded = _folded(original, model, job, options)
     result, summary, check = folded
@@ -48,13 +51,8 @@ def fold_file(model: OnnxModel, job: Job, options: OnnxOptions) -> OnnxResult:
     work = Deployment(original, result, job, options)
     if check is None or check:
         work, check = deployed(work, check)
-    result, summary.before, summary.after = work.result, before, work.result.size()
-    if job.precision.is_float16:
-        result, check = narrowed(work.narrowing(), summary, check, job)
-    report = checked_report(summary, check, job)
-    if job.test_data:
-        write_data_sets(job.test_data, work.data_sets(), result)
-    return OnnxResult(report, summary.outcome, result, job.stage)
+    summary.before, summary.after = before, work.result.size()
+    return finished(work.draft(), summary, check, job)
 
 
 def _simplified_if_right(original: OnnxModel, job: Job, options: OnnxOptions) -> _Folded:
@@ -85,7 +83,7 @@ def _folded(
     if not job.checking:
         return _Folded(work.model, summary, None)
     # Other runtimes get the final file.
-    checking = replace(job.checking_in_float32, runtimes=())
+    checking = replace(job.checking, runtimes=())
     candidate = work.model
     if job.stage and not (options.dynamic or options.raw_input or job.precision.is_float16):
         candidate = job.stage.write(candidate, may_point_to_file=checking.provider == "cpu")

@@ -50,7 +50,7 @@ def fold(
             raise InputError(Refuse.DEPLOYING_A_MODULE())
         if job.precision.dtype is not None:
             raise InputError(Refuse.DTYPE_OF_MODULE())
-        if job.test_data or job.checking_in_float32.runtimes:
+        if job.test_data or job.check_options.runtimes:
             raise InputError(Refuse.ONLY_FOR_FILES())
         return fold_module(source, example, job, options.opset, keep_class=keep_class)
     if keep_class:

@@ -5,23 +5,22 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bnfold.api.checks import check_module_fold, tolerance_of, verdicts_at
-from bnfold.api.narrowing import Narrowing, narrowed
+from bnfold.api.checks import check_module_fold, compared, verdicts_at
+from bnfold.api.finishing import finished, require_can_finish
+from bnfold.api.narrowing import Draft
 from bnfold.api.reporting import Job, checked_report, warn_of
 from bnfold.api.result import FoldResult, OnnxResult, StrPath
-from bnfold.api.test_data import require_own_folder, write_data_sets
 from bnfold.errors import InputError
 from bnfold.inputs.images import ImageFormat
 from bnfold.options import CheckOptions, ExportOptions, InputOptions
 from bnfold.report.messages import Message, Refuse, Warn
 from bnfold.report.records import Report
-from bnfold.runtime.pairing import paired_runners
 from bnfold.runtime.providers import resolve_provider
 from bnfold.runtime.torch_runner import device_for
-from bnfold.targets.runner import require_runtimes
 from bnfold.torch_model.compat.process import exclusive
 from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.examples import implied_example
@@ -31,7 +30,6 @@ from bnfold.torch_model.folded_module import FoldedModule, hold_for
 from bnfold.torch_model.model import SourceModule, TorchModel
 from bnfold.torch_model.save.program import save_module
 from bnfold.torch_model.trace.rebinding import share_hooks
-from bnfold.verification.comparison import Comparison
 
 if TYPE_CHECKING:
     from torch import nn
@@ -81,11 +79,11 @@ def _drop_harmless_conditions(fold: ModuleFold, options: CheckOptions) -> None:
     module, captured = fold.result.flat.model, fold.capture
     if not (captured and isinstance(module, FoldedModule)):
         return
-    guards, conditions = captured.shape_guards, captured.conditions
+    guards, conditions = captured.shape_guards(), captured.conditions
     sizes = [list(filter(conditions.broken_by, each)) for each in guards.sizes_to_run()]
     hold_for(module, Conditions.of(conditions.shapes, ()))
-    with paired_runners([fold.original, fold.result], InputOptions(), options) as (runners, plan):
-        found = verdicts_at(Comparison(runners[0], runners[1], plan, tolerance_of(options)), sizes)
+    with compared([fold.original, fold.result], InputOptions(), options) as whole:
+        found = verdicts_at(whole, sizes)
     hold_for(module, guards.without_harmless(found["different"], found["equivalent"]))
 
 
@@ -96,30 +94,27 @@ def export_source(
         if job.checking.reference_provider is not None:
             device_for(job.checking.reference_provider)
         resolve_provider(job.checking.provider)
-        require_runtimes(job.checking.runtimes)
-    if job.test_data:
-        require_own_folder(job.test_data)
+    require_can_finish(job)
     warnings = []
     # Float16 comes last: the fold and the check need the digits of float32.
     dtype = "float32" if job.precision.is_float16 else job.precision.dtype
     if dtype is None and (precision := source.unexpected_precision):
         warnings.append(Warn.HALF_WEIGHTS(dtype=precision))
     model = _private_copy(source, example, job, dtype)
-    if not job.precision.is_float16:
-        return _export(model, job, options, warnings)
-    known = None if options.raw_input else source.images
+    known = source.images if job.precision.is_float16 and not options.raw_input else None
     if known and job.inputs.samples is not None and not job.inputs.normalizes:
         job = replace(job, inputs=replace(job.inputs, mean=known.mean, std=known.std))
-    if example is not None or job.inputs.samples is not None:
-        return _export(model, job, options, warnings)
-    # Raw frames have their range, and so have the images of a model from a hub.
-    images, names = ImageFormat() if options.raw_input else known, model.flat.calling.nest.names
-    for name, x in list(zip(names, model.example, strict=True))[1 if images else 0 :]:
-        if x.is_floating_point() or x.is_complex():
-            raise InputError(Refuse.FLOAT16_NEEDS_INPUTS(name=name))
-    return _export(model, job, options, warnings, is_real=False, images=images)
+    is_real = example is not None or job.inputs.samples is not None
+    if job.precision.is_float16 and not is_real:
+        # Raw frames have their range, and so have the images of a model from a hub.
+        inputs = list(zip(model.flat.calling.nest.names, model.example, strict=True))
+        for name, x in inputs[1 if known or options.raw_input else 0 :]:
+            if x.is_floating_point() or x.is_complex():
+                raise InputError(Refuse.FLOAT16_NEEDS_INPUTS(name=name))
+    return _export(model, job, options, warnings, is_real=is_real, images=known)
 
 
+@exclusive()
 def _export(
     model: TorchModel,
     job: Job,
@@ -134,12 +129,12 @@ def _export(
     from bnfold.exporter.search import search
     from bnfold.exporter.stages import Request
 
-    checker = ExportChecker(job.inputs, job.checking_in_float32, is_on=bool(job.checking))
-    with exclusive():
-        request = Request.of(model, options, job.folding, ImageFormat.of(job.inputs))
-        export, check = search(request, checker, allows_stand_ins=not job.checking)
-        if check is not None:
-            check = checker.in_runtimes(export, checker.explained(export, check))
+    checker = ExportChecker(job.inputs, job.check_options, is_on=bool(job.checking))
+    request = Request.of(model, options, job.folding, ImageFormat.of(job.inputs))
+    export, check = search(request, checker, allows_stand_ins=not job.checking)
+    if check is not None:
+        sizes = (str(guard) for guard in export.guards if guard.kind == "size")
+        check = replace(checker.explained(export, check), holds_for=tuple(sizes))
     summary = export.summary
     if export.guards:
         summary.after = export.file.size()
@@ -148,25 +143,15 @@ def _export(
         summary.guards = list(map(str, export.guards))
     else:
         summary.warnings += [Warn.UNGUARDED(condition=guard) for guard in export.guards]
-    file = export.file
-    if job.precision.is_float16:
-        with exclusive():
-            samples = checker.samples(export)
-        # Frames that were asked for as float32 stay so.
-        has_float32_frames = "float32" in str(options.raw_input).lower()
-        frames = export.request.interface.inputs[:1] if has_float32_frames else []
-        work = Narrowing(folded=file, unfolded=export.unfolded, wide_inputs=frames, samples=samples)
-        if not is_real:
-            work = replace(work, example=samples[0].read(), images=images)
-        file, check = narrowed(work, summary, check, job)
-    if check is not None:
-        sizes = (str(guard) for guard in export.guards if guard.kind == "size")
-        check = replace(check, holds_for=tuple(sizes))
-    report = checked_report(summary, check, job)
-    if job.test_data:
-        with exclusive():
-            write_data_sets(job.test_data, checker.data_sets(export), file)
-    return OnnxResult(report, summary.outcome, file)
+    draft = Draft(
+        file=export.file,
+        unfolded=export.unfolded,
+        compared=partial(checker.against_module, export),
+        raw=request.raw_input,
+        has_real_inputs=is_real,
+        images=images,
+    )
+    return finished(draft, summary, check, job)
 
 
 def _private_copy(source: SourceModule, example: Any, job: Job, dtype: object) -> TorchModel:

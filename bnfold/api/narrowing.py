@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from bnfold.api.checks import check_float16
 from bnfold.api.reporting import Job
-from bnfold.arrays import Arrays
+from bnfold.arrays import is_float
 from bnfold.engine.outcome import Summary
 from bnfold.engine.passes.schedule import matches
 from bnfold.errors import CannotRun, InputError
@@ -18,34 +18,36 @@ from bnfold.float16.planning import Conversion, Evidence
 from bnfold.float16.samples import generated_samples, given_samples, quiet_samples
 from bnfold.float16.statistics import recorded_norms, unseen_norms
 from bnfold.inputs.images import ImageFormat
-from bnfold.inputs.plan import InputPlan
+from bnfold.inputs.raw import RawInput
 from bnfold.inputs.samples import Sample
 from bnfold.onnx_model import protos
-from bnfold.onnx_model.analysis.names import FreshNames, ends
+from bnfold.onnx_model.analysis.names import FreshNames, ends, input_specs
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.transposes import transpose_after_products
-from bnfold.options import CheckOptions
 from bnfold.report.messages import Refuse, Stays
 from bnfold.report.records import Check
-from bnfold.runtime.float32 import FLOAT_NAMES, float_types
+from bnfold.runtime.float32 import float_types
 from bnfold.runtime.pairing import onnx_runner
 from bnfold.runtime.runner import Runner
+from bnfold.verification.comparison import Comparison
 from bnfold.verification.judge import combined
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Narrowing:
-    folded: OnnxModel
-    # For the statistics of its BNs.
+class Draft:
+    """An ONNX result in float32."""
+
+    file: OnnxModel
+    # For the statistics of its BNs. It takes the same inputs.
     unfolded: OnnxModel
-    # Real inputs as the file takes them. Without any, inputs are generated like the example.
-    samples: Sequence[Sample] | None = None
-    example: Arrays | None = None
-    # What the float inputs of generated ones are.
+    # Opens the comparison of the original with the file.
+    compared: Callable[[], AbstractContextManager[Comparison]]
+    raw: RawInput | None
+    # The user has given samples or an example. If not, any float inputs are these `images`.
+    has_real_inputs: bool
     images: ImageFormat | None = None
-    wide_inputs: Sequence[str] = ()
 
 
 def require_known_range(model: OnnxModel, job: Job, *, has_raw_input: bool) -> None:
@@ -53,25 +55,25 @@ def require_known_range(model: OnnxModel, job: Job, *, has_raw_input: bool) -> N
     types = float_types(model.proto)
     if "float64" in types and "float32" not in types:
         raise InputError(Refuse.FLOAT16_OF_FLOAT64())
-    names = ends(model.proto.graph)[0][1 if has_raw_input else 0 :]
-    for value in model.proto.graph.input if job.inputs.samples is None else ():
-        if value.name in names and value.type.tensor_type.elem_type in FLOAT_NAMES:
-            raise InputError(Refuse.FLOAT16_NEEDS_INPUTS(name=value.name))
+    for spec in input_specs(model.proto.graph)[1 if has_raw_input else 0 :]:
+        if is_float(spec.dtype) and job.inputs.samples is None:
+            raise InputError(Refuse.FLOAT16_NEEDS_INPUTS(name=spec.name))
 
 
 def narrowed(
-    work: Narrowing, summary: Summary, check: Check | None, job: Job
+    draft: Draft, summary: Summary, check: Check | None, job: Job
 ) -> tuple[OnnxModel, Check | None]:
     """It adds to `summary`."""
     if check is not None and not check:
-        return work.folded, check
+        return draft.file, check
     log.info("Converting to float16")
-    model, options = work.folded.inlined(), job.checking or CheckOptions()
+    model, options = draft.file.inlined(), job.check_options
     source = model.copy()
     transpose_after_products(source.proto)
-    wide_ends = Ends(frozenset(work.wide_inputs))
+    inputs, outputs = ends(model.proto.graph)
+    wide_ends = Ends(frozenset(inputs[:1] if draft.raw and draft.raw.stays_float32 else ()))
     if job.precision.keep_io_types:
-        wide_ends = Ends(*map(frozenset, ends(model.proto.graph)))
+        wide_ends = Ends(frozenset(inputs), frozenset(outputs))
 
     def on_cpu(version: OnnxModel) -> AbstractContextManager[Runner]:
         return onnx_runner(version, "cpu", options)
@@ -81,11 +83,11 @@ def narrowed(
 
     conversion = Conversion(on_cpu, is_kept, FreshNames(source.proto))
     with on_cpu(source) as runner:
-        samples, quiet = _samples(work, runner, job)
-        feeds, norms = [sample.read for sample in samples], list(recorded_norms(work.unfolded))
-        with on_cpu(work.unfolded) as unfolded:
+        samples = _samples(draft, runner)
+        feeds, norms = [sample.read for sample in samples], list(recorded_norms(draft.unfolded))
+        with on_cpu(draft.unfolded) as unfolded:
             unseen = unseen_norms(norms, unfolded, feeds)
-        quiet_feeds = [sample.read for sample in quiet]
+        quiet_feeds = [sample.read for sample in quiet_samples(samples[0], runner.open())]
         known = Evidence(feeds=feeds, quiet_feeds=quiet_feeds, norms=norms, unseen_norms=unseen)
         result = conversion.convert(source, runner, wide_ends, known)
     record = conversion.record()
@@ -99,22 +101,23 @@ def narrowed(
     return result, check
 
 
-def _samples(work: Narrowing, runner: Runner, job: Job) -> tuple[Sequence[Sample], list[Sample]]:
-    """Those that stand for real data, and the quiet ones."""
+def _samples(draft: Draft, runner: Runner) -> list[Sample]:
+    """Those that stand for real data, as the file takes them."""
+    with draft.compared() as whole:
+        plan, as_taken = whole.cases, whole.candidate.graph_feed
     try:
-        run, samples = runner.open(), work.samples
-        if work.example:
-            samples = generated_samples(InputPlan(runner.inputs, work.example), run, work.images)
-        elif samples is None:
-            plan = InputPlan.of(job.inputs, runner.inputs, None)
-            samples = (
-                given_samples(plan, run) if plan.samples else generated_samples(plan, run, None)
+        if draft.has_real_inputs:
+            samples = given_samples(
+                plan if plan.samples else plan.only_requested(), as_taken, runner
             )
+        else:
+            images = ImageFormat() if draft.raw else draft.images
+            samples = generated_samples(replace(plan, samples=()), as_taken, runner, images)
         if not samples:
             raise CannotRun("it takes none of the inputs")
     except CannotRun as error:
         raise InputError(Refuse.FLOAT16_NEEDS_A_RUN(cause=error)) from error
-    return samples, quiet_samples(samples[0], run)
+    return samples
 
 
 def _require_gain(result: OnnxModel, conversion: Conversion) -> None:

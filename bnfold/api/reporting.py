@@ -1,7 +1,7 @@
 """The last stage of a fold or an export: its report, and an error unless the check has passed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from warnings import warn
 
@@ -32,10 +32,9 @@ class Job:
     stage: Stage | None = None
 
     @property
-    def checking_in_float32(self) -> CheckOptions:
-        """Only the final file runs in other runtimes."""
-        options = self.checking or CheckOptions()
-        return replace(options, runtimes=()) if self.precision.is_float16 else options
+    def check_options(self) -> CheckOptions:
+        """Some stages run the model though the check is off."""
+        return self.checking or CheckOptions()
 
 
 def checked_report(summary: Summary, check: Check | None, job: Job) -> Report:

@@ -2,19 +2,19 @@
 
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import ValueInfoProto, helper, numpy_helper
 
 from bnfold.arrays import Arrays, shapes_of
-from bnfold.errors import CannotRun, InputError, os_errors_as
+from bnfold.errors import InputError, os_errors_as
+from bnfold.inputs.plan import Case, each_that_runs
 from bnfold.inputs.signals import USUAL_SIGNALS
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.report.messages import Refuse
@@ -23,11 +23,6 @@ from bnfold.verification.comparison import Comparison
 
 _SETS = 3
 _MARK = "written by bnfold"
-
-
-class DataSet(NamedTuple):
-    inputs: Arrays
-    outputs: Arrays
 
 
 def require_own_folder(folder: Path) -> None:
@@ -47,41 +42,43 @@ def _is_own(file: Path) -> bool:
     return False
 
 
-def data_sets(whole: Comparison) -> list[DataSet]:
+def _feeds(whole: Comparison) -> list[Arrays]:
     """The user's inputs or the example first, and generated ones if the user has given none."""
-    plan, found = whole.cases, list[DataSet]()
 
-    def add_first_that_runs(feeds: Iterator[Arrays]) -> Arrays | None:
-        for feed in map(whole.candidate.nearest, feeds):
-            with suppress(CannotRun):
-                whole.candidate.open()(feed)
-                found.append(
-                    DataSet(whole.candidate.graph_feed(feed), whole.reference.open()(feed))
-                )
-                return feed
-        return None
+    def running(groups: Iterable[Iterable[Case]]) -> list[Arrays]:
+        feeds = ((whole.candidate.nearest(case.feed) for case in cases) for cases in groups)
+        return list(each_that_runs(feeds, run))
 
-    ran = [add_first_that_runs(c.feed for c in cases) for cases in islice(plan.requested(), _SETS)]
-    if ran[0] and not plan.samples:
-        for signal in USUAL_SIGNALS[1 : 1 + _SETS - len(found)]:
-            add_first_that_runs(case.feed for case in plan.generated(signal, [shapes_of(ran[0])]))
-    return found
+    def run(feed: Arrays) -> None:
+        whole.candidate.open()(feed)
+        whole.reference.open()(feed)
+
+    plan = whole.cases
+    feeds = running(islice(plan.requested(), _SETS))
+    if feeds and not plan.samples:
+        signals = USUAL_SIGNALS[1 : 1 + _SETS - len(feeds)]
+        feeds += running(plan.generated(signal, [shapes_of(feeds[0])]) for signal in signals)
+    return feeds
 
 
-def write_data_sets(folder: Path, sets: list[DataSet], file: OnnxModel) -> None:
+def write_data_sets(folder: Path, whole: Comparison, file: OnnxModel) -> None:
     """In the order and in the types of the file's inputs and outputs."""
-    if not sets or has_draws(file.proto):
+    if has_draws(file.proto) or not (feeds := _feeds(whole)):
         raise InputError(Refuse.NO_TEST_DATA())
     require_own_folder(folder)
     with os_errors_as(f"cannot write {folder}"):
         folder.mkdir(exist_ok=True)
         # The earlier sets go only once all new ones are written.
         with TemporaryDirectory(".tmp", ".bnfold-", folder) as scratch:
-            places = [Path(scratch, f"test_data_set_{number}") for number in range(len(sets))]
-            for place, each in zip(places, sets, strict=True):
+            places = [Path(scratch, f"test_data_set_{number}") for number in range(len(feeds))]
+            for place, feed in zip(places, feeds, strict=True):
                 place.mkdir()
-                _write_tensors(place, "input", file.proto.graph.input, each.inputs)
-                _write_tensors(place, "output", file.proto.graph.output, each.outputs)
+                _write_tensors(
+                    place, "input", file.proto.graph.input, whole.candidate.graph_feed(feed)
+                )
+                _write_tensors(
+                    place, "output", file.proto.graph.output, whole.reference.open()(feed)
+                )
             for old in folder.glob("test_data_set_*"):
                 shutil.rmtree(old)
             for place in places:

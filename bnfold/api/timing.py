@@ -9,7 +9,7 @@ from bnfold.arrays import Arrays, format_shape
 from bnfold.errors import CannotRun, UndecidedError
 from bnfold.options import CheckOptions, InputOptions
 from bnfold.runtime.onnx_runner import OnnxRunner
-from bnfold.runtime.pairing import Model, paired_runners, running_feed
+from bnfold.runtime.pairing import Model, paired_runners
 from bnfold.runtime.runner import Runner
 from bnfold.runtime.timing import Latency, take_turns, timed
 from bnfold.targets.runner import target_runner
@@ -54,7 +54,7 @@ def time_models(
             with _running(title):
                 run = runner.open_for_timing(threads)
                 if not timers:
-                    feed = running_feed(run, plan)
+                    feed = plan.running_feed(run)
                 timers.append(timed(partial(run, _for_runner(feed, runner))))
                 timers[-1]()
         found = timings(runners, timers)

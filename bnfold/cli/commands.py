@@ -35,6 +35,7 @@ from bnfold.report.text import printable
 
 if TYPE_CHECKING:
     from bnfold.api import FoldResult
+    from bnfold.api.jobs import Job
     from bnfold.api.sources import NamedModel
 
 _TORCH_OUTPUTS = (".pt2", ".safetensors")
@@ -92,42 +93,32 @@ def main() -> None:
 def fold(
     models: tuple[str, ...],
     output: str | None,
-    verify: bool,
-    test_data: Path | None,
-    folding: FoldOptions,
     converting: OnnxOptions,
-    precision: PrecisionOptions,
     loading: LoadOptions,
-    inputs: InputOptions,
-    checking: CheckOptions,
     printing: Printing,
+    **of_job: Any,
 ) -> None:
     """Fold, check and write models: ONNX to ONNX, PyTorch to .pt2, .safetensors or .onnx."""
     from bnfold.api import jobs
     from bnfold.api.result import require_other_than_sources
 
-    sources = _named_models(models, loading)
-    _turn_off_tf32(checking)
-    check = checking.unless_skipped(verify=verify)
-    job = jobs.Job(
-        folding=folding, inputs=inputs, checking=check, precision=precision, test_data=test_data
-    )
-    if test_data and len(sources) > 1:
-        raise InputError(f"{test_data} can hold the test data of one model")
+    sources, job = _named_models(models, loading), _job(**of_job)
+    if job.test_data and len(sources) > 1:
+        raise InputError(f"{job.test_data} can hold the test data of one model")
     paths = destinations(sources, output, of_modules=".pt2")
 
     def work(task: Task, cleanup: ExitStack) -> FoldResult[Any]:
         assert task.path
         source, suffix = task.source, task.path.suffix.lower()
         _require_format(source, task.path, converting)
-        if precision.is_float16:
+        if job.precision.is_float16:
             require_other_than_sources(task.path, [Path(source.text)])
         if source.is_pytorch and suffix == ".onnx":
             return jobs.export(source.open(), None, job, converting.of_export())
         own = dataclasses.replace(job, stage=cleanup.enter_context(jobs.staging(task.path)))
         return jobs.fold(source.open(), None, own, converting, keep_class=suffix == ".safetensors")
 
-    for_each(list(map(Task, sources, paths)), work, printing, inputs)
+    for_each(list(map(Task, sources, paths)), work, printing, job.inputs)
 
 
 @main.command(
@@ -150,31 +141,21 @@ def fold(
 def export(
     model: str,
     output: str | None,
-    verify: bool,
-    test_data: Path | None,
     exporting: ExportOptions,
-    precision: PrecisionOptions,
-    folding: FoldOptions,
     loading: LoadOptions,
-    inputs: InputOptions,
-    checking: CheckOptions,
     printing: Printing,
+    **of_job: Any,
 ) -> None:
     """Export a PyTorch model to folded ONNX, and check it against PyTorch."""
     from bnfold.api import jobs
 
-    (source,) = _named_models([model], loading)
-    _turn_off_tf32(checking)
-    check = checking.unless_skipped(verify=verify)
-    job = jobs.Job(
-        folding=folding, inputs=inputs, checking=check, precision=precision, test_data=test_data
-    )
+    (source,), job = _named_models([model], loading), _job(**of_job)
     (path,) = destinations([source], output, of_modules=".onnx")
 
     def work(task: Task, cleanup: ExitStack) -> FoldResult[Any]:
         return jobs.export(task.source.open(), None, job, exporting)
 
-    for_each([Task(source, path)], work, printing, inputs)
+    for_each([Task(source, path)], work, printing, job.inputs)
 
 
 @main.command(
@@ -292,6 +273,13 @@ def bench(
             *(f"note: {row['name']}: {note}" for row in rows for note in row["notes"]),
         ]
         streams.say("\n".join(map(printable, lines)))
+
+
+def _job(checking: CheckOptions, verify: bool, **others: Any) -> Job:
+    from bnfold.api.jobs import Job
+
+    _turn_off_tf32(checking)
+    return Job(checking=checking.unless_skipped(verify=verify), **others)
 
 
 def _require_format(source: NamedModel, path: Path, converting: OnnxOptions) -> None:

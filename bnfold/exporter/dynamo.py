@@ -8,7 +8,7 @@ import torch
 
 from bnfold.engine.ops.operators import Unfoldable
 from bnfold.engine.outcome import LayerStatus
-from bnfold.errors import InputError, reraise_own_bug
+from bnfold.errors import InputError, failing_with
 from bnfold.exporter.decompositions import with_mended_operators
 from bnfold.exporter.failures import FixesSizes, translation_failure
 from bnfold.exporter.interface import Interface, Unfolded, dynamic_axes, is_free_axis
@@ -45,7 +45,7 @@ def export_with_dynamo(
     choices = dynamic_axes(model, options.dynamic, interface.inputs)
     captured = capture(model.flat, model.example, choices, is_strict=is_strict)
     are_named = not isinstance(options.dynamic, str)
-    for index, shape in enumerate(captured.shapes):
+    for index, shape in enumerate(captured.conditions.shapes):
         for axis in (axis for axis in choices[0][index] if isinstance(shape[axis], int)):
             refusal = Refuse.FIXED_AXIS(axis=axis, name=interface.inputs[index], size=shape[axis])
             if (are_named or not may_fix_sizes) and is_free_axis(model, index, axis):
@@ -56,8 +56,7 @@ def export_with_dynamo(
     unfoldable = scope.view.remaining(Unfoldable)
     return Unfolded(
         model=_to_onnx(captured, options.opset, interface),
-        conditions=captured.conditions,
-        traced_shapes=captured.traced_shapes,
+        shape_guards=captured.shape_guards(interface.inputs),
         assumptions=[Assumption("state", name) for name in captured.state],
         decomposed_norms=[LayerStatus(norm.name, norm.kind, norm.reason) for norm in unfoldable],
     )
@@ -73,18 +72,14 @@ def _to_onnx(captured: Capture, opset: int | None, interface: Interface) -> Onnx
     for run_pass in PROGRAM_PASSES:
         run_pass(captured.program)
     captured.program.graph_module.recompile()
-    try:
-        with quietly(), free_recurrent_lengths():
-            program = torch.onnx.export(
-                decomposed_if_plain(with_mended_operators(captured.program)),
-                dynamo=True,
-                optimize=False,
-                verbose=False,
-                opset_version=opset and max(opset, OLDEST_NATIVE_OPSET),
-            )
-    except Exception as error:
-        reraise_own_bug(error)
-        raise translation_failure(error) from error
+    with failing_with(translation_failure), quietly(), free_recurrent_lengths():
+        program = torch.onnx.export(
+            decomposed_if_plain(with_mended_operators(captured.program)),
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+            opset_version=opset and max(opset, OLDEST_NATIVE_OPSET),
+        )
     assert program
     if opset and program.model.opset_imports[""] < opset:
         cause = "torch's exporter does not reach it"

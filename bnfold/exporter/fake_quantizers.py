@@ -1,16 +1,12 @@
 """Freeze the fake quantizers of a model that was prepared for quantization-aware training."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bnfold.report.messages import Message, Warn, some
-from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.model import TorchModel
-from bnfold.torch_model.trace.capture import run_example
-from bnfold.torch_model.trace.copies import eval_copy
 
 
 class FrozenQuantizer(nn.Module):
@@ -56,20 +52,20 @@ def without_observing(model: TorchModel) -> tuple[TorchModel, list[Message]]:
     """The module with its observers off, and a warning if any was on."""
     if not any(map(_is_fake_quantizer, model.flat.modules())):
         return model, []
-    flat = Flat(eval_copy(model.flat.model), model.flat.calling)
-    observing = []
-    for path, quantizer in _quantizers(flat.model):
+    model, observing = model.copy(), []
+    for path, quantizer in _quantizers(model.flat.model):
         if quantizer.observer_enabled[0]:
             observing.append(path)
             quantizer.disable_observer()
     warnings = [Warn.STILL_OBSERVING(quantizers=some(observing, most=1))] if observing else []
-    return replace(model, flat=flat), warnings
+    return model, warnings
 
 
 def with_frozen_quantizers(model: TorchModel) -> TorchModel:
     if not any(map(_is_fake_quantizer, model.flat.modules())):
         return model
-    module, frozen = eval_copy(model.flat.model), dict[nn.Module, nn.Module]()
+    model = model.copy()
+    module, frozen = model.flat.model, dict[nn.Module, nn.Module]()
 
     def freeze(quantizer: Any, *_: object) -> None:
         is_on = quantizer.fake_quant_enabled[0]
@@ -79,10 +75,10 @@ def with_frozen_quantizers(model: TorchModel) -> TorchModel:
     for _, quantizer in _quantizers(module):
         freeze(quantizer)
         quantizer.register_forward_hook(freeze)
-    run_example(Flat(module, model.flat.calling), model.example)
+    model.run()
     for path, quantizer in _quantizers(module):
         module.set_submodule(path, frozen[quantizer].eval())
-    return replace(model, flat=Flat(module, model.flat.calling))
+    return model
 
 
 def _quantizers(module: nn.Module) -> list[tuple[str, Any]]:

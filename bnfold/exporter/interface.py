@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from bnfold.engine.outcome import LayerStatus
 from bnfold.errors import InputError
 from bnfold.guards.assumptions import Assumption
+from bnfold.guards.sizes import ShapeGuards
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.options import Dynamic, ExportOptions
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.calling import output_names
-from bnfold.torch_model.conditions import Conditions
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.trace.capture import (
     Axes,
     all_axes,
-    batch_axes,
     no_axes,
-    run_example,
     with_double_batch,
 )
 
@@ -38,7 +34,7 @@ class Interface:
     @staticmethod
     def of(model: TorchModel, options: ExportOptions) -> Interface:
         inputs = _names(options.input_names, model.flat.calling.nest.names, "input")
-        returns = model.returns or run_example(model.flat, model.example)[0]
+        returns = model.returns or model.run()[0]
         defaults, wanted = output_names(returns), list(dict.fromkeys(options.outputs))
         if wanted and set(wanted) <= set(defaults):
             # Given names are then for the outputs that are left.
@@ -57,9 +53,8 @@ class Unfolded:
     """What either of torch's exporters gives."""
 
     model: OnnxModel
-    conditions: Conditions
-    traced_shapes: list[tuple[int, ...]]
-    # Apart from those on sizes, which the conditions have.
+    shape_guards: ShapeGuards
+    # Apart from those on sizes.
     assumptions: list[Assumption]
     # Normalizations that torch writes as plain arithmetic.
     decomposed_norms: list[LayerStatus]
@@ -90,7 +85,7 @@ def model_batch_axes(model: TorchModel) -> Axes:
     tensors, names = model.example, model.flat.calling.nest.names
     are_listed = all(name[-1].isdecimal() and "." in name for name in names)
     are_images = all(x.dim() == 3 and len(x) == 3 for x in tensors)
-    return no_axes(tensors) if are_listed and are_images else batch_axes(model.flat, tensors)
+    return no_axes(tensors) if are_listed and are_images else model.batch_axes
 
 
 def is_free_axis(model: TorchModel, index: int, axis: int) -> bool:
@@ -103,15 +98,7 @@ def is_free_axis(model: TorchModel, index: int, axis: int) -> bool:
     examples, batch = [alike, alone][: len(model.example)], model_batch_axes(model)
     if axis in batch[index] and model.example[0].shape[:1] == (size,):
         examples[0] = with_double_batch(model.example, batch)
-    return any(takes(model, example) for example in examples)
-
-
-def takes(model: TorchModel, example: list[Tensor]) -> bool:
-    with suppress(InputError):
-        model.require_valid_indices(example)
-        run_example(model.flat, example)
-        return True
-    return False
+    return any(map(model.takes, examples))
 
 
 def _names(

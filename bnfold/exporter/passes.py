@@ -10,10 +10,9 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 from onnxscript import ir
 from onnxscript.rewriter import onnx_fusions
 
-from bnfold.errors import InputError, reraise_own_bug, root_cause
+from bnfold.errors import InputError, failing_with, root_cause
 from bnfold.exporter.dynamo import OLDEST_NATIVE_OPSET
 from bnfold.exporter.failures import BadFile
-from bnfold.exporter.interface import Interface
 from bnfold.exporter.naming import name_ends
 from bnfold.exporter.weights import from_ir, to_ir
 from bnfold.inputs.raw import RawInput
@@ -45,11 +44,10 @@ class Exporting:
     """What the passes work on. Each changes or replaces `model`."""
 
     model: OnnxModel
-    interface: Interface
     options: ExportOptions
     raw_input: RawInput | None
-    # The further outputs that guards will read.
-    conditions: list[str]
+    # The user's, and then those that guards will read.
+    outputs: list[str]
     # Never after the TorchScript exporter, which declares the example's shapes as true.
     optimizes: bool
     simplifies: bool = False
@@ -64,7 +62,7 @@ def keep_wanted_outputs(work: Exporting) -> None:
     graph = work.proto.graph
     by_name = {value.name: value for value in graph.output}
     del graph.output[:]
-    graph.output.extend(by_name[name] for name in (*work.interface.outputs, *work.conditions))
+    graph.output.extend(by_name[name] for name in work.outputs)
 
 
 def clean_up(work: Exporting) -> None:
@@ -73,16 +71,13 @@ def clean_up(work: Exporting) -> None:
     names = [value.name for value in graph.input], [value.name for value in graph.output]
     with quietly():
         model = to_ir(work.model)
-        try:
+        with failing_with(lambda error: BadFile(Refuse.CLEAN_UP_FAILS(cause=root_cause(error)))):
             if work.optimizes:
                 _optimize(model)
             else:
                 InlinePass()(model)
                 _resolve_cast_likes(model)
                 RemoveUnusedNodesPass()(model)
-        except Exception as error:
-            reraise_own_bug(error)
-            raise BadFile(Refuse.CLEAN_UP_FAILS(cause=root_cause(error))) from error
         name_ends(model, *names)
     work.model = from_ir(model)
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from bnfold.errors import InputError
 from bnfold.exporter.failures import BadFile, FixesSizes, FreezesNumber
-from bnfold.exporter.interface import takes
 from bnfold.exporter.stages import Attempt, Export, Request, run_attempt
 from bnfold.exporter.symbolics import exports_of_symbolics
 from bnfold.guards.sizes import InputShapes
@@ -143,7 +142,7 @@ def _unpinned(found: Found, attempt: Attempt, checker: Checker) -> Found:
     if not (found.check and axes):
         return found
     resized = (_resized(request.model.example, axes, halves=halves) for halves in (True, False))
-    if example := next((each for each in resized if takes(request.model, each)), None):
+    if example := next(filter(request.model.takes, resized), None):
         log.info("Tracing at another size")
         request = replace(request, model=replace(request.model, example=example, returns=None))
         with suppress(InputError):

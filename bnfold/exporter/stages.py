@@ -17,7 +17,7 @@ from bnfold.exporter.dynamo import export_with_dynamo
 from bnfold.exporter.failures import BadFile, FreezesNumber
 from bnfold.exporter.fake_quantizers import with_frozen_quantizers, without_observing
 from bnfold.exporter.interface import Interface, Unfolded, model_batch_axes
-from bnfold.exporter.passes import AFTER_FOLD, BEFORE_FOLD, Exporting, clean_up, keep_wanted_outputs
+from bnfold.exporter.passes import AFTER_FOLD, BEFORE_FOLD, Exporting
 from bnfold.exporter.torchscript import export_with_torchscript
 from bnfold.guards.assumptions import Assumption
 from bnfold.guards.onnx import with_guards
@@ -28,6 +28,7 @@ from bnfold.onnx_model import protos
 from bnfold.onnx_model.folding import Folding, fold_onnx
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.downgrading import PORTABLE_OPSET, downgraded
+from bnfold.onnx_model.passes.pruning import prune, used_names
 from bnfold.onnx_model.passes.spelling import drop_inner_shapes
 from bnfold.options import ExportOptions, FoldOptions
 from bnfold.report.messages import Message, Refuse, Warn
@@ -116,22 +117,15 @@ class Export:
         """What is written."""
         if not self.guards:
             return self.folded
-        work = Exporting(
-            model=self.folded.copy(),
-            interface=self.request.interface,
-            options=self.request.options,
-            raw_input=self.request.raw_input,
-            conditions=[],
-            optimizes=False,
-        )
-        if work.options.guards:
-            is_channels_last = bool(work.raw_input and work.raw_input.is_channels_last)
-            with_guards(work.proto, self.guards, is_channels_last=is_channels_last)
+        file, raw = self.folded.copy(), self.request.raw_input
+        if self.request.options.guards:
+            is_channels_last = bool(raw and raw.is_channels_last)
+            with_guards(file.proto, self.guards, is_channels_last=is_channels_last)
         else:
-            keep_wanted_outputs(work)
-            clean_up(work)
-            drop_inner_shapes(work.proto)
-        return work.model
+            used = used_names(graph := file.proto.graph)
+            protos.remove_named(graph.output, {str(each.output) for each in self.decisions})
+            prune(file.proto, used)
+        return file
 
 
 def run_attempt(request: Request, attempt: Attempt) -> Export:
@@ -152,8 +146,7 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
     decisions = [each for each in traced.assumptions if each.output]
     work = Exporting(
         model=traced.model,
-        conditions=[str(each.output) for each in decisions],
-        interface=interface,
+        outputs=[*interface.outputs, *(str(each.output) for each in decisions)],
         options=options,
         raw_input=request.raw_input,
         optimizes=is_dynamo and attempt.optimizes,
@@ -184,7 +177,7 @@ def run_attempt(request: Request, attempt: Attempt) -> Export:
         folded=work.model,
         decisions=decisions,
         is_simplified=work.is_simplified,
-        shape_guards=ShapeGuards(traced.conditions, traced.traced_shapes, interface.inputs),
+        shape_guards=traced.shape_guards,
         summary=Summary(
             outcome=summary.outcome,
             statuses=_statuses(request, traced, summary.statuses, is_dynamo),
@@ -243,11 +236,12 @@ def _statuses(
 
 def _warnings(request: Request, traced: Unfolded) -> list[Message]:
     model, dynamic = request.model, request.options.dynamic
+    conditions = traced.shape_guards.conditions
     warnings = Names(model.flat.model).untrained_warnings()
-    if dynamic == "batch" and traced.conditions.has_fixed_batch and model_batch_axes(model)[0]:
+    if dynamic == "batch" and conditions.has_fixed_batch and model_batch_axes(model)[0]:
         warnings.append(Warn.FIXED_BATCH(batch=len(model.example[0])))
     if dynamic == "all":
-        inputs = zip(request.interface.inputs, traced.conditions.shapes, model.example, strict=True)
+        inputs = zip(request.interface.inputs, conditions.shapes, model.example, strict=True)
         for name, shape, tensor in inputs:
             if _has_unexpected_fixed_axes(shape, tensor):
                 sizes = format_shape(["?" if isinstance(size, str) else size for size in shape])

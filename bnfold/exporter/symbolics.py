@@ -19,7 +19,6 @@ from bnfold.onnx_model import protos
 from bnfold.options import ExportOptions, FoldOptions
 from bnfold.torch_model.compat.internals import pytree
 from bnfold.torch_model.model import TorchModel
-from bnfold.torch_model.trace.capture import run_example
 
 _AS_TRACED = ExportOptions(fold=False, guards=False, dynamic="none")
 
@@ -62,7 +61,7 @@ def _first_calls(model: TorchModel) -> dict[type[Function], tuple[Any, ...]]:
         for function, forward in forwards.items():
             stack.enter_context(mock.patch.object(function, "forward", watched(function, forward)))
         if forwards:
-            run_example(model.flat, model.example)
+            model.run()
     return calls
 
 

@@ -3,6 +3,8 @@
 A tensor keeps its name in the type that its node writes, so the check can line the two models up.
 """
 
+from collections.abc import Iterable
+
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from bnfold.float16.layout import Layout, Wide
@@ -49,11 +51,7 @@ class _Converter:
     def _convert_constant(self, name: str) -> None:
         layout, source = self._layout, self._layout.stored[name]
         wanted = layout.wanted_types(name, self._wide) or {False}
-        own = layout.is_named_in_half(name, usual=max(wanted))
-        self._versions[name] = {
-            is_half: name if is_half == own else self._fresh(f"{name}_{_SUFFIXES[is_half]}")
-            for is_half in wanted
-        }
+        self._set_versions(name, wanted, usual=max(wanted))
         protos.remove_named(self._graph.initializer, {name})
         for is_half, new in self._versions[name].items():
             tensor = self._graph.initializer.add()
@@ -88,13 +86,16 @@ class _Converter:
         """Returns whether it is written in float16."""
         layout = self._layout
         is_half = layout.is_written_in_half(name, self._wide)
-        own = layout.is_named_in_half(name, usual=is_half)
         kinds = [is_half, not is_half] if layout.needs_cast(name, self._wide) else [is_half]
+        self._set_versions(name, kinds, usual=is_half)
+        return is_half
+
+    def _set_versions(self, name: str, kinds: Iterable[bool], *, usual: bool) -> None:
+        own = self._layout.is_named_in_half(name, usual=usual)
         self._versions[name] = {
             kind: name if kind == own else self._fresh(f"{name}_{_SUFFIXES[kind]}")
             for kind in kinds
         }
-        return is_half
 
     def _add_cast(self, name: str, from_half: bool) -> None:
         versions = self._versions[name]

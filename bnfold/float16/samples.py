@@ -8,32 +8,39 @@ import numpy as np
 from bnfold.arrays import Arrays, InputSpec, is_float, shapes_of
 from bnfold.errors import CannotRun
 from bnfold.inputs.images import ImageFormat
-from bnfold.inputs.plan import InputPlan
+from bnfold.inputs.plan import InputPlan, each_that_runs
 from bnfold.inputs.samples import Sample
 from bnfold.inputs.signals import IMAGES, USUAL_SIGNALS, generate
 from bnfold.report.progress import counted
-from bnfold.runtime.runner import Run
+from bnfold.runtime.runner import Run, Runner
 
 # A faint input is this much smaller than a real one.
 _FAINT = 1e-3
 
 
-def given_samples(plan: InputPlan, run: Run) -> list[Sample]:
-    return _first_that_runs(run, map(plan.sizes_of, counted(plan.samples, "inputs")))
+def given_samples(plan: InputPlan, as_taken: Run, runner: Runner) -> list[Sample]:
+    """`as_taken` turns one of the plan's inputs into the runner's."""
+
+    def taken(sample: Sample) -> Sample:
+        return Sample(sample.label, lambda: as_taken(sample.read()))
+
+    sizes = (map(taken, plan.sizes_of(sample)) for sample in counted(plan.samples, "inputs"))
+    return _running(sizes, runner.open())
 
 
-def generated_samples(plan: InputPlan, run: Run, images: ImageFormat | None) -> list[Sample]:
+def generated_samples(
+    plan: InputPlan, as_taken: Run, runner: Runner, images: ImageFormat | None
+) -> list[Sample]:
     """Over a range that is known: that of integers, and for floats that of these images."""
-    requested = ((Sample.of(c.source, c.feed) for c in cases) for cases in plan.requested())
-    found = []
-    for first in _first_that_runs(run, requested):
-        shapes = shapes_of(first.read())
+    requested = ((as_taken(case.feed) for case in cases) for cases in plan.requested())
+    example, found = plan.example and as_taken(plan.example), []
+    for first in each_that_runs(requested, run := runner.open()):
         for signal in IMAGES if images else USUAL_SIGNALS:
-            feed = generate(plan.specs, shapes, signal, plan.example)
+            feed = generate(runner.inputs, shapes_of(first), signal, example)
             found.append(Sample.of(signal.name, _normalized(feed, images) if images else feed))
-        if wide := _over_whole_range(plan.specs, feed):
+        if wide := _over_whole_range(runner.inputs, feed):
             found.append(Sample.of("noise over the whole range", wide))
-    return _first_that_runs(run, ([sample] for sample in found))
+    return _running(([sample] for sample in found), run)
 
 
 def quiet_samples(sample: Sample, run: Run) -> list[Sample]:
@@ -68,13 +75,5 @@ def _over_whole_range(specs: list[InputSpec], feed: Arrays) -> Arrays | None:
     return feed | wide if wide else None
 
 
-def _first_that_runs(run: Run, groups: Iterable[Iterable[Sample]]) -> list[Sample]:
-    """Of each group of alternatives."""
-    found = []
-    for alternatives in groups:
-        for sample in alternatives:
-            with suppress(CannotRun):
-                run(sample.read())
-                found.append(sample)
-                break
-    return found
+def _running(groups: Iterable[Iterable[Sample]], run: Run) -> list[Sample]:
+    return list(each_that_runs(groups, lambda sample: run(sample.read())))

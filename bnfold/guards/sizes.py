@@ -55,7 +55,7 @@ class Edge:
 
 class ShapeGuards:
     def __init__(self, conditions: Conditions, example: InputShapes, names: Sequence[str]) -> None:
-        self._conditions, self._example, self._names = conditions, example, names
+        self.conditions, self._example, self._names = conditions, example, names
         self._places = {
             symbol: (index, axis)
             for index, shape in reversed(list(enumerate(conditions.shapes)))
@@ -97,11 +97,11 @@ class ShapeGuards:
 
     def without_harmless(self, wrong: list[InputShapes], right: list[InputShapes]) -> Conditions:
         """A condition goes if a run that breaks it was right, and none was wrong."""
-        broken_by = self._conditions.broken_by
+        broken_by = self.conditions.broken_by
         harmless = {source for shapes in right for source in broken_by(shapes)}
         harmless -= {*self.needed, *(source for shapes in wrong for source in broken_by(shapes))}
-        sources = tuple(source for source in self._conditions.sources if source not in harmless)
-        return replace(self._conditions, sources=sources)
+        sources = tuple(source for source in self.conditions.sources if source not in harmless)
+        return replace(self.conditions, sources=sources)
 
     def is_guarded(self, shapes: InputShapes) -> bool:
         return not all(holds(source, shapes) for source in self.needed)
@@ -130,7 +130,7 @@ class ShapeGuards:
                 # The model may need a multiple of something, and its other conditions say of what.
                 sizes = range(edge.size, max(edge.size + edge.step * 2 * _NEAR, 0), edge.step)
                 beyond = (self._with({symbol: size}) for size in sizes)
-                valid = (s for s in beyond if self._conditions.broken_by(s) == [edge.source])
+                valid = (s for s in beyond if self.conditions.broken_by(s) == [edge.source])
                 yield [self._outside(edge), *islice(valid, 1)]
                 if not self._is_routine(edge):
                     if edge.is_bound:
@@ -165,14 +165,14 @@ class ShapeGuards:
         return [symbol for symbol in self._places if self._reads(source, symbol)]
 
     def _edges_towards(self, shapes: InputShapes) -> list[Edge]:
-        broken = self._conditions.broken_by(shapes)
+        broken = self.conditions.broken_by(shapes)
         edges = [e for e in self._edges if e.source in broken and self._is_towards(e, shapes)]
         notable = {edge.source for edge in self.notable()}
         return [edge for edge in edges if edge.source in notable] or edges[:1]
 
     def _reads(self, source: str, symbol: str) -> bool:
         places = re.findall(r"shapes\[(\d+)\]\[(\d+)\]", source)
-        return any(self._conditions.shapes[int(i)][int(axis)] == symbol for i, axis in places)
+        return any(self.conditions.shapes[int(i)][int(axis)] == symbol for i, axis in places)
 
     def _edge(self, source: str, symbol: str, step: int, jointly: bool = False) -> Edge | None:
         start, sides = self._size(symbol), self._sides
@@ -204,7 +204,7 @@ class ShapeGuards:
     def _with(self, sizes: dict[str, int]) -> InputShapes:
         return [
             tuple(sizes.get(str(dim), n) for dim, n in zip(symbols, shape, strict=True))
-            for symbols, shape in zip(self._conditions.shapes, self._example, strict=True)
+            for symbols, shape in zip(self.conditions.shapes, self._example, strict=True)
         ]
 
     def _outside(self, edge: Edge) -> InputShapes:
@@ -248,7 +248,7 @@ class ShapeGuards:
         return f"that is a multiple of {factor}" if are_multiples else None
 
     def _title(self, index: int, axis: int) -> str:
-        shape = self._conditions.shapes[index]
+        shape = self.conditions.shapes[index]
         free = [at for at in range(1, len(shape)) if isinstance(shape[at], str)]
         titles = {1: ["length"], 2: ["height", "width"], 3: ["depth", "height", "width"]}
         sides = list(range(2, len(shape))) if 1 not in free else free

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
 from bnfold.errors import InputError
 from bnfold.guards.assumptions import Assumption
-from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.trace.copies import eval_copy
 from bnfold.torch_model.trace.recording import record
@@ -40,5 +40,5 @@ def _operations(
         module = eval_copy(model.flat.model, device).to(dtype=dtype)
         example = [x.to(device, dtype if x.is_floating_point() else None) for x in model.example]
         with device:
-            return record(Flat(module, model.flat.calling), example).operations
+            return record(replace(model.with_module(module), example=example)).operations
     return None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,7 +17,34 @@ from bnfold.inputs.samples import Sample, as_arrays, read_samples
 from bnfold.inputs.shapes import assign_shapes, first_choices, second_choices
 from bnfold.inputs.signals import SIGNALS, Signal, generate, repeated
 from bnfold.options import InputOptions
+from bnfold.report.messages import Undecided
 from bnfold.report.progress import counted
+
+Choice = TypeVar("Choice")
+
+
+def first_that_runs(choices: Iterable[Choice], run: Callable[[Choice], object]) -> Choice:
+    """Raises CannotRun if none does."""
+    errors: list[CannotRun] = []
+    for choice in choices:
+        try:
+            run(choice)
+        except CannotRun as error:
+            errors.append(error)
+        else:
+            return choice
+    if len(errors) == 1:
+        raise errors[0]
+    raise CannotRun(Undecided.NO_USUAL_SIZE(cause=errors[0] if errors else "no size was found"))
+
+
+def each_that_runs(
+    groups: Iterable[Iterable[Choice]], run: Callable[[Choice], object]
+) -> Iterator[Choice]:
+    """The first of each group, if any does."""
+    for choices in groups:
+        with suppress(CannotRun):
+            yield first_that_runs(choices, run)
 
 
 @dataclass(frozen=True)
@@ -27,8 +55,6 @@ class Case:
     signal: Signal | None = None
     # It is the example, with generated padding.
     is_padded: bool = False
-    # The candidate may raise an error on it, though it may not be wrong.
-    may_refuse: bool = False
 
     @property
     def label(self) -> str:
@@ -83,6 +109,10 @@ class InputPlan:
                 signal = SIGNALS[1] if index else SIGNALS[0]
                 yield self.generated(signal, first_choices(self.specs, given))
 
+    def running_feed(self, run: Callable[[Arrays], object]) -> Arrays:
+        """The first input that the model takes. Raises CannotRun."""
+        return first_that_runs((case.feed for case in next(self.requested())), run)
+
     def only_requested(self) -> InputPlan:
         """A plan for the samples or else the example, and nothing generated."""
         assert self.example is not None
@@ -117,15 +147,11 @@ class InputPlan:
 
     def padded(self) -> Iterator[Case]:
         for source, feed in padded_versions(self.example or {}):
-            yield Case(source, feed, is_padded=True, may_refuse=self.may_refuse)
+            yield Case(source, feed, is_padded=True)
 
     def generated(self, signal: Signal, choices: Iterable[Shapes]) -> Iterator[Case]:
         for shapes in choices:
             yield Case(signal.name, generate(self.specs, shapes, signal, self.example), signal)
-
-    def other_values(self, signal: Signal, shapes: Shapes) -> Iterator[Case]:
-        for case in self.generated(signal, [shapes]):
-            yield replace(case, may_refuse=self.may_refuse)
 
     def resized(self, signal: Signal, choices: Sequence[Shapes]) -> Iterator[Case]:
         """The user's samples come first, since other values may be out of the model's range."""

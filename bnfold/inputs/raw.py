@@ -26,6 +26,8 @@ class RawInput:
     frame_dtype: np.dtype[Any]
     is_channels_last: bool
     is_bgr: bool
+    # The frames were asked for as float32, whatever the model is converted to.
+    stays_float32: bool
 
     @staticmethod
     def of(given: str | Sequence[str], images: ImageFormat, example: Array) -> RawInput:
@@ -48,6 +50,7 @@ class RawInput:
             frame_dtype=np.dtype(next(iter(words & _TYPES), example.dtype)),
             is_channels_last="nhwc" in words,
             is_bgr=is_bgr,
+            stays_float32="float32" in words,
         )
 
     @property

@@ -71,7 +71,7 @@ def _safe_pairs(copy: TorchModel) -> list[Pair]:
     model = copy.flat.model
     pairs = [
         (first, second)
-        for first, second in sorted(record(copy.flat, copy.example).pairs)
+        for first, second in sorted(record(copy).pairs)
         if FusedForward.suits(model.get_submodule(first))
         and keeps_statistics(model.get_submodule(second))
     ]

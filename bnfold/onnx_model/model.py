@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from bnfold.errors import InputError, first_line, naming
 from bnfold.onnx_model import protos
@@ -53,6 +53,11 @@ class OnnxModel:
     def named(self) -> AbstractContextManager[None]:
         """Put the name of its file, if it has one, in front of any error."""
         return naming(self.source_files[0]) if self.source_files else nullcontext()
+
+    def edit(self) -> GraphProto:
+        """Its graph, for a change in place."""
+        self.content = None
+        return self.proto.graph
 
     def pieces(self) -> Iterable[bytes | memoryview]:
         """The bytes of the model file."""

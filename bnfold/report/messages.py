@@ -137,7 +137,7 @@ class Refuse(Wording):
     NO_FIXED_SHAPE = "<dynamic='none'> needs a <shape> for input {name}, which takes {shape}"
     SEVERAL_FIXED_SHAPES = "<dynamic='none'> needs a <shape> for each input, and no second one"
     BATCH_STAYS = "the batch cannot be freed, so export the model with a dynamic one: {cause}"
-    NEEDS_A_RUN = "the model does not run, so pass <shape> or <inputs>: {cause}"
+    NEEDS_A_RUN = "the model does not run, so its batch cannot be freed: {cause}"
     NO_SUCH_TENSOR = "it has no tensor {name!r} for <outputs>; did you mean {alike}?"
     TENSOR_WITHOUT_TYPE = "the type of {name} is not known, so name another tensor for <outputs>"
     OPSET_OUT_OF_REACH = "opset {opset} cannot be written: {cause}"

@@ -12,7 +12,6 @@ from bnfold.arrays import Array, Arrays, InputSpec
 from bnfold.errors import CannotRun
 from bnfold.inputs.raw import RawInput
 from bnfold.report.messages import Message
-from bnfold.runtime.onnx_runner import OnnxRunner
 from bnfold.runtime.runner import Lineage, Run, Runner
 
 
@@ -58,7 +57,7 @@ class Adapted(Runner):
 class RawInputRunner(Adapted):
     """It takes raw frames. The reference keeps its floats, since bytes cannot be nudged."""
 
-    def __init__(self, inner: OnnxRunner, raw: RawInput) -> None:
+    def __init__(self, inner: Runner, raw: RawInput) -> None:
         frames, *others = inner.inputs
         shape = frames.shape
         if shape and raw.is_channels_last:
@@ -78,7 +77,7 @@ class RawInputRunner(Adapted):
 class Float16Runner(Adapted):
     """It takes and returns float16 where the reference has float32."""
 
-    def __init__(self, inner: OnnxRunner) -> None:
+    def __init__(self, inner: Runner) -> None:
         self._halves = {spec.name for spec in inner.inputs if spec.dtype == np.float16}
         single = np.dtype(np.float32)
         specs = [replace(s, dtype=single) if s.name in self._halves else s for s in inner.inputs]

@@ -12,12 +12,13 @@ from weakref import WeakSet
 
 import numpy as np
 from numpy.random import Generator
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, ValueInfoProto, numpy_helper
 
-from bnfold.arrays import Array, Arrays, InputSpec, coarsest
-from bnfold.errors import GUARD_PREFIX, CannotRun, first_line
+from bnfold.arrays import Array, Arrays, coarsest
+from bnfold.errors import GUARD_PREFIX, CannotRun, failing_with
 from bnfold.inputs.perturbations import jittered
 from bnfold.onnx_model import protos
+from bnfold.onnx_model.analysis.names import input_specs, spec_of
 from bnfold.onnx_model.analysis.shapes import type_conflict
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.onnx_model.passes.transposes import transposed_products
@@ -59,9 +60,7 @@ class OnnxRunner(Runner):
     ) -> None:
         """`whole` runs the model that this one is a subgraph of, and reports for both."""
         graph = model.proto.graph
-        stored = {tensor.name for tensor in graph.initializer}
-        specs = [_spec(value) for value in graph.input if value.name not in stored]
-        super().__init__(specs, [value.name for value in graph.output], provider)
+        super().__init__(input_specs(graph), [value.name for value in graph.output], provider)
         self.model = model
         self.logits = dict(output_logits(model.proto))
         self.has_fixed_draws = has_fixed_draws(model.proto)
@@ -249,17 +248,15 @@ class OnnxRunner(Runner):
                 name: x.astype(np.float32) if x.dtype.name in self._float_types else x
                 for name, x in feed.items()
             }
-        try:
+        with failing_with(failure):
             values = session.run(names, feed)
-        except Exception as error:
-            raise failure(error, first_line(error)) from error
         results: Arrays = {}
         for name, value in zip(names, values, strict=True):
             results |= _flattened(name, value)
         if self._float32_copy:
             for output in self.model.proto.graph.output:
                 if output.type.tensor_type.elem_type:
-                    results[output.name] = results[output.name].astype(_dtype(output))
+                    results[output.name] = results[output.name].astype(spec_of(output).dtype)
         return results
 
 
@@ -272,18 +269,3 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, Array]]:
         yield name, np.array(list(value.values()))
     elif value is not None:
         yield name, np.asarray(value)
-
-
-def _dtype(value: ValueInfoProto) -> np.dtype[Any]:
-    return helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-
-
-def _spec(value: ValueInfoProto) -> InputSpec:
-    tensor = value.type.tensor_type
-    if tensor.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
-        return InputSpec(value.name, np.dtype(object), None)
-    dims = (
-        dim.dim_value if dim.dim_value > 0 else dim.dim_param.strip("?") or f"{value.name}[{axis}]"
-        for axis, dim in enumerate(tensor.shape.dim)
-    )
-    return InputSpec(value.name, _dtype(value), tuple(dims) if tensor.HasField("shape") else None)

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
-from bnfold.arrays import Arrays
 from bnfold.errors import CannotRun, UndecidedError
 from bnfold.inputs.plan import InputPlan
 from bnfold.onnx_model.io.saving import on_disk
@@ -16,7 +15,7 @@ from bnfold.options import CheckOptions, InputOptions
 from bnfold.runtime.onnx_draws import with_fixed_draws
 from bnfold.runtime.onnx_runner import OnnxRunner
 from bnfold.runtime.providers import SessionSettings, resolve_provider
-from bnfold.runtime.runner import Run, Runner
+from bnfold.runtime.runner import Runner
 
 if TYPE_CHECKING:
     import torch
@@ -91,19 +90,6 @@ def paired_runners(
         yield [runners[index] for index in range(len(models))], plan
 
 
-def running_feed(run: Run, plan: InputPlan) -> Arrays:
-    """The first input that the model takes."""
-    errors = []
-    for choice in next(plan.requested()):
-        try:
-            run(choice.feed)
-        except CannotRun as error:
-            errors.append(error)
-        else:
-            return choice.feed
-    raise errors[0]
-
-
 def _with_example(
     module: TorchModel | SourceModule,
     modules: list[TorchModel | SourceModule],
@@ -124,7 +110,7 @@ def _with_example(
         shapes = next(filter(None, (other.traced_shapes for other in sources)), None)
         return replace(model, shapes=shapes) if len(shapes or ()) == len(model.example) else model
     try:
-        feed = running_feed(onnx.open(), InputPlan.of(inputs, onnx.inputs, None))
+        feed = InputPlan.of(inputs, onnx.inputs, None).running_feed(onnx.open())
     except CannotRun as error:
         raise UndecidedError(f"the ONNX model could not be run: {error}") from error
     return TorchModel.of(module.module, tuple(feed.values()))

@@ -15,7 +15,13 @@ import numpy as np
 from onnx import parser
 
 from bnfold.arrays import Arrays
-from bnfold.errors import CannotRun, InputError, first_line, require_extra, reraise_own_bug
+from bnfold.errors import (
+    CannotRun,
+    InputError,
+    failing_with,
+    first_line,
+    require_extra,
+)
 from bnfold.onnx_model.telemetry import import_onnxruntime
 from bnfold.options import CheckOptions
 from bnfold.report.messages import Message, Note
@@ -152,10 +158,8 @@ def _require_start(provider: str) -> None:
 def _open_trial(provider: str, settings: SessionSettings) -> None:
     trial = parser.parse_model(_TRIAL_MODEL).SerializeToString()
     session, _ = open_session(trial, None, provider, Tuning(is_subgraph=True), settings)
-    try:
+    with failing_with(failure):
         session.run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
-    except Exception as error:
-        raise failure(error, first_line(error)) from error
 
 
 def _with_advice(message: str, provider: str) -> str:
@@ -198,16 +202,13 @@ def open_session(
             options.register_custom_ops_library(str(settings.custom_ops))
         except Exception as error:
             raise InputError(f"{settings.custom_ops}: {_cause(error)}") from error
-    try:
+    with failing_with(failure):
         providers = _choose(provider, options, tuning, settings)
         # This fusion can kill the process. Runners refuse the graphs on which it is known to.
         skipped = [] if tuning.is_timed else ["MatmulTransposeFusion"]
         session = InferenceSession(
             model, options, providers, enable_fallback=0, disabled_optimizers=skipped
         )
-    except Exception as error:
-        reraise_own_bug(error)
-        raise failure(error, first_line(error)) from error
     if session.get_providers()[0] != provider:
         raise CannotRun("it would run on the CPU instead")
     if provider == CPU or not _CAN_COUNT_NODES:
@@ -229,15 +230,13 @@ def bound_run(session: Any, provider: str, settings: SessionSettings) -> Run:
         )
 
     def run(feed: Arrays) -> Arrays:
-        try:
+        with failing_with(failure):
             if not bound or bound[0] is not feed:
                 for name, x in feed.items():
                     binding.bind_cpu_input(name, x)
                 bound[:] = [feed]
             session.run_with_iobinding(binding)
             binding.synchronize_outputs()
-        except Exception as error:
-            raise failure(error, first_line(error)) from error
         return {}
 
     return run

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from numpy.random import Generator
 
 from bnfold.arrays import Array, Arrays, InputSpec, coarsest
-from bnfold.errors import GUARD_PREFIX, CannotRun, GuardError, GuardTripped
+from bnfold.errors import GUARD_PREFIX, CannotRun, GuardError, GuardTripped, first_line
 from bnfold.report.messages import Message
 
 Run = Callable[[Arrays], Arrays]
@@ -152,7 +152,7 @@ class Runner:
         return feed
 
 
-def failure(error: Exception, cause: str) -> Exception:
+def failure(error: Exception, explain: Callable[[Exception], str] = first_line) -> Exception:
     """Running out of memory says nothing about a model, so it must not count as a difference.
 
     onnxruntime, and torch on the CPU, say so in words alone.
@@ -162,5 +162,5 @@ def failure(error: Exception, cause: str) -> Exception:
         return MemoryError()
     # The last is how a module from torch.export refuses a shape.
     if isinstance(error, GuardError) or re.search(f"'{GUARD_PREFIX} |^Guard failed", str(error)):
-        return GuardTripped(cause)
-    return CannotRun(cause)
+        return GuardTripped(explain(error))
+    return CannotRun(explain(error))

@@ -1,14 +1,12 @@
 """What one run of a module shows: each operation, and what each tensor has been through."""
 
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bnfold.arrays import coarsest
@@ -17,6 +15,7 @@ from bnfold.runtime.runner import Effect, Lineage, Operation
 from bnfold.torch_model.arrays import real_array, type_name
 from bnfold.torch_model.compat.internals import pytree
 from bnfold.torch_model.trace.capture import users_line
+from bnfold.torch_model.trace.watching import Watcher
 
 _LISTED: dict[Effect, str] = {
     "size": "sym_size sym_numel",
@@ -41,34 +40,16 @@ def effect_of(op: str, operands: Sequence[Any], results: Sequence[Any]) -> Effec
     return _EFFECTS.get(op)
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(Watcher):
     def __init__(self, inputs: Sequence[Tensor] = ()) -> None:
         """It keeps the result of each operation that follows from these `inputs`."""
         super().__init__()
         self._lineages = WeakIdKeyDictionary()
         self._operations: list[Operation] = []
-        self._running: list[tuple[str, nn.Module]] = []
         # For each tensor that follows from the inputs, the operations that it is the result of.
         self._sources = WeakIdKeyDictionary()
         for tensor in inputs:
             self._sources[tensor] = ()
-
-    @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
-        """For the names of the modules in which the operations run."""
-        paths = {module: path for path, module in model.named_modules()}
-
-        def enter(module: nn.Module, *_: object) -> None:
-            self._running.append((paths[module], module))
-
-        def leave(*_: object) -> None:
-            self._running.pop()
-
-        with ExitStack() as stack:
-            for module in (m for m in paths if not isinstance(m, torch.jit.ScriptModule)):
-                stack.enter_context(module.register_forward_pre_hook(enter))
-                stack.enter_context(module.register_forward_hook(leave, always_call=True))
-            yield
 
     def lineage(self, tensor: Tensor) -> Lineage:
         return self._lineages.get(tensor, Lineage())
@@ -101,7 +82,8 @@ class Recorder(TorchFunctionMode):
         return returned
 
     def _add(self, op: str, result: Tensor, sources: tuple[int, ...]) -> None:
-        path, module = self._running[-1] if self._running else ("", None)
+        module = self.running[-1] if self.running else None
+        path = "" if module is None else self.paths[module]
         is_torchs = type(module).__module__.startswith("torch.")
         line = "" if is_torchs else users_line(traceback.extract_stack())
         self._sources[result] = (len(self._operations),)

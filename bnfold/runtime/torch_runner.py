@@ -16,7 +16,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from bnfold.arrays import Array, Arrays, InputSpec, agree, coarsest, is_float
-from bnfold.errors import CannotRun, InputError, reraise_own_bug
+from bnfold.errors import CannotRun, InputError, failing_with
 from bnfold.guards.state import carried_state, warm_up
 from bnfold.inputs.perturbations import jittered
 from bnfold.inputs.samples import as_arrays
@@ -25,12 +25,12 @@ from bnfold.runtime.runner import Lineage, Operation, Run, Runner, failure
 from bnfold.runtime.torch_modes import FewerDigits, FixedDraws, Jitter, round_to_digits_of_float16
 from bnfold.runtime.torch_recording import Recorder
 from bnfold.torch_model.arrays import like, real_array, to_numpy, type_name
-from bnfold.torch_model.calling import Flat, Nest, output_names
+from bnfold.torch_model.calling import Nest, output_names
 from bnfold.torch_model.compat.internals import pytree
 from bnfold.torch_model.compat.tf32 import full_precision
 from bnfold.torch_model.model import TorchModel
-from bnfold.torch_model.trace.capture import Axes, batch_axes, explain
-from bnfold.torch_model.trace.copies import eval_copy, typical_tensor
+from bnfold.torch_model.trace.capture import all_axes, explain
+from bnfold.torch_model.trace.copies import typical_tensor
 from bnfold.torch_model.trace.state import repeatable, same_randomness
 
 _PLAIN_VALUE = "plain value"
@@ -50,14 +50,11 @@ class TorchRunner(Runner):
     def __init__(self, model: TorchModel, device: torch.device | None = None) -> None:
         """It runs where it is, or as a copy on `device`."""
         self.trace, self.device = model.trace, device
-        self._flat, self._tensors = model.flat, model.example
-        if device:
-            self._flat = Flat(eval_copy(model.flat.model, device), model.flat.calling)
-            self._tensors = [tensor.to(device) for tensor in model.example]
-        self._placed = TorchModel(self._flat, self._tensors)
+        self._model = model.copy(device) if device else model
+        self._flat, self._tensors = self._model.flat, self._model.example
         names = model.flat.calling.nest.names
         arrays = [to_numpy(tensor) for tensor in self._tensors]
-        shapes = model.shapes or _free_shapes(arrays, batch_axes(self._flat, self._tensors))
+        shapes = model.shapes or self._model.free_shapes(all_axes(self._tensors), names)
         specs = [
             InputSpec(name, x.dtype, shape)
             for name, x, shape in zip(names, arrays, shapes, strict=True)
@@ -185,7 +182,7 @@ class TorchRunner(Runner):
 
     def _copy(self) -> TorchRunner:
         other = copy.copy(self)
-        other._flat = Flat(eval_copy(self._flat.model), self._flat.calling)
+        other._flat = self._model.copy().flat
         return other
 
     def _run(self, feed: Arrays, is_later: bool = False) -> Arrays:
@@ -193,7 +190,7 @@ class TorchRunner(Runner):
         pairs = zip(tensors, self._tensors, strict=True)
         if any(x.shape != usual.shape or not x.is_floating_point() for x, usual in pairs):
             with running_a_model():
-                self._placed.require_valid_indices(tensors)
+                self._model.require_valid_indices(tensors)
         with self._running():
             if is_later:
                 warm_up(self._flat, tensors)
@@ -235,24 +232,8 @@ class TorchRunner(Runner):
         return [like(feed[spec.name], example) for spec, example in pairs]
 
 
-@contextmanager
-def running_a_model() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        reraise_own_bug(error)
-        raise failure(error, explain(error)) from error
-
-
-def _free_shapes(arrays: list[Array], batch: Axes) -> list[tuple[int | str, ...]]:
-    """Any size may be tried. Inputs that are as long as the first share its batch."""
-    return [
-        tuple(
-            "batch" if axis in own and (size,) == arrays[0].shape[:1] else f"{index}[{axis}]"
-            for axis, size in enumerate(x.shape)
-        )
-        for index, (x, own) in enumerate(zip(arrays, batch, strict=True))
-    ]
+def running_a_model() -> AbstractContextManager[None]:
+    return failing_with(partial(failure, explain=explain))
 
 
 def _plain_array(value: Any) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,7 @@ from bnfold.torch_model.arrays import from_numpy, type_name
 from bnfold.torch_model.calling import Call, Calling, Flat, Nest
 from bnfold.torch_model.compat.internals import pytree
 from bnfold.torch_model.compat.tf32 import full_precision
-from bnfold.torch_model.trace.capture import ModelFails, dimension, run_example
+from bnfold.torch_model.trace.capture import Axes, ModelFails, batch_axes, dimension, run_example
 from bnfold.torch_model.trace.copies import eval_copy, typical_tensor
 from bnfold.torch_model.trace.rebinding import OriginalUntouched
 
@@ -93,21 +93,53 @@ class TorchModel:
     # What it returns for the example, if it has run on that.
     returns: Nest | None = None
 
+    def run(self, tensors: list[Tensor] | None = None) -> tuple[Nest, list[Tensor]]:
+        """On these or the example. Raises ModelFails."""
+        return run_example(self.flat, tensors or self.example)
+
+    def takes(self, tensors: list[Tensor]) -> bool:
+        with suppress(InputError):
+            self.require_valid_indices(tensors)
+            self.run(tensors)
+            return True
+        return False
+
+    def with_module(self, module: nn.Module) -> TorchModel:
+        return replace(self, flat=Flat(module, self.flat.calling))
+
+    def copy(self, device: torch.device | None = None) -> TorchModel:
+        moved = replace(self, example=[x.to(device) for x in self.example])
+        return moved.with_module(eval_copy(self.flat.model, device))
+
+    @cached_property
+    def batch_axes(self) -> Axes:
+        return batch_axes(self.flat, self.example)
+
+    def free_shapes(self, axes: Axes, names: Sequence[str]) -> list[tuple[int | str, ...]]:
+        """With a name on each of these axes. Inputs as long as the first share its batch."""
+
+        def name_of(index: int, axis: int) -> str:
+            is_as_long = (self.example[index].shape[axis],) == self.example[0].shape[:1]
+            is_batch = axis in self.batch_axes[index] and is_as_long
+            return "batch" if is_batch else f"{names[index]}_dim{axis}"
+
+        return [
+            tuple(name_of(i, axis) if axis in axes[i] else n for axis, n in enumerate(x.shape))
+            for i, x in enumerate(self.example)
+        ]
+
     def require_valid_indices(self, tensors: Sequence[Tensor]) -> None:
         """Raises ModelFails, where an index out of range would end a GPU's context for good."""
         if self._on_cpu:
-            run_example(self._on_cpu, [tensor.cpu() for tensor in tensors])
+            self._on_cpu.run([tensor.cpu() for tensor in tensors])
 
     @cached_property
-    def _on_cpu(self) -> Flat | None:
+    def _on_cpu(self) -> TorchModel | None:
         """None if it is there anyway, or cannot run there."""
         if all(tensor.is_cpu for tensor in self.example):
             return None
-        flat = Flat(eval_copy(self.flat.model, torch.device("cpu")), self.flat.calling)
-        with suppress(ModelFails):
-            run_example(flat, [tensor.cpu() for tensor in self.example])
-            return flat
-        return None
+        other = self.copy(torch.device("cpu"))
+        return other if other.takes(other.example) else None
 
     @staticmethod
     def of(module: nn.Module, example: Any, dtype: Any = None) -> TorchModel:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bnfold.arrays import Arrays, Shapes, shapes_of
 from bnfold.errors import CannotRun
-from bnfold.inputs.plan import Case
+from bnfold.inputs.plan import Case, first_that_runs
 from bnfold.inputs.signals import LARGE, PIXELS, SIGNALS, USUAL_SIGNALS, Signal
 from bnfold.report.messages import Differs, Note, Undecided
 from bnfold.report.records import Check
@@ -99,7 +99,7 @@ class _Comparer:
             return self._run_regions_alone(error)
         try:
             requested = self._plan.requested()
-            ran = [self._run_first_of(choices, self._run_with_regions) for choices in requested]
+            ran = [self._run_first_of(choices, self._run) for choices in requested]
         except CannotRun as error:
             if self._plan.is_specific:
                 raise
@@ -130,10 +130,9 @@ class _Comparer:
     def _run_other_signals(self, shapes: Shapes) -> None:
         for signal in SIGNALS:
             if self._is_due(signal, shapes):
+                cases = self._plan.generated(signal, [shapes])
                 with suppress(CannotRun):
-                    self._run_first_of(
-                        self._plan.other_values(signal, shapes), self._run_other_values
-                    )
+                    self._run_first_of(cases, self._run_other_values)
 
     def _run_padded(self) -> None:
         for case in self._plan.padded():
@@ -178,28 +177,15 @@ class _Comparer:
     # Running one input
 
     def _run_first_of(self, choices: Iterable[Case], run: Callable[[Case], None]) -> Shapes:
-        """The first that the reference takes is enough. Raises CannotRun if it takes none."""
-        errors: list[CannotRun] = []
-        for case in choices:
-            try:
-                run(case)
-            except CannotRun as error:
-                errors.append(error)
-            else:
-                self._signals.append((case.signal, shapes_of(case.feed)))
-                return shapes_of(case.feed)
-        if len(errors) == 1:
-            raise errors[0]
-        raise CannotRun(Undecided.NO_USUAL_SIZE(cause=errors[0] if errors else "no size was found"))
-
-    def _run_with_regions(self, case: Case) -> None:
-        self._run(case, with_regions=True)
+        case = first_that_runs(choices, run)
+        self._signals.append((case.signal, shapes_of(case.feed)))
+        return shapes_of(case.feed)
 
     def _run_other_values(self, case: Case) -> None:
         try:
-            self._run_with_regions(case)
+            self._run(case)
         except Difference as difference:
-            if difference.is_by_guard or (case.may_refuse and difference.is_refusal):
+            if difference.is_by_guard or (self._plan.may_refuse and difference.is_refusal):
                 self._results.notes.append(Note.REFUSED(input=self._results.labels.pop()))
                 return
             if case.is_large and (overflow := self._overflow()):
@@ -236,7 +222,7 @@ class _Comparer:
                     raise difference.because(reason) from None
             raise
 
-    def _run(self, case: Case, *, with_regions: bool) -> None:
+    def _run(self, case: Case, *, with_regions: bool = True) -> None:
         log.debug("Comparing on %s", case.label)
         feed = self.last_feed = self._candidate.nearest(case.feed)
         reference = self._whole.run_reference(case.label, feed)

@@ -40,6 +40,7 @@ def combined(checks: list[Check]) -> Check:
         tensors=(*inner, *last.tensors),
         notes=tuple(dict.fromkeys(note for check in checks for note in check.notes)),
         regions=_total(regions) if regions else None,
+        holds_for=tuple(size for check in checks for size in check.holds_for),
         runtimes=tuple(result for check in checks for result in check.runtimes),
     )
 

@@ -194,6 +194,23 @@ def test_all_at_once(tmp_path):
     np.testing.assert_allclose(run(half, {"x": frames})[0], want, atol=0.03)
 
 
+@pytest.mark.parametrize("frames", ["uint8", "float32"])
+def test_real_inputs_reach_a_float16_file_as_its_frames(frames):
+    x = (RNG.integers(0, 256, (2, 3, 6, 8)) / 255).astype("f")
+    result = bnfold.fold(model := classifier(), x, raw_input=f"{frames},nhwc", dtype="float16")
+    given = x.transpose(0, 2, 3, 1)
+    given = np.round(given * 255).astype(frames) if frames == "uint8" else given
+    assert result.report.check.inputs[0] == "given input 2x6x8x3"
+    want = run(model, {"x": x})[0]
+    np.testing.assert_allclose(run(result.model, {"x": given})[0], want, atol=0.03)
+
+
+def test_a_batch_is_not_freed_in_a_model_that_does_not_run():
+    model = build(lambda n: n.Reshape(n.Relu(n.input(1, "w")), [1, 7, 13]))
+    with pytest.raises(bnfold.BnfoldError, match=r"does not run.*no usual size runs"):
+        bnfold.fold(model, dynamic="batch", verify=False)
+
+
 def test_wrong_preprocessing_is_caught(monkeypatch):
     monkeypatch.setattr("bnfold.onnx_model.deploy.preprocessing._reverse_channels", lambda *_: True)
     with pytest.raises(bnfold.NotEquivalentError):

@@ -6,11 +6,10 @@ from onnx import ModelProto
 from torch import Tensor
 
 from bnfold.exporter.interface import model_batch_axes
-from bnfold.exporter.torchscript.decisions import Decision, Site
+from bnfold.exporter.torchscript.decisions import Decision, DecisionRecorder, Site
 from bnfold.exporter.torchscript.dependence import Dependence, dependences
 from bnfold.exporter.torchscript.probing import Influence, influences, numbers_that_change
 from bnfold.exporter.torchscript.rewriting import Rewriting
-from bnfold.exporter.torchscript.sums import RightSums
 from bnfold.guards.assumptions import Assumption
 from bnfold.report.messages import Holds
 from bnfold.torch_model.calling import Flat
@@ -28,7 +27,7 @@ class WithConditions(Flat):
         self.decisions: list[Decision] = []
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with Rewriting(), RightSums(self._opset) as recorder:
+        with Rewriting(self._opset), DecisionRecorder() as recorder:
             outputs = list(super().forward(*tensors))
         # torch would name an input that is returned after the output, or give two outputs one name.
         for index, output in enumerate(outputs):

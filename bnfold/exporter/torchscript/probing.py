@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnfold.errors import pass_on, reraise_own_bug
+from bnfold.errors import failing_with, pass_on, reraise_own_bug
 from bnfold.exporter.torchscript.decisions import Decision, DecisionRecorder, Site
 from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.compat.internals import pytree, traced_operations
@@ -175,11 +175,8 @@ class _Recorded(Flat):
 
 def _first_trace(model: TorchModel) -> tuple[_Probe, list[object]]:
     recorder = _Probe()
-    try:
+    with failing_with(lambda error: NotTraceable(explain(error))):
         return recorder, _trace(model, recorder)
-    except Exception as error:
-        reraise_own_bug(error)
-        raise NotTraceable(explain(error)) from error
 
 
 def _trace(model: TorchModel, recorder: DecisionRecorder) -> list[object]:

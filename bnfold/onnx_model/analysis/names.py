@@ -1,10 +1,12 @@
-"""The names of a graph's inputs and outputs, and fresh ones for new tensors."""
+"""A graph's inputs and outputs, and fresh names for new tensors."""
 
 from collections import Counter
 from typing import Any
 
-from onnx import GraphProto, ModelProto
+import numpy as np
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
+from bnfold.arrays import InputSpec
 from bnfold.onnx_model import protos
 
 
@@ -12,6 +14,23 @@ def ends(graph: GraphProto) -> tuple[list[str], list[str]]:
     """The inputs that a caller must give, and the outputs."""
     stored = {tensor.name for tensor in graph.initializer}
     return [v.name for v in graph.input if v.name not in stored], [v.name for v in graph.output]
+
+
+def input_specs(graph: GraphProto) -> list[InputSpec]:
+    names = ends(graph)[0]
+    return [spec_of(value) for value in graph.input if value.name in names]
+
+
+def spec_of(value: ValueInfoProto) -> InputSpec:
+    tensor = value.type.tensor_type
+    if tensor.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
+        return InputSpec(value.name, np.dtype(object), None)
+    dims = (
+        dim.dim_value if dim.dim_value > 0 else dim.dim_param.strip("?") or f"{value.name}[{axis}]"
+        for axis, dim in enumerate(tensor.shape.dim)
+    )
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return InputSpec(value.name, dtype, tuple(dims) if tensor.HasField("shape") else None)
 
 
 def rename_ends(graph: GraphProto, inputs: list[str], outputs: list[str]) -> bool:

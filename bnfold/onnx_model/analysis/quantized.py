@@ -115,19 +115,10 @@ def requantized(
     if any(old.nodes[-1].input[2:]):
         zeros = quantization.zero_points.astype(old.integer_type).reshape(old.scales_shape)
         settings.append(store(f"{stem}.zero_points", zeros))
-    built = []
-    for node in old.nodes:
-        name, y = fresh(node.name or node.op_type), fresh(node.output[0])
-        built.append(
-            NodeProto(
-                op_type=node.op_type,
-                name=name,
-                input=[x, *settings],
-                output=[y],
-                attribute=node.attribute,
-            )
-        )
-        x = y
+    built = copy.deepcopy(old.nodes)
+    for node in built:
+        node.name, node.input[:] = fresh(node.name or node.op_type), [x, *settings]
+        x = node.output[0] = fresh(node.output[0])
     return built
 
 

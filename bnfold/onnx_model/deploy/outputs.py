@@ -15,7 +15,7 @@ from bnfold.report.messages import Refuse, some
 
 def cut_at(model: OnnxModel, names: Sequence[str]) -> None:
     """In place. Nodes, weights and inputs that these tensors do not need are dropped."""
-    graph, types = model.proto.graph, inferred_types(model)
+    graph, types = model.edit(), inferred_types(model)
     written = [name for node in graph.node for name in node.output if name]
     old = {value.name: value for value in graph.output}
     for name in names:

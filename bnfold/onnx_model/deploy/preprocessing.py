@@ -17,7 +17,7 @@ _CHANNELWISE = ("Add", "Sub", "Mul", "Div", "Identity", "Cast")
 def prepend_preprocessing(model: OnnxModel, raw: RawInput) -> None:
     """As nodes, in place. A fold then takes from them what it can."""
     protos.leave_ir_version_3(model.proto)
-    graph, model.content = model.proto.graph, None
+    graph = model.edit()
     value = next(value for value in graph.input if value.name == ends(graph)[0][0])
     used, names = used_names(graph), protos.defined_names(graph)
     reorders = raw.is_bgr and not _reverse_channels(model, value.name)

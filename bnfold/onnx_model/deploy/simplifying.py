@@ -6,7 +6,7 @@ from itertools import count
 
 from onnx import ModelProto, TensorProto, helper
 
-from bnfold.errors import InputError, first_line, reraise_own_bug
+from bnfold.errors import failing_with, first_line
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import FreshNames
 from bnfold.onnx_model.analysis.shapes import infer
@@ -41,14 +41,10 @@ def simplified(source: OnnxModel) -> OnnxModel:
     result.had_data_file = source.needs_data_file
     model = result.native()
     protos.leave_ir_version_3(model)
-    try:
+    with failing_with(lambda error: CannotSimplify(f"onnxslim fails: {first_line(error)}")):
         _take_nodes(model, _slimmed(model))
         unshare_zero_points(model)
         validate(model)
-    except Exception as error:
-        if not isinstance(error, InputError):
-            reraise_own_bug(error)
-        raise CannotSimplify(f"onnxslim fails: {first_line(error)}") from error
     return result
 
 

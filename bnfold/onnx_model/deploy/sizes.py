@@ -19,7 +19,7 @@ _BATCH = "batch"
 
 
 def fix_inputs(model: OnnxModel, shapes: Shapes) -> None:
-    for value in (value for value in model.proto.graph.input if value.name in shapes):
+    for value in (value for value in model.edit().input if value.name in shapes):
         dims = [TensorShapeProto.Dimension(dim_value=size) for size in shapes[value.name]]
         value.type.tensor_type.shape.CopyFrom(TensorShapeProto(dim=dims))
     drop_inner_shapes(model.proto)
@@ -28,7 +28,7 @@ def fix_inputs(model: OnnxModel, shapes: Shapes) -> None:
 def fix_outputs(model: OnnxModel) -> None:
     """Declare the sizes that follow from the inputs'. One that depends on values stays free."""
     types = inferred_types(model)
-    for value in model.proto.graph.output:
+    for value in model.edit().output:
         shape, declared = types.get(value.name, TensorType()).shape, value.type.tensor_type.shape
         if shape is not None and len(declared.dim) in (0, len(shape)):
             declared.dim.extend([TensorShapeProto.Dimension()] * (len(shape) - len(declared.dim)))
@@ -49,7 +49,7 @@ def fixed_batch(model: OnnxModel) -> tuple[int, list[str]]:
 def free_batch(model: OnnxModel) -> None:
     """For a simplified model. It is a guess, which only a run can confirm."""
     protos.leave_ir_version_3(model.proto)
-    graph, (batch, inputs) = model.proto.graph, fixed_batch(model)
+    graph, (batch, inputs) = model.edit(), fixed_batch(model)
     types, constants, used = inferred_types(model), Constants(model, graph), used_names(graph)
     fresh, new = FreshNames(model.proto), {}
     for index, node in enumerate(graph.node):
@@ -74,7 +74,7 @@ def free_batch(model: OnnxModel) -> None:
 
 def declare_batch(model: OnnxModel, axes: Mapping[str, int], shapes: Shapes, batch: int) -> None:
     """`axes` says where the outputs grow with the batch, and `shapes` are theirs for this one."""
-    for value in (value for value in model.proto.graph.output if value.name in axes):
+    for value in (value for value in model.edit().output if value.name in axes):
         axis, dims = axes[value.name], value.type.tensor_type.shape.dim
         if axis < len(dims):
             is_batch = shapes[value.name][axis] == batch

@@ -28,9 +28,7 @@ class ClassWriter:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._modules = scope.names.modules
-        model = scope.program.model
-        stored = model.named_parameters, model.named_buffers
-        self._holders = Counter(id(t) for each in stored for _, t in each(remove_duplicate=False))
+        self._holders = holder_counts(scope.program.model)
         self._paths = Counter(id(module) for module in self._modules.values())
         self._calls: dict[str, set[str]] = defaultdict(set)
         self._traced: dict[str, list[fx.Node]] = defaultdict(list)
@@ -219,6 +217,12 @@ class ClassWriter:
         if tail and not rest:
             rest = {"act": _as_module(own[-1], tail)}
         return replacement_for(old, rest, copies=needs_copy)
+
+
+def holder_counts(module: nn.Module) -> Counter[int]:
+    """Under how many names it has each tensor, by the tensor's id."""
+    stored = module.named_parameters, module.named_buffers
+    return Counter(id(x) for each in stored for _, x in each(remove_duplicate=False))
 
 
 def replacement_for(old: nn.Module, rest: dict[str, nn.Module], *, copies: bool) -> nn.Module:

@@ -5,7 +5,6 @@ is folded without changing what it returns, and put back into a copy of the user
 """
 
 import logging
-from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -17,7 +16,8 @@ from bnfold.errors import InputError
 from bnfold.options import FoldOptions
 from bnfold.report.entries import Size
 from bnfold.report.messages import Refuse, Warn, some
-from bnfold.torch_model.calling import Call, Calling, Flat
+from bnfold.torch_model.calling import Call, Calling
+from bnfold.torch_model.fold.class_writer import holder_counts
 from bnfold.torch_model.fold.result import ModuleFold
 from bnfold.torch_model.fold.whole import byte_count, fold_into_class, fold_into_graph
 from bnfold.torch_model.model import TorchModel
@@ -103,7 +103,7 @@ def _fold_in_parts(model: TorchModel, options: FoldOptions, cause: str) -> Modul
         warnings=[Warn.IN_PARTS(cause=cause), *(w for each in summaries for w in each.warnings)],
         parts=tuple(by_path),
     )
-    result = TorchModel(Flat(module, model.flat.calling), model.example)
+    result = model.with_module(module)
     return ModuleFold(original=model, result=result, summary=summary, parts=by_path, seals=seals)
 
 
@@ -115,9 +115,9 @@ def _total(sizes: list[Size], whole: nn.Module) -> Size:
 class _PartFinder:
     def __init__(self, model: TorchModel, options: FoldOptions) -> None:
         self.names, self._options = Names(model.flat.model), options
-        self.recording = record(model.flat, model.example, with_arguments=True)
+        self.recording = record(model, with_arguments=True)
         self._feeders = {second: first for first, second in self.recording.pairs}
-        self._holders, self._source = _holders(model.flat.model), Source(model.flat.model)
+        self._holders, self._source = holder_counts(model.flat.model), Source(model.flat.model)
 
     def within(self, parent: str) -> Iterator[tuple[tuple[str, ...], ModuleFold]]:
         for name, _ in self.names.modules[parent].named_children():
@@ -165,15 +165,10 @@ class _PartFinder:
             if p.startswith(f"{path}.")
             for c in calls
         )
-        own = _holders(self.names.modules[path])
+        own = holder_counts(self.names.modules[path])
         return all(path in running for _, running in inner) and all(
             self._holders[key] == n for key, n in own.items()
         )
-
-
-def _holders(module: nn.Module) -> Counter[int]:
-    stored = module.named_parameters, module.named_buffers
-    return Counter(id(x) for each in stored for _, x in each(remove_duplicate=False))
 
 
 def _form(part: Part, call: Call) -> str:

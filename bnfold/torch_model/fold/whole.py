@@ -15,7 +15,6 @@ from bnfold.guards.types import assumed_types
 from bnfold.options import FoldOptions
 from bnfold.report.entries import Size
 from bnfold.report.messages import Refuse, Warn, some
-from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.fold.class_writer import ClassWriter
 from bnfold.torch_model.fold.context import Scope
 from bnfold.torch_model.fold.reader import read
@@ -30,7 +29,6 @@ from bnfold.torch_model.trace.capture import (
     Capture,
     NotTraceable,
     all_axes,
-    batch_axes,
     capture,
     no_axes,
 )
@@ -52,7 +50,7 @@ def fold_into_graph(model: TorchModel, options: FoldOptions) -> ModuleFold:
     program, before = scope.program, _size(scope.program, model.flat.model)
     if lost := [name for name in captured.state if name not in program.state]:
         raise InputError(Refuse.STATE_IN_GRAPH(names=", ".join(lost)))
-    reads_types = record(model.flat, model.example).reads_types
+    reads_types = record(model).reads_types
     edits = fold_graph(scope.view, options)
     nodes = write(program, edits)
     module = FoldedModule(
@@ -66,7 +64,7 @@ def fold_into_graph(model: TorchModel, options: FoldOptions) -> ModuleFold:
     attributes = plain_attributes(model.flat, model.example)
     vars(module).update({name: x for name, x in attributes.items() if not hasattr(module, name)})
     summary = _summary(scope, before, _size(program, module))
-    if captured.has_fixed_batch:
+    if captured.conditions.has_fixed_batch:
         summary.warnings.append(Warn.FIXED_BATCH(batch=len(model.example[0])))
     return replace(
         _result(model, module, captured, summary), graph_nodes=nodes, reads_types=reads_types
@@ -85,7 +83,7 @@ def fold_into_class(
         raise InputError(Refuse.KEPT_AS_IN_CLASS())
     captured, scope = _read(model)
     before = _size(scope.program, model.flat.model)
-    recording = record(model.flat, model.example)
+    recording = record(model)
     has_branches = bool(whole) or _has_flags(model) or _tests_sizes(captured, recording)
     may_cross = (options.fold_all or options.equalize) and not has_branches
 
@@ -124,7 +122,7 @@ def _has_flags(model: TorchModel) -> bool:
 
 
 def _tests_sizes(captured: Capture, recording: Recording) -> bool:
-    return recording.reads_sizes and bool(captured.shape_guards.notable())
+    return recording.reads_sizes and bool(captured.shape_guards().notable())
 
 
 def _fix(scope: Scope, causes: dict[str, Cause]) -> None:
@@ -157,10 +155,8 @@ def byte_count(module: nn.Module) -> int:
 
 
 def _read(model: TorchModel) -> tuple[Capture, Scope]:
-    flat, example = model.flat, model.example
-    captured = capture(
-        flat, example, [all_axes(example), batch_axes(flat, example), no_axes(example)]
-    )
+    choices = [all_axes(model.example), model.batch_axes, no_axes(model.example)]
+    captured = capture(model.flat, model.example, choices)
     log.info("Folding")
     return captured, read(Program(captured))
 
@@ -174,8 +170,8 @@ def _summary(scope: Scope, before: Size, after: Size) -> Summary:
 def _result(
     model: TorchModel, module: nn.Module, captured: Capture, summary: Summary
 ) -> ModuleFold:
-    original = replace(model, shapes=captured.shapes)
-    result = replace(original, flat=Flat(module, model.flat.calling))
+    original = replace(model, shapes=captured.conditions.shapes)
+    result = original.with_module(module)
     return ModuleFold(original=original, result=result, summary=summary, capture=captured)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ShapesCollection
 
-from bnfold.errors import InputError, reraise_own_bug
+from bnfold.errors import InputError, failing_with
 from bnfold.files import replacing
 from bnfold.report.messages import Refuse
 from bnfold.torch_model.compat.internals import export, pytree, require_type
@@ -33,15 +33,12 @@ def save_module(fold: ModuleFold, path: Path) -> None:
 def _save_program(model: nn.Module, capture: Capture, path: Path, *, guards_types: bool) -> None:
     """Write a .pt2 that is called like the example, with the dimensions that were dynamic."""
     dynamic = ShapesCollection()
-    for tensor, shape in zip(capture.traced, capture.shapes, strict=True):
+    for tensor, shape in zip(capture.traced, capture.conditions.shapes, strict=True):
         dynamic[tensor] = {axis: Dim.AUTO for axis, n in enumerate(shape) if isinstance(n, str)}
     args, kwargs = capture.flat.calling.unflatten(capture.traced)
-    try:
-        with torch.no_grad(), quietly():
-            program = export(model, args, kwargs, dynamic)
-    except Exception as error:
-        reraise_own_bug(error)
-        raise InputError(f"the model cannot be saved as .pt2: {explain(error)}") from error
+    cannot = failing_with(lambda e: InputError(f"the model cannot be saved as .pt2: {explain(e)}"))
+    with cannot, torch.no_grad(), quietly():
+        program = export(model, args, kwargs, dynamic)
     if guards_types:
         for node in program.graph.find_nodes(op="placeholder"):
             is_input = node.name in program.graph_signature.user_inputs

@@ -4,7 +4,7 @@ import logging
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -61,7 +61,6 @@ class Capture:
     returns: Nest
     # The same as traced, where a size that is returned is no plain value.
     traced_returns: Nest
-    example: list[Tensor]
     # What was traced. A size of one would have been taken as fixed, so the batch may be doubled.
     traced: list[Tensor]
     axes: Axes
@@ -72,25 +71,13 @@ class Capture:
 
     @cached_property
     def conditions(self) -> Conditions:
-        inputs = self.program.graph.find_nodes(op="placeholder")[-len(self.example) :]
+        inputs = self.program.graph.find_nodes(op="placeholder")[-len(self.traced) :]
         shapes = [tuple(map(dimension, node.meta["val"].shape)) for node in inputs]
         return Conditions.of(shapes, recorded_conditions(self.program))
 
-    @property
-    def shapes(self) -> Sequence[tuple[int | str, ...]]:
-        return self.conditions.shapes
-
-    @property
-    def traced_shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(tensor.shape) for tensor in self.traced]
-
-    @property
-    def shape_guards(self) -> ShapeGuards:
-        return ShapeGuards(self.conditions, self.traced_shapes, self.flat.calling.nest.names)
-
-    @property
-    def has_fixed_batch(self) -> bool:
-        return self.conditions.has_fixed_batch
+    def shape_guards(self, names: Sequence[str] = ()) -> ShapeGuards:
+        shapes = [tuple(tensor.shape) for tensor in self.traced]
+        return ShapeGuards(self.conditions, shapes, names or self.flat.calling.nest.names)
 
 
 def dimension(size: Any) -> int | str:
@@ -145,7 +132,10 @@ def capture(
             try:
                 is_watched = axes is not choices[-1] and not is_strict
                 with _simple_sizes_only(flat) if is_watched else nullcontext():
-                    return _trace(flat, returns, example, expected, traced, axes, state, is_strict)
+                    captured = _trace(flat, returns, traced, axes, state, is_strict)
+                if expected and [x.shape for x in traced] != [x.shape for x in example]:
+                    _require_the_same(captured.program.module(), example, expected)
+                return captured
             except Exception as error:
                 reraise_own_bug(error)
                 failure = error
@@ -188,12 +178,10 @@ def _simple_sizes_only(flat: Flat) -> Iterator[None]:
                 raise InputError("its conditions on dynamic sizes are too intricate")
 
     modules = (m for m in flat.model.modules() if not isinstance(m, torch.jit.ScriptModule))
-    hooks = [module.register_forward_pre_hook(watch) for module in modules]
-    try:
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(watch))
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def _examples_to_trace(example: list[Tensor], axes: Axes, batch: Axes) -> Iterator[list[Tensor]]:
@@ -213,8 +201,6 @@ def _examples_to_trace(example: list[Tensor], axes: Axes, batch: Axes) -> Iterat
 def _trace(
     flat: Flat,
     returns: Nest,
-    example: list[Tensor],
-    expected: list[Tensor],
     traced: list[Tensor],
     axes: Axes,
     state: list[str],
@@ -228,25 +214,22 @@ def _trace(
     without_autocast = inline_disabled_autocasts(program)
     fills_to_shifts(program)
     program.graph_module.recompile()
-    if expected and any(a.shape != b.shape for a, b in zip(example, traced, strict=True)):
-        # Code that treats a batch of one differently must be traced with a batch of one.
-        with repeatable(runnable := program.module()):
-            returned = runnable(*(tensor.clone() for tensor in example))
-            results = [y for y in returned if isinstance(y, Tensor)]
-            if not all_agree(expected, results):
-                raise InputError("its code treats a batch of one apart")
-    return Capture(
-        flat, program, returns, nests[-1], example, traced, axes, state, without_autocast
-    )
+    return Capture(flat, program, returns, nests[-1], traced, axes, state, without_autocast)
+
+
+def _require_the_same(traced: nn.Module, example: list[Tensor], expected: list[Tensor]) -> None:
+    """Code that treats a batch of one differently must be traced with a batch of one."""
+    with repeatable(traced):
+        returned = traced(*(tensor.clone() for tensor in example))
+        if not all_agree(expected, [y for y in returned if isinstance(y, Tensor)]):
+            raise InputError("its code treats a batch of one apart")
 
 
 def recapture(earlier: Capture, module: nn.Module) -> Capture:
     """Trace a changed copy of the model in the same way."""
     flat = Flat(module, earlier.flat.calling)
     with quietly():
-        return _trace(
-            flat, earlier.returns, earlier.example, [], earlier.traced, earlier.axes, earlier.state
-        )
+        return _trace(flat, earlier.returns, earlier.traced, earlier.axes, earlier.state)
 
 
 class _Faithful(Flat):

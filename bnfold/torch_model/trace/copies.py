@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from bnfold.errors import InputError, first_line, reraise_own_bug
+from bnfold.errors import InputError, failing_with, first_line, reraise_own_bug
 from bnfold.torch_model.compat.internals import forget_compilation, unwrapped
 from bnfold.torch_model.compat.recurrent import flatten_recurrent_weights
 from bnfold.torch_model.frozen import thaw
@@ -29,14 +29,11 @@ def eval_copy(module: nn.Module, device: torch.device | None = None) -> nn.Modul
             _share_if_uncopyable(value, memo)
         if group := getattr(inner, "process_group", None):
             memo[id(group)] = group
-    try:
+    with failing_with(lambda e: InputError(f"the module cannot be copied: {first_line(e)}")):
         for inner in reversed(list(module.modules())):
             if (wrapped := unwrapped(inner)) is not inner:
                 memo[id(inner)] = copy.deepcopy(wrapped, memo)
         duplicate = copy.deepcopy(module, memo)
-    except Exception as error:
-        reraise_own_bug(error)
-        raise InputError(f"the module cannot be copied: {first_line(error)}") from error
     for inner in duplicate.modules():
         forget_compilation(inner)
         _restore_parameters(inner)

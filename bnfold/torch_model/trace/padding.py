@@ -6,7 +6,6 @@ gradients, and in any trace, it computes values.
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +14,8 @@ from torch import Tensor, nn
 
 from bnfold.inputs.padding import padded_versions
 from bnfold.torch_model.arrays import all_agree, like, to_numpy
-from bnfold.torch_model.calling import Flat
 from bnfold.torch_model.model import TorchModel
-from bnfold.torch_model.trace.capture import ModelFails, run_example
-from bnfold.torch_model.trace.copies import eval_copy
+from bnfold.torch_model.trace.capture import ModelFails
 
 
 def with_zeroed_padding(model: TorchModel) -> TorchModel:
@@ -50,7 +47,7 @@ def encoders_whose_padding_may_show(model: TorchModel) -> list[str]:
     for tensors in _with_padding(model.example):
         with suppress(ModelFails):
             model.require_valid_indices(tensors)
-            ours, theirs = (run_example(each.flat, tensors)[1] for each in (model, unpacked))
+            ours, theirs = (each.run(tensors)[1] for each in (model, unpacked))
             if not all_agree(ours, theirs):
                 return paths
     return [path for path in paths if path not in had_padding]
@@ -78,7 +75,7 @@ def _packs(model: TorchModel, path: str) -> bool:
     encoder.use_nested_tensor, encoder.mask_check = True, False
     encoder.layers[0].register_forward_pre_hook(lambda _, args: inputs.extend(args))
     with suppress(ModelFails):
-        run_example(model.flat, model.example)
+        model.run()
     return any(isinstance(x, Tensor) and x.is_nested for x in inputs)
 
 
@@ -97,10 +94,10 @@ def _encoder(model: TorchModel, path: str) -> Any:
 
 
 def _unpacked(model: TorchModel) -> TorchModel:
-    module = eval_copy(model.flat.model)
-    for encoder in _encoders_that_may_pack(module).values():
+    model = model.copy()
+    for encoder in _encoders_that_may_pack(model.flat.model).values():
         encoder.use_nested_tensor = False
-    return replace(model, flat=Flat(module, model.flat.calling))
+    return model
 
 
 def _with_padding(example: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -5,22 +5,20 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bnfold.errors import pass_on
-from bnfold.torch_model.calling import Call, Flat
+from bnfold.torch_model.calling import Call
 from bnfold.torch_model.compat.internals import is_models_own, pytree
+from bnfold.torch_model.model import TorchModel
 from bnfold.torch_model.names import is_batch_norm
 from bnfold.torch_model.seals import METADATA, Pair
 from bnfold.torch_model.trace.capture import run_example
+from bnfold.torch_model.trace.watching import Watcher
 
 _TYPE_READERS = {"dtype", "element_size", "is_complex", "is_floating_point", "type"}
 _SIZE_READERS = {"__len__", "nelement", "numel", "shape", "size"}
@@ -42,15 +40,10 @@ class Recording:
     operations: list[str] = field(default_factory=list)
 
 
-def record(flat: Flat, example: list[Tensor], *, with_arguments: bool = False) -> Recording:
+def record(model: TorchModel, *, with_arguments: bool = False) -> Recording:
     recorder = _Recorder(with_arguments)
-    with ExitStack() as stack:
-        for path, module in flat.model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                enter, leave = recorder.hooks(path)
-                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(leave, always_call=True))
-        run_example(flat, example, recorder)
+    with recorder.watching(model.flat.model):
+        run_example(model.flat, model.example, recorder)
     return recorder.found
 
 
@@ -65,38 +58,38 @@ class _Result:
     readers: list[str] = field(default_factory=list)
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(Watcher):
     def __init__(self, with_arguments: bool) -> None:
         super().__init__()
         self.found = Recording()
         self._with_arguments = with_arguments
-        self._running: list[str] = []
         self._results: list[_Result] = []
         self._by_tensor = WeakIdKeyDictionary()
         self._is_in_hook = False
 
-    def hooks(self, path: str) -> tuple[Callable[..., None], Callable[..., None]]:
-        def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-            callers = tuple(self._running)
-            for index, operand in enumerate(pytree.tree_leaves((args, kwargs))):
-                result = self._result_of(operand)
-                if result and not self._is_inside_reader(result):
-                    is_direct = bool(args) and args[0] is operand and index == 0
-                    is_pair = is_direct and callers == result.callers and _is_layer(module)
-                    result.readers.append(path if is_pair else "")
-            self._running.append(path)
-            self.found.calls[path].append((self._call(module, args, kwargs), callers))
+    @property
+    def _callers(self) -> tuple[str, ...]:
+        return tuple(map(self.paths.__getitem__, self.running))
 
-        def leave(module: nn.Module, args: Any, returned: Any) -> None:
-            self._running.pop()
-            if not self._running:
-                self._find_pairs()
-            elif isinstance(returned, Tensor) and _is_layer(module):
-                result = _Result(path, tuple(self._running), weakref.ref(returned))
-                self._by_tensor[returned] = result
-                self._results.append(result)
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        path, callers = self.paths[module], self._callers
+        for index, operand in enumerate(pytree.tree_leaves((args, kwargs))):
+            result = self._result_of(operand)
+            if result and not self._is_inside_reader(result):
+                is_direct = bool(args) and args[0] is operand and index == 0
+                is_pair = is_direct and callers == result.callers and _is_layer(module)
+                result.readers.append(path if is_pair else "")
+        super().enter(module, args, kwargs)
+        self.found.calls[path].append((self._call(module, args, kwargs), callers))
 
-        return enter, leave
+    def leave(self, module: nn.Module, args: Any, returned: Any) -> None:
+        super().leave(module, args, returned)
+        if not self.running:
+            self._find_pairs()
+        elif isinstance(returned, Tensor) and _is_layer(module):
+            result = _Result(self.paths[module], self._callers, weakref.ref(returned))
+            self._by_tensor[returned] = result
+            self._results.append(result)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._is_in_hook:
@@ -119,7 +112,7 @@ class _Recorder(TorchFunctionMode):
         return self._by_tensor.get(operand) if isinstance(operand, Tensor) else None
 
     def _is_inside_reader(self, result: _Result) -> bool:
-        return any(reader and reader in self._running for reader in result.readers)
+        return any(reader and reader in self._callers for reader in result.readers)
 
     def _call(self, module: nn.Module, args: Any, kwargs: Any) -> Call:
         # Only a module that holds a BN, or may stand before one, can become a part.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -35,7 +35,7 @@ class TorchGraph(GraphAdapter):
             names[node]: attrgetter(str(node.target))(self._module)
             for node in graph.find_nodes(op="get_attr")
         }
-        self._evaluator = _Evaluator(names, device or typical_tensor(self._module).device)
+        self._names, self._device = names, device or typical_tensor(self._module).device
         nodes = [_node(node, names) for node in graph.nodes if node.op == "call_function"]
         returned = filter(_is_tensor, _nodes_in(graph.output_node().args))
         for name, node in zip(trace.outputs, returned, strict=True):
@@ -62,7 +62,7 @@ class TorchGraph(GraphAdapter):
 
     def observe(self, feed: Arrays, names: Sequence[str]) -> Arrays:
         with repeatable(self._module):
-            return self._evaluator.run(self.nodes, self._stored, feed, names)
+            return self._run(self.nodes, names, self._stored, feed)
 
     def subgraph(self, nodes: list[Node], example: Arrays, writes: Sequence[str]) -> Runner:
         read = (name for node in nodes for name in node.inputs)
@@ -73,18 +73,12 @@ class TorchGraph(GraphAdapter):
             coarsest(type_name(getattr(x, "dtype", None)) for x in values),
             frozenset(node.effect for node in nodes if node.effect),
         )
-        return _Subgraph(self._evaluator, nodes, stored, list(writes), lineage)
+        return _Subgraph(partial(self._run, nodes, writes), stored, list(writes), lineage)
 
-
-@dataclass(frozen=True)
-class _Evaluator:
-    names: Mapping[fx.Node, str]
-    device: torch.device
-
-    def run(
-        self, nodes: list[Node], stored: Mapping[str, Any], feed: Arrays, writes: Sequence[str]
+    def _run(
+        self, nodes: list[Node], writes: Sequence[str], stored: Mapping[str, Any], feed: Arrays
     ) -> Arrays:
-        known: dict[str, Any] = {name: from_numpy(x).to(self.device) for name, x in feed.items()}
+        known: dict[str, Any] = {name: from_numpy(x).to(self._device) for name, x in feed.items()}
         last_reader = {name: node for node in nodes for name in node.inputs}
         wanted, results = set(writes), {}
 
@@ -95,7 +89,7 @@ class _Evaluator:
             for node in nodes:
                 if call := node.source:
                     args, kwargs = fx.map_arg(
-                        (call.args, call.kwargs), lambda n: value_of(self.names[n])
+                        (call.args, call.kwargs), lambda n: value_of(self._names[n])
                     )
                     with running_a_model():
                         y = call.target(*args, **kwargs)
@@ -115,18 +109,17 @@ class _Evaluator:
 class _Subgraph(Runner):
     def __init__(
         self,
-        evaluator: _Evaluator,
-        nodes: list[Node],
+        run: Callable[..., Arrays],
         stored: dict[str, Any],
         writes: list[str],
         lineage: Lineage,
     ) -> None:
+        """`run` takes the stored tensors, and then an input."""
         super().__init__([], writes, "PyTorch")
-        self._evaluator, self._nodes, self._stored = evaluator, nodes, stored
-        self._writes, self._lineage = writes, lineage
+        self._run, self._stored, self._lineage = run, stored, lineage
 
     def open(self, inner: Sequence[str] = ()) -> Run:
-        return lambda feed: self._evaluator.run(self._nodes, self._stored, feed, self._writes)
+        return partial(self._run, self._stored)
 
     def lineage(self, output: str) -> Lineage:
         return self._lineage
@@ -136,7 +129,7 @@ class _Subgraph(Runner):
         for name, x in self._stored.items():
             if isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided:
                 stored[name] = like(jittered(to_numpy(x), step, rng), x)
-        return lambda feed: self._evaluator.run(self._nodes, stored, feed, self._writes)
+        return partial(self._run, stored)
 
 
 def _node(call: fx.Node, names: Mapping[fx.Node, str]) -> Node:
