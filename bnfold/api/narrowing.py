@@ -107,17 +107,13 @@ def _samples(draft: Draft, runner: Runner) -> list[Sample]:
         plan, as_taken = whole.cases, whole.candidate.graph_feed
     try:
         if draft.has_real_inputs:
-            samples = given_samples(
-                plan if plan.samples else plan.only_requested(), as_taken, runner
-            )
-        else:
-            images = ImageFormat() if draft.raw else draft.images
-            samples = generated_samples(replace(plan, samples=()), as_taken, runner, images)
-        if not samples:
-            raise CannotRun("it takes none of the inputs")
+            return given_samples(plan if plan.samples else plan.only_requested(), as_taken, runner)
+        images = ImageFormat() if draft.raw else draft.images
+        if samples := generated_samples(replace(plan, samples=()), as_taken, runner, images):
+            return samples
+        raise CannotRun("it takes none of the generated inputs")
     except CannotRun as error:
         raise InputError(Refuse.FLOAT16_NEEDS_A_RUN(cause=error)) from error
-    return samples
 
 
 def _require_gain(result: OnnxModel, conversion: Conversion) -> None:

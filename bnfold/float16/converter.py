@@ -46,6 +46,8 @@ class _Converter:
             for is_half, name in self._versions.get(value.name, {}).items():
                 if name == value.name:
                     value.type.tensor_type.elem_type = _TYPES[is_half]
+        for tensor in graph.initializer:
+            list_as_input(self._result.proto, tensor)
         return self._result
 
     def _convert_constant(self, name: str) -> None:
@@ -57,7 +59,6 @@ class _Converter:
             tensor = self._graph.initializer.add()
             tensor.CopyFrom(source)
             self._result.retype(tensor, layout.model, _TYPES[is_half], new)
-            list_as_input(self._result.proto, tensor)
 
     def _convert_node(self, position: int, source: NodeProto) -> None:
         layout, node = self._layout, self._graph.node.add()

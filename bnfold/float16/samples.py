@@ -1,6 +1,5 @@
 """The inputs that a conversion is made for."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from bnfold.arrays import Arrays, InputSpec, is_float, shapes_of
 from bnfold.errors import CannotRun
 from bnfold.inputs.images import ImageFormat
-from bnfold.inputs.plan import InputPlan, each_that_runs
+from bnfold.inputs.plan import InputPlan, each_that_runs, first_that_runs
 from bnfold.inputs.samples import Sample
 from bnfold.inputs.signals import IMAGES, USUAL_SIGNALS, generate
 from bnfold.report.progress import counted
@@ -19,13 +18,14 @@ _FAINT = 1e-3
 
 
 def given_samples(plan: InputPlan, as_taken: Run, runner: Runner) -> list[Sample]:
-    """`as_taken` turns one of the plan's inputs into the runner's."""
+    """`as_taken` turns one of the plan's inputs into the runner's. Raises CannotRun."""
 
     def taken(sample: Sample) -> Sample:
         return Sample(sample.label, lambda: as_taken(sample.read()))
 
     sizes = (map(taken, plan.sizes_of(sample)) for sample in counted(plan.samples, "inputs"))
-    return _running(sizes, runner.open())
+    run = runner.open()
+    return [first_that_runs(each, lambda sample: run(sample.read())) for each in sizes]
 
 
 def generated_samples(
@@ -33,14 +33,14 @@ def generated_samples(
 ) -> list[Sample]:
     """Over a range that is known: that of integers, and for floats that of these images."""
     requested = ((as_taken(case.feed) for case in cases) for cases in plan.requested())
-    example, found = plan.example and as_taken(plan.example), []
-    for first in each_that_runs(requested, run := runner.open()):
+    example, run, found = plan.example and as_taken(plan.example), runner.open(), []
+    for first in (first_that_runs(feeds, run) for feeds in requested):
         for signal in IMAGES if images else USUAL_SIGNALS:
             feed = generate(runner.inputs, shapes_of(first), signal, example)
             found.append(Sample.of(signal.name, _normalized(feed, images) if images else feed))
         if wide := _over_whole_range(runner.inputs, feed):
             found.append(Sample.of("noise over the whole range", wide))
-    return _running(([sample] for sample in found), run)
+    return list(each_that_runs(([sample] for sample in found), lambda sample: run(sample.read())))
 
 
 def quiet_samples(sample: Sample, run: Run) -> list[Sample]:
@@ -73,7 +73,3 @@ def _over_whole_range(specs: list[InputSpec], feed: Arrays) -> Arrays | None:
         limits, shape = np.iinfo(spec.dtype), feed[spec.name].shape
         wide[spec.name] = rng.integers(limits.min, limits.max, shape, spec.dtype, endpoint=True)
     return feed | wide if wide else None
-
-
-def _running(groups: Iterable[Iterable[Sample]], run: Run) -> list[Sample]:
-    return list(each_that_runs(groups, lambda sample: run(sample.read())))

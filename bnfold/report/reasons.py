@@ -73,8 +73,8 @@ WORDS: dict[CauseKind, str] = {
     "<fold_all=True> folds it",
     "crosses_branches": "its fold would change what other modules of the kept class return, "
     "which another branch, flag or size may use",
-    "returned": "{} returns the tensor that its fold would change",
-    "listed": "{} computes with weights that its fold would change",
+    "returned": "{}, which returns the tensor that its fold would change",
+    "listed": "{}, which computes with weights that its fold would change",
     "copies_weight": "whose weight is shared, and would have to be copied",
     "recurrent": "which is recurrent" + _STAYS,
     "shared": "whose {} is shared or computed" + _STAYS,

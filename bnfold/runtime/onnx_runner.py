@@ -121,6 +121,10 @@ class OnnxRunner(Runner):
         lineage = self._lineages.get(output) or self._lineages.get(
             output.partition("[")[0], Lineage()
         )
+        if "float64" in self._float_types and not self._opened:
+            # Only loading it shows whether a float32 copy has to run.
+            with suppress(CannotRun):
+                self.open()
         if self._float32_copy:
             return replace(lineage, precision=coarsest([lineage.precision, "float32"]))
         return lineage

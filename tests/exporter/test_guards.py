@@ -335,3 +335,9 @@ def test_an_ordinary_model_gets_no_guard(path):
     model = model_of(lambda f, x: F.interpolate(F.max_pool2d(f(x), 2), scale_factor=2))
     for verify in True, False:
         assert not bnfold.export(model, image(), path, dynamic="all", verify=verify).guards
+
+
+def test_a_guarded_float64_file_is_judged_as_the_float32_copy_that_runs(path):
+    model, x = model_of(rescales).double(), image().double()
+    assert bnfold.export(model, x, path).guards
+    assert bnfold.verify(model, path, x)

@@ -9,6 +9,7 @@ from torch import nn
 
 import bnfold
 from bnfold.float16 import accuracy, planning
+from tests import modules
 from tests.float16.test_conversion import RNG, fitted, in_true_float16, kept
 from tests.nets import block, build, run
 
@@ -89,3 +90,20 @@ def test_a_faint_input_that_no_choice_of_nodes_saves_is_refused(monkeypatch):
         bnfold.fold(
             build(make), 9 * RNG.standard_normal((8, 64), "f"), dtype="float16", keep_io_types=True
         )
+
+
+def test_an_input_that_the_file_refuses_is_not_left_out(tmp_path):
+    model = modules.trained(
+        modules.Custom(lambda m, x: m.c(x) if x.max() < 9 else x, c=modules.conv())
+    )
+    x, options = modules.image(), {"dtype": "float16", "verify": False}
+    with pytest.raises(bnfold.BnfoldError, match=r"has to be measured.*guard"):
+        bnfold.export(model, x, tmp_path / "m.onnx", inputs=[x, 100 * x], **options)
+
+
+def test_frames_of_an_unusual_size_need_a_shape():
+    model = build(lambda n: n.Reshape(n.conv(n.input(1, 3, "h", "w"), 3), [1, 4, 50, 50]))
+    options = {"raw_input": "uint8", "dtype": "float16", "verify": False}
+    with pytest.raises(bnfold.BnfoldError, match="pass shape="):
+        bnfold.fold(model, **options)
+    assert bnfold.fold(model, shape="1x3x50x50", **options).report.float16

@@ -196,7 +196,7 @@ def test_a_function_that_is_named_like_one_of_torchs_methods_may_read_sealed_wei
 @pytest.mark.parametrize("fold_all", [False, True])
 def test_a_norm_stays_if_a_method_returns_its_input(fold_all):
     result = fold(model := trained(WithEmbed()), keep_class=True, fold_all=fold_all)
-    assert "WithEmbed.embed returns" in kept(result)["bn"]
+    assert "WithEmbed.embed, which returns" in kept(result)["bn"]
     torch.testing.assert_close(result.model.embed(image()), model.embed(image()))
 
 
@@ -207,7 +207,7 @@ class WithListing(Flagged):
 
 def test_a_norm_stays_if_a_method_computes_with_the_state_dict():
     result = fold(model := trained(WithListing()), keep_class=True)
-    assert "WithListing.by_key computes with weights" in kept(result)["bn"]
+    assert "WithListing.by_key, which computes with weights" in kept(result)["bn"]
     torch.testing.assert_close(result.model.by_key(image()), model.by_key(image()))
 
 
@@ -226,6 +226,10 @@ def test_a_submodules_method_raises_instead_of_returning_a_sealed_result(tmp_pat
 def test_a_method_may_pass_a_sealed_result_on_to_forward():
     block = torchvision.models.densenet._DenseBlock(1, 4, 2, 4, 0.0)
     assert "denselayer1.norm2" not in kept(fold(trained(block), keep_class=True))
+
+
+def test_a_model_may_call_a_shallow_copy_of_a_layer():
+    assert not kept(fold(trained(of(lambda m, x: copy.copy(m.other)(m.bn(m.conv(x)))))))
 
 
 def test_a_layers_own_padding_is_no_border():

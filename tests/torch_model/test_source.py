@@ -96,6 +96,20 @@ def convolve(x, weights):
     return F.conv2d(x, weights["conv.weight"])
 
 
+def collects_a_list(m, x):
+    weights = []
+    for weight in m.conv.parameters():
+        weights.append(weight.detach())
+    return F.conv2d(x, weights[0])
+
+
+def collects_a_dict(m, x):
+    weights = {}
+    for name, weight in m.named_parameters():
+        weights[name] = weight.detach()
+    return torch.tensordot(x, weights["conv.weight"])
+
+
 PLAIN, INDEXED = ("conv", "bn"), ("stages.0.0", "stages.0.1")
 TOGETHER = {
     "nested": lambda m, x: m.bn(m.conv(x.to(m.conv.weight.dtype))) * m.conv.out_channels,
@@ -109,6 +123,9 @@ TOGETHER = {
     "all weights, as in training": freezes_and_counts,
     "the type of a weight": imitates,
     "the weights of another layer": lambda m, x: x @ next(m.head.parameters()),
+    "another weight by its key": lambda m, x: F.linear(x, m.state_dict()["head.weight"]),
+    "another weight by its name": lambda m, x: x @ m.get_parameter("head.weight"),
+    "the device of a weight": lambda m, x: x.cuda(next(m.parameters()).get_device()) @ x,
     "a fusion": lambda m: m.conv.weight * m.bn.running_var,
 }
 APART = {
@@ -166,6 +183,9 @@ def test_apart(pair, method):
         lambda m, x: x @ F.normalize(next(m.conv.parameters()).flatten(1)).T,
         lambda m, x: [p.to(x.device).matmul(x) for _, p in m.conv.named_parameters()],
         lambda m, x: F.conv2d(x, m.get_parameter("conv.weight")),
+        lambda m, x: torch.mv(x.new_tensor(m.state_dict()["conv.weight"]), x),
+        collects_a_list,
+        collects_a_dict,
         lambda m, x: convolve(x, dict(m.named_parameters())),
     ],
 )

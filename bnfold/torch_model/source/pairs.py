@@ -61,9 +61,8 @@ class Source:
         for use, method in leaking:
             if use.is_returned and "." not in method:
                 return Apart(use.function, stays="returned")
-        for holder, function in self._found.multiplied.items():
-            if layer in holder.modules():
-                return Apart(function, stays="listed")
+        if layer in self._found.multiplied:
+            return Apart(self._found.multiplied[layer], stays="listed")
         for holder, function in self._found.unread.items():
             if any(module in (first, second) for module in holder.modules()):
                 return Apart(f"{function}, which has no source,")

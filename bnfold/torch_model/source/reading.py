@@ -38,17 +38,32 @@ _CALLING = ("forward", "__call__", "register_forward_hook", "register_forward_pr
 # These hand out weights past any seal.
 _LISTING = ("state_dict", "parameters", "named_parameters", "get_parameter", "_parameters")
 # What a layer does with its weight. Saving, counting or optimizing it stays right after a fold.
-_PRODUCT = r"conv(_transpose)?\dd|linear|matmul|(add|b)?mm|einsum|embedding|functional_call"
-# They take nothing but a type and a device from a tensor.
-_IMITATING = r"new(_\w+)?|\w+_like|to|type_as"
+_PRODUCT = (
+    r"conv(_transpose)?\dd|_conv_forward|(bi)?linear|matmul|(b?add)?b?m[mv]|(tensor)?dot|inner"
+    r"|einsum|embedding|cdist|cosine_similarity|functional_call"
+)
+# They take only the type and the device of their argument, and the second of their own tensor.
+_IMITATING, _OF_ITS_TYPE = r"\w+_like|to|type_as", r"new(_\w+)?|get_device|is_\w+"
+_STORING = ("append", "extend", "insert", "setdefault", "update")
 _MAX_DEPTH = 8
 
 
 @dataclass(frozen=True)
 class Listed:
-    """Any weight within a module, or what is computed from it."""
+    """A weight within a module, or what is computed from it."""
 
     module: nn.Module
+    # None for any of them.
+    name: str | None = None
+
+    def at(self, keys: Objects) -> Listed:
+        (key, *others), names = _patterns(keys), (n for n, _ in self.module.named_parameters())
+        return Listed(self.module, key) if key != "*" and not others and key in names else self
+
+    def owners(self) -> Iterable[nn.Module]:
+        if self.name is None:
+            return self.module.modules()
+        return [self.module.get_submodule(self.name.rpartition(".")[0])]
 
 
 @dataclass
@@ -70,7 +85,7 @@ class Findings:
     uses: dict[nn.Module, list[Use]] = field(default_factory=lambda: defaultdict(list))
     # The modules that a function without source gets hold of, and its name.
     unread: dict[nn.Module, str] = field(default_factory=dict)
-    # Likewise, those whose listed weights a function multiplies by.
+    # Likewise, the layers whose listed weights a function multiplies by.
     multiplied: dict[nn.Module, str] = field(default_factory=dict)
     _results: dict[object, Objects] = field(default_factory=dict)
     _depth: int = 0
@@ -169,13 +184,13 @@ class _Reader(ast.NodeVisitor):
         return self._attribute(self.visit(node.value), node.attr, node)
 
     def visit_Subscript(self, node: ast.Subscript) -> Objects:
-        holders, _ = self.visit(node.value), self.visit(node.slice)
+        holders, keys = self.visit(node.value), self.visit(node.slice)
         if isinstance(node.slice, ast.Slice):
             return [_elements(holders)]
         if all(isinstance(holder, _CONTAINERS) for holder in holders):
             with suppress(ValueError, TypeError, LookupError):
                 return [holder[ast.literal_eval(node.slice)] for holder in holders]
-        return _elements(holders)
+        return [x.at(keys) if isinstance(x, Listed) else x for x in _elements(holders)]
 
     def visit_Starred(self, node: ast.Starred) -> Objects:
         return _elements(self.visit(node.value))
@@ -232,8 +247,7 @@ class _Reader(ast.NodeVisitor):
             return args[0]
         if name in _HARMLESS:
             return ["*"]
-        if re.fullmatch(_PRODUCT, name):
-            self._note_product([*callees, *given])
+        self._follow_listed(node, [*callees, *given])
         results = [self._found.read(callee, args, kwargs) for callee in callees]
         if results and None not in results:
             return _joined(result or [] for result in results) or ["*"]
@@ -250,7 +264,7 @@ class _Reader(ast.NodeVisitor):
         elements = ["*" if isinstance(x, str) else x for x in elements]
         if re.fullmatch(_IMITATING, name):
             elements = [x for x in elements if not _among([x], Listed)]
-        elements += _among(callees, Listed)
+        elements += [listed.at(given) for listed in _among(callees, Listed)]
         return [[elements]] if name in _ZIPPING else [elements]
 
     def _note_call(self, call: ast.Call, modules: list[nn.Module]) -> None:
@@ -265,9 +279,15 @@ class _Reader(ast.NodeVisitor):
         is_returned = len(modules) == 1 and self._syntax.is_returned(call)
         self._note(modules, source=source, target=target, is_returned=is_returned)
 
+    def _follow_listed(self, call: ast.Call, operands: Objects) -> None:
+        if re.fullmatch(_PRODUCT, name := _called_name(call)):
+            self._note_product(operands)
+        elif name in _STORING and isinstance(call.func, ast.Attribute):
+            self._assign(call.func.value, _among(operands, Listed))
+
     def _note_product(self, operands: Objects) -> None:
         for listed in _among(operands, Listed):
-            self._found.multiplied[listed.module] = self._function.__qualname__
+            self._found.multiplied |= dict.fromkeys(listed.owners(), self._function.__qualname__)
 
     def _note(self, modules: Iterable[nn.Module], **how: Any) -> None:
         for module in modules:
@@ -285,10 +305,12 @@ class _Reader(ast.NodeVisitor):
         else:
             # Any other method may call it from there.
             self._note(_modules(objects))
+            if isinstance(target, ast.Subscript):
+                self._assign(target.value, _among(objects, Listed))
 
     def _attribute(self, holders: Objects, pattern: str, node: ast.expr) -> Objects:
         found = _joined(_held(vars(x).get(pattern)) for x in holders if isinstance(x, ModuleType))
-        if pattern not in METADATA and not pattern.startswith("new"):
+        if pattern not in METADATA and not re.fullmatch(_OF_ITS_TYPE, pattern):
             found += _among(holders, Listed)
         for module in _modules(holders):
             if pattern in _LISTING:

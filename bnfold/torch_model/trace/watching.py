@@ -1,6 +1,6 @@
 """Follow the calls of a model's modules while it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -23,8 +23,9 @@ class Watcher(TorchFunctionMode):
         self.paths = {module: path for path, module in model.named_modules()}
         with ExitStack() as stack:
             for module in (m for m in self.paths if not isinstance(m, torch.jit.ScriptModule)):
-                stack.enter_context(module.register_forward_pre_hook(self.enter, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(self.leave, always_call=True))
+                enter, leave = _hook(self.enter, module), _hook(self.leave, module)
+                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(leave, always_call=True))
             yield
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -32,3 +33,8 @@ class Watcher(TorchFunctionMode):
 
     def leave(self, module: nn.Module, args: Any, returned: Any) -> None:
         self.running.pop()
+
+
+def _hook(method: Callable[..., None], module: nn.Module) -> Callable[..., None]:
+    """A shallow copy of the module shares its hooks, and counts as the module itself."""
+    return lambda _, *given: method(module, *given)
