@@ -24,6 +24,8 @@ from torch import nn
 
 from bnfold.torch_model.compat.internals import is_models_own, slots
 from bnfold.torch_model.seals import METADATA
+from bnfold.torch_model.source import listings
+from bnfold.torch_model.source.listings import Listed
 from bnfold.torch_model.source.syntax import Definition, Syntax, syntax_of
 from bnfold.torch_model.trace.objects import items
 
@@ -35,35 +37,7 @@ _ZIPPING = ("enumerate", "zip", "items", "named_children", "named_modules")
 _HARMLESS = ("hasattr", "id", "isinstance", "len", "super", "type")
 # With these, code gets at what a module takes or returns.
 _CALLING = ("forward", "__call__", "register_forward_hook", "register_forward_pre_hook")
-# These hand out weights past any seal.
-_LISTING = ("state_dict", "parameters", "named_parameters", "get_parameter", "_parameters")
-# What a layer does with its weight. Saving, counting or optimizing it stays right after a fold.
-_PRODUCT = (
-    r"conv(_transpose)?\dd|_conv_forward|(bi)?linear|matmul|(b?add)?b?m[mv]|(tensor)?dot|inner"
-    r"|einsum|embedding|cdist|cosine_similarity|functional_call"
-)
-# They take only the type and the device of their argument, and the second of their own tensor.
-_IMITATING, _OF_ITS_TYPE = r"\w+_like|to|type_as", r"new(_\w+)?|get_device|is_\w+"
-_STORING = ("append", "extend", "insert", "setdefault", "update")
 _MAX_DEPTH = 8
-
-
-@dataclass(frozen=True)
-class Listed:
-    """A weight within a module, or what is computed from it."""
-
-    module: nn.Module
-    # None for any of them.
-    name: str | None = None
-
-    def at(self, keys: Objects) -> Listed:
-        (key, *others), names = _patterns(keys), (n for n, _ in self.module.named_parameters())
-        return Listed(self.module, key) if key != "*" and not others and key in names else self
-
-    def owners(self) -> Iterable[nn.Module]:
-        if self.name is None:
-            return self.module.modules()
-        return [self.module.get_submodule(self.name.rpartition(".")[0])]
 
 
 @dataclass
@@ -190,7 +164,7 @@ class _Reader(ast.NodeVisitor):
         if all(isinstance(holder, _CONTAINERS) for holder in holders):
             with suppress(ValueError, TypeError, LookupError):
                 return [holder[ast.literal_eval(node.slice)] for holder in holders]
-        return [x.at(keys) if isinstance(x, Listed) else x for x in _elements(holders)]
+        return [x.at(_patterns(keys)) if isinstance(x, Listed) else x for x in _elements(holders)]
 
     def visit_Starred(self, node: ast.Starred) -> Objects:
         return _elements(self.visit(node.value))
@@ -262,9 +236,9 @@ class _Reader(ast.NodeVisitor):
         else:
             elements = _elements(holders if name in ("items", "values", "get") else given)
         elements = ["*" if isinstance(x, str) else x for x in elements]
-        if re.fullmatch(_IMITATING, name):
+        if re.fullmatch(listings.IMITATES_ARGUMENT, name):
             elements = [x for x in elements if not _among([x], Listed)]
-        elements += [listed.at(given) for listed in _among(callees, Listed)]
+        elements += [listed.at(_patterns(given)) for listed in _among(callees, Listed)]
         return [[elements]] if name in _ZIPPING else [elements]
 
     def _note_call(self, call: ast.Call, modules: list[nn.Module]) -> None:
@@ -280,9 +254,9 @@ class _Reader(ast.NodeVisitor):
         self._note(modules, source=source, target=target, is_returned=is_returned)
 
     def _follow_listed(self, call: ast.Call, operands: Objects) -> None:
-        if re.fullmatch(_PRODUCT, name := _called_name(call)):
+        if re.fullmatch(listings.MULTIPLIES, name := _called_name(call)):
             self._note_product(operands)
-        elif name in _STORING and isinstance(call.func, ast.Attribute):
+        elif re.fullmatch(listings.STORES, name) and isinstance(call.func, ast.Attribute):
             self._assign(call.func.value, _among(operands, Listed))
 
     def _note_product(self, operands: Objects) -> None:
@@ -310,10 +284,10 @@ class _Reader(ast.NodeVisitor):
 
     def _attribute(self, holders: Objects, pattern: str, node: ast.expr) -> Objects:
         found = _joined(_held(vars(x).get(pattern)) for x in holders if isinstance(x, ModuleType))
-        if pattern not in METADATA and not re.fullmatch(_OF_ITS_TYPE, pattern):
+        if pattern not in METADATA and not re.fullmatch(listings.IMITATES_OWNER, pattern):
             found += _among(holders, Listed)
         for module in _modules(holders):
-            if pattern in _LISTING:
+            if re.fullmatch(listings.LISTS, pattern):
                 found.append(Listed(module))
             children = slots(module, "modules")
             found += [
