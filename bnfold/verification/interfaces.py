@@ -11,8 +11,11 @@ def interface_difference(reference: Runner, candidate: Runner) -> Message | None
     for what, wanted, found in ends:
         if wanted is None or found is None or set(wanted) == set(found):
             continue
-        wording = Differs.NAMES_IN_ORDER if len(wanted) == len(found) else Differs.NAMES
-        return wording(what=what, found=", ".join(found), wanted=", ".join(wanted))
+        if len(wanted) == len(found):
+            return Differs.NAMES_IN_ORDER(
+                what=what, found=", ".join(found), wanted=", ".join(wanted)
+            )
+        return Differs.NAMES(what=what, found=", ".join(found), wanted=", ".join(wanted))
     for name, spec in ours.items():
         if spec.dtype != theirs[name].dtype:
             return Differs.INPUT_TYPE(name=name, found=theirs[name].dtype, wanted=spec.dtype)
