@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 _OLDEST_OPSET = 7
 
 
+def tolerance_of(options: CheckOptions, kind: type[Tolerance] = Tolerance) -> Tolerance:
+    return kind(options.rtol, options.atol)
+
+
 @contextmanager
 def compared(
     models: Sequence[Model],
@@ -44,7 +48,7 @@ def compared(
 ) -> Iterator[Comparison]:
     """Of a reference and a candidate."""
     with paired_runners(models, inputs, options, by_position=by_position) as (runners, plan):
-        yield Comparison(runners[0], runners[1], plan, kind(options.rtol, options.atol))
+        yield Comparison(runners[0], runners[1], plan, tolerance_of(options, kind))
 
 
 def check_pair(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
-from bnfold.api.checks import verdicts_at
+from bnfold.api.checks import tolerance_of, verdicts_at
 from bnfold.arrays import shapes_of
 from bnfold.errors import GUARD_PREFIX
 from bnfold.exporter.stages import Export
@@ -24,7 +24,6 @@ from bnfold.runtime.torch_runner import TorchRunner
 from bnfold.verification.comparing import differing_input
 from bnfold.verification.comparison import Comparison
 from bnfold.verification.judge import judge
-from bnfold.verification.numerics.limits import Tolerance
 from bnfold.verification.origin import first_unmatched
 
 
@@ -102,9 +101,7 @@ class ExportChecker:
             # State has been refused by now, unless the user wants it frozen.
             module.shows_state = False
             plan = InputPlan.of(module.in_own_terms(self.inputs), module.inputs, module.example)
-            yield Comparison(
-                module, file, _cases(export, plan), Tolerance(options.rtol, options.atol)
-            )
+            yield Comparison(module, file, _cases(export, plan), tolerance_of(options))
 
 
 def _cases(export: Export, plan: InputPlan) -> InputPlan:

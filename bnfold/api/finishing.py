@@ -14,7 +14,7 @@ from bnfold.targets.runner import require_runtimes
 
 def require_can_finish(job: Job) -> None:
     """Fail before the work starts."""
-    require_runtimes(job.checking.runtimes if job.checking else ())
+    require_runtimes(job.check_options.runtimes)
     if job.test_data:
         require_own_folder(job.test_data)
 

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from onnx import ValueInfoProto, helper, numpy_helper
 
 from bnfold.arrays import Arrays, shapes_of
-from bnfold.errors import InputError, os_errors_as
-from bnfold.inputs.plan import Case, each_that_runs
+from bnfold.errors import CannotRun, InputError, os_errors_as
+from bnfold.inputs.plan import Case, each_that_runs, first_that_runs
 from bnfold.inputs.signals import USUAL_SIGNALS
 from bnfold.onnx_model.model import OnnxModel
 from bnfold.report.messages import Refuse
@@ -42,43 +42,37 @@ def _is_own(file: Path) -> bool:
     return False
 
 
-def _feeds(whole: Comparison) -> list[Arrays]:
+def _data_sets(whole: Comparison) -> list[tuple[Arrays, Arrays]]:
     """The user's inputs or the example first, and generated ones if the user has given none."""
+    plan, found = whole.cases, list[tuple[Arrays, Arrays]]()
 
-    def running(groups: Iterable[Iterable[Case]]) -> list[Arrays]:
-        feeds = ((whole.candidate.nearest(case.feed) for case in cases) for cases in groups)
-        return list(each_that_runs(feeds, run))
-
-    def run(feed: Arrays) -> None:
+    def add(case: Case) -> None:
+        feed = whole.candidate.nearest(case.feed)
         whole.candidate.open()(feed)
-        whole.reference.open()(feed)
+        found.append((whole.candidate.graph_feed(feed), whole.reference.open()(feed)))
 
-    plan = whole.cases
-    feeds = running(islice(plan.requested(), _SETS))
-    if feeds and not plan.samples:
-        signals = USUAL_SIGNALS[1 : 1 + _SETS - len(feeds)]
-        feeds += running(plan.generated(signal, [shapes_of(feeds[0])]) for signal in signals)
-    return feeds
+    ran = list(each_that_runs(islice(plan.requested(), _SETS), add))
+    if ran and not plan.samples:
+        for signal in USUAL_SIGNALS[1 : 1 + _SETS - len(ran)]:
+            with suppress(CannotRun):
+                first_that_runs(plan.generated(signal, [shapes_of(ran[0].feed)]), add)
+    return found
 
 
 def write_data_sets(folder: Path, whole: Comparison, file: OnnxModel) -> None:
     """In the order and in the types of the file's inputs and outputs."""
-    if has_draws(file.proto) or not (feeds := _feeds(whole)):
+    if has_draws(file.proto) or not (sets := _data_sets(whole)):
         raise InputError(Refuse.NO_TEST_DATA())
     require_own_folder(folder)
     with os_errors_as(f"cannot write {folder}"):
         folder.mkdir(exist_ok=True)
         # The earlier sets go only once all new ones are written.
         with TemporaryDirectory(".tmp", ".bnfold-", folder) as scratch:
-            places = [Path(scratch, f"test_data_set_{number}") for number in range(len(feeds))]
-            for place, feed in zip(places, feeds, strict=True):
+            places = [Path(scratch, f"test_data_set_{number}") for number in range(len(sets))]
+            for place, (inputs, outputs) in zip(places, sets, strict=True):
                 place.mkdir()
-                _write_tensors(
-                    place, "input", file.proto.graph.input, whole.candidate.graph_feed(feed)
-                )
-                _write_tensors(
-                    place, "output", file.proto.graph.output, whole.reference.open()(feed)
-                )
+                _write_tensors(place, "input", file.proto.graph.input, inputs)
+                _write_tensors(place, "output", file.proto.graph.output, outputs)
             for old in folder.glob("test_data_set_*"):
                 shutil.rmtree(old)
             for place in places:

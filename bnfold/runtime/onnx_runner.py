@@ -15,7 +15,7 @@ from numpy.random import Generator
 from onnx import GraphProto, ModelProto, ValueInfoProto, numpy_helper
 
 from bnfold.arrays import Array, Arrays, coarsest
-from bnfold.errors import GUARD_PREFIX, CannotRun, failing_with
+from bnfold.errors import GUARD_PREFIX, CannotRun
 from bnfold.inputs.perturbations import jittered
 from bnfold.onnx_model import protos
 from bnfold.onnx_model.analysis.names import input_specs, spec_of
@@ -252,8 +252,11 @@ class OnnxRunner(Runner):
                 name: x.astype(np.float32) if x.dtype.name in self._float_types else x
                 for name, x in feed.items()
             }
-        with failing_with(failure):
+        try:
             values = session.run(names, feed)
+        except Exception as error:
+            # Entering `failing_with` would show in the time of a small model.
+            raise failure(error) from error
         results: Arrays = {}
         for name, value in zip(names, values, strict=True):
             results |= _flattened(name, value)

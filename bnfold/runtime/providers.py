@@ -230,13 +230,15 @@ def bound_run(session: Any, provider: str, settings: SessionSettings) -> Run:
         )
 
     def run(feed: Arrays) -> Arrays:
-        with failing_with(failure):
+        try:
             if not bound or bound[0] is not feed:
                 for name, x in feed.items():
                     binding.bind_cpu_input(name, x)
                 bound[:] = [feed]
             session.run_with_iobinding(binding)
             binding.synchronize_outputs()
+        except Exception as error:
+            raise failure(error) from error
         return {}
 
     return run

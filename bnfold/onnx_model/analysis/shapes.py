@@ -114,8 +114,8 @@ def node_flaw(
 def _skeleton(
     model: OnnxModel,
     constants: Constants | None,
-    trust_declared: bool = False,
     *,
+    trust_declared: bool = False,
     checks_types: bool = False,
 ) -> onnx.ModelProto:
     source, constants = model.proto, constants or Constants(model, model.proto.graph)

@@ -79,7 +79,7 @@ class Findings:
             return None
         variables = _bound(function, args, kwargs)
         known = [(name, *_modules(x), *_among(x, Listed)) for name, x in variables.items()]
-        given, key = _modules(list(variables.values())), (function, *known)
+        key = function, *known
         is_due = any(objects for _, *objects in known) and key not in self._results
         if is_due and self._depth < _MAX_DEPTH:
             self._results[key], self._depth = [], self._depth + 1
@@ -87,6 +87,7 @@ class Findings:
             for definition in (definitions := syntax.definitions_of(function)):
                 self._results[key] += reader.body(definition)
             if not definitions:
+                given = _modules(list(variables.values()))
                 self.unread.update(dict.fromkeys(given, function.__qualname__))
             self._depth -= 1
         return self._results.get(key, [])
